@@ -1,0 +1,59 @@
+{{- $name := include "refgate.name" . }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "refgate.metadata" (dict "root" .) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "refgate.metadata" (dict "root" . "cluster" true) | nindent 2 }}
+rules:
+  # get pins, list probes a cache, watch wakes. RBAC cannot grant these for metadata alone, or by a namespace's label.
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch]}
+  # The admission policy narrows what these patches may change.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, patch]}
+  - {apiGroups: [batch], resources: [jobs/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  # For the API servers' addresses, and the other replicas. Roles would need one in the default namespace.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  {{- if eq (toString .Values.gate.staleNodes) "avoid" }}
+  # To tell whether any other node fits.
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  {{- end }}
+  # patch fills in the caBundle, and delete is the first step of an uninstall.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ $name }}]
+    verbs: [get, list, watch, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "refgate.metadata" (dict "root" . "cluster" true) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {{ include "refgate.subject" . }}
+{{- if eq .Values.tls.source "refgate" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "refgate.metadata" (dict "root" .) | nindent 2 }}
+rules:
+  # RBAC cannot limit create to a name. The admission policy does.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "refgate.tlsSecret" . }}], verbs: [update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "refgate.metadata" (dict "root" .) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {{ include "refgate.subject" . }}
+{{- end }}

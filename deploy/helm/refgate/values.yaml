@@ -1,0 +1,142 @@
+# Every replica serves the webhook and can release any Pod.
+replicaCount: 2
+
+image:
+  # Build it from the Dockerfile. Every container of the chart uses this one image.
+  repository: refgate
+  # Empty means the chart's appVersion.
+  tag: ""
+  # sha256:..., used instead of the tag.
+  digest: ""
+  # Always, IfNotPresent or Never.
+  pullPolicy: IfNotPresent
+# For a private registry: [{name: NAME}].
+imagePullSecrets: []
+
+gate:
+  # Default for refgate.dev/timeout.
+  timeout: 10m
+  # Default for refgate.dev/on-timeout: safe, hold or release.
+  onTimeout: safe
+  # How long to wait for what may be missing by design.
+  gracePeriod: 10s
+  # Default for refgate.dev/job-hold: pods or suspend.
+  jobHold: pods
+  # Nodes that hold the old copy of a re-created immutable object: avoid, warn or off.
+  staleNodes: avoid
+
+webhook:
+  # Ignore admits Pods unchecked while refgate is down. Fail refuses them, in opted-in namespaces only.
+  failurePolicy: Ignore
+  # How long the API server waits for refgate.
+  timeoutSeconds: 3
+  # How long the webhook may spend confirming; keep it well below the timeout. With 0 it gates every Pod that has a
+  # reference, and never calls the API.
+  budget: 250ms
+  # The container's port. A private GKE cluster lets its control plane reach only 443 and 10250.
+  port: 9443
+  # For the MutatingWebhookConfiguration. On AKS, set admissions.enforcer/disabled: "true".
+  annotations: {}
+
+tls:
+  # Who makes the serving certificate: refgate, certManager, or secret (you do).
+  source: refgate
+  # How long a certificate from refgate or cert-manager lasts. It is renewed after two thirds of that.
+  lifetime: 2160h
+  # With source secret: a kubernetes.io/tls Secret in the release's namespace, for FULLNAME.NAMESPACE.svc.
+  secretName: ""
+  # The CA as PEM. Needed only where the Secret has no ca.crt.
+  caBundle: ""
+  # With source certManager: {name: NAME, kind: ClusterIssuer}. Empty makes a self-signed Issuer.
+  issuerRef: {}
+
+log:
+  # error, warn, info, debug or trace.
+  level: info
+  # text or json.
+  format: text
+
+metrics:
+  # The container's port for /metrics, /livez and /readyz.
+  port: 8080
+  serviceMonitor:
+    # Needs the Prometheus Operator.
+    enabled: false
+    # How often to scrape.
+    interval: 30s
+    # Labels by which your Prometheus selects it.
+    labels: {}
+  prometheusRule:
+    # The alerts in files/alerts.yaml. Needs the Prometheus Operator.
+    enabled: false
+    # Labels by which your Prometheus selects it.
+    labels: {}
+  dashboard:
+    # A ConfigMap that holds files/dashboard.json.
+    enabled: false
+    # Labels by which Grafana's sidecar selects it.
+    labels: {grafana_dashboard: "1"}
+
+admissionPolicy:
+  # A ValidatingAdmissionPolicy that confines refgate's ServiceAccount to the changes that it needs.
+  enabled: true
+
+flowSchema:
+  # A priority level of its own, so that refgate's reads never queue behind the creations that wait for them.
+  enabled: true
+  # Its share of each API server's concurrency. Kubernetes's own levels have 245 in all.
+  shares: 30
+
+networkPolicy:
+  # Limits who can connect to refgate. It does not limit where refgate can connect.
+  enabled: false
+  # Peers that may call the webhook: the API servers, or their proxy. Empty means everyone.
+  webhookFrom: []
+  # Peers that may read the metrics. Empty means everyone.
+  metricsFrom: []
+
+podDisruptionBudget:
+  # Keeps a drain from evicting every replica at once.
+  enabled: true
+  # A number or a percentage.
+  maxUnavailable: 1
+
+# An existing PriorityClass. Empty makes one that is above every other workload's, and below the system's.
+priorityClassName: ""
+# Needed where the control plane cannot reach Pod addresses, as on EKS with an overlay network.
+hostNetwork: false
+# docs/performance.md has the measurements behind these.
+resources:
+  requests: {cpu: 50m, memory: 64Mi}
+  limits: {memory: 384Mi}
+# For every Pod of the chart.
+nodeSelector: {kubernetes.io/os: linux}
+# For every Pod of the chart.
+tolerations: []
+# For the replicas.
+affinity: {}
+# For the replicas. Empty spreads them over nodes and zones where possible.
+topologySpreadConstraints: []
+# Empty replaces one replica at a time, starting the new one first unless hostNetwork is set.
+strategy: {}
+# For every Pod of the chart.
+podAnnotations: {}
+# For every Pod of the chart.
+podLabels: {}
+# No UID is set: the image's user is numeric, and OpenShift assigns its own.
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+# For every container of the chart.
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+# More flags for refgate serve.
+extraArgs: []
+# More environment variables for every container of the chart.
+extraEnv: []
+# Labels for every object of the chart.
+commonLabels: {}
+# The name of the chart's objects. Empty derives it from the release's name.
+fullnameOverride: ""

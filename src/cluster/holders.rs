@@ -1,0 +1,159 @@
+//! Gathers the evidence for stale nodes: a namespace's running Pods, and what was seen to be deleted.
+
+use super::{
+    Api, Error,
+    api::{self, Call, JSON, Path},
+    recent::Recent,
+    shared::Shared,
+    watch::{self, Change},
+};
+use crate::model::{
+    Facts, ObjectRef,
+    stale::{Holder, Predecessor, Staleness},
+};
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use parking_lot::Mutex;
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// A kubelet gives a force-deleted Pod 2 s to stop, and lets go of its objects only after unmounting its volumes.
+const FORCE_DELETED_LINGERS: Duration = Duration::from_secs(10);
+/// A list can miss a Pod before the watch has said how it went.
+const VANISHED_LINGERS: Duration = Duration::from_secs(1);
+/// Longer than the time between two checks of a held Pod.
+const STILL_WATCHED: Duration = Duration::from_secs(10);
+const MOST_DEPARTED: usize = 4096;
+/// About 500 Pods. The cache answers at once, but all in one piece; beyond this the list is read in pages.
+const UNPAGED_BYTES: usize = 4 << 20;
+const ON_A_NODE: &str = "spec.nodeName!=";
+
+pub struct Holders {
+    api: Api,
+    lists: Shared<String, Result<Arc<Vec<Holder>>, Error>>,
+    memory: Mutex<Memory>,
+}
+
+struct Memory {
+    /// By UID: objects that have no stale copy anywhere, and until when that is taken on trust.
+    clean: Recent<String, Instant>,
+    stale: Recent<String, (Staleness, Instant)>,
+    predecessors: Recent<(String, ObjectRef), Predecessor>,
+    departed: VecDeque<(Instant, String, Holder)>,
+}
+
+impl Holders {
+    pub fn new(api: Api) -> Self {
+        let memory = Memory {
+            clean: Recent::new(4096),
+            stale: Recent::new(256),
+            predecessors: Recent::new(2048),
+            departed: VecDeque::new(),
+        };
+        Self { api, lists: Shared::new(2), memory: Mutex::new(memory) }
+    }
+
+    /// Those of `objects` that some node holds an older copy of.
+    pub async fn stale(
+        &self,
+        namespace: &str,
+        mut objects: Vec<(&ObjectRef, &Facts)>,
+        fresh: Instant,
+    ) -> Result<Vec<(ObjectRef, Staleness)>, Error> {
+        let now = Instant::now();
+        objects.retain(|(_, facts)| self.memory.lock().clean.get(&facts.uid).is_none_or(|until| *until < now));
+        if objects.is_empty() {
+            return Ok(Vec::new());
+        }
+        let running =
+            self.lists.get(namespace.to_owned(), fresh, || running(self.api.clone(), namespace.to_owned())).await?;
+        let mut memory = self.memory.lock();
+        memory.departed.retain(|(until, ..)| *until > now);
+        Ok(objects
+            .into_iter()
+            .filter_map(|(object, facts)| Some((object.clone(), memory.assess(namespace, object, facts, &running)?)))
+            .collect())
+    }
+
+    /// Takes note of a deleted object's metadata.
+    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, json: &[u8]) {
+        #[derive(serde::Deserialize)]
+        struct Deleted {
+            metadata: ObjectMeta,
+        }
+        let Ok(Deleted { metadata }) = api::parse(json) else { return };
+        let (Some(uid), Some(created)) = (metadata.uid, metadata.creation_timestamp) else { return };
+        // Metadata has no `immutable`, but managedFields names every field that was ever set.
+        let mut fields = metadata.managed_fields.into_iter().flatten().filter_map(|entry| entry.fields_v1).peekable();
+        let surely_mutable = fields.peek().is_some() && fields.all(|fields| fields.0.get("f:immutable").is_none());
+        let key = (namespace.to_owned(), object.clone());
+        let mut memory = self.memory.lock();
+        let mut predecessor = Predecessor { uid, created: created.0, surely_mutable };
+        // After several deletions a Pod may have read any of the objects.
+        if let Some(earlier) = memory.predecessors.get(&key).filter(|earlier| earlier.surely_mutable == surely_mutable)
+        {
+            predecessor.created = earlier.created;
+        }
+        memory.predecessors.insert(key, predecessor);
+    }
+
+    /// Follows Pods that leave the API before they have stopped, for ever.
+    pub async fn run(self: Arc<Self>) {
+        let mut changes =
+            watch::changes(self.api.clone(), Path::core(None, "pods"), Some(ON_A_NODE.into()), JSON).boxed();
+        while let Some(change) = changes.next().await {
+            if let Change::Object { namespace, deleted: Some(json), .. } = change
+                && let Some(holder) = api::parse::<Pod>(&json).ok().as_ref().and_then(Holder::of)
+            {
+                self.memory.lock().depart(namespace, holder, FORCE_DELETED_LINGERS);
+            }
+        }
+    }
+}
+
+impl Memory {
+    fn depart(&mut self, namespace: String, mut holder: Holder, lingers: Duration) {
+        let now = Instant::now();
+        while self.departed.front().is_some_and(|(until, ..)| *until < now) || self.departed.len() >= MOST_DEPARTED {
+            self.departed.pop_front();
+        }
+        holder.departed = true;
+        self.departed.push_back((now + lingers, namespace, holder));
+    }
+
+    fn assess(&mut self, namespace: &str, object: &ObjectRef, facts: &Facts, running: &[Holder]) -> Option<Staleness> {
+        let now = Instant::now();
+        let (earlier, when) = self.stale.remove(&facts.uid).unwrap_or((Staleness::default(), now));
+        let vanished =
+            |old: &&Holder| !old.departed && when + STILL_WATCHED > now && running.iter().all(|pod| pod.uid != old.uid);
+        for holder in earlier.holders().filter(vanished) {
+            self.depart(namespace.to_owned(), holder.clone(), VANISHED_LINGERS);
+        }
+        let departed = self.departed.iter().filter(|(_, from, _)| from == namespace).map(|(.., holder)| holder);
+        let predecessor = self.predecessors.get(&(namespace.to_owned(), object.clone()));
+        let found = Staleness::find(object, facts, running.iter().chain(departed), predecessor, &earlier);
+        if found.nodes.is_empty() {
+            // No copy of an earlier object can appear from now on. But the list came from a cache that may be
+            // behind, so it is trusted only for as long again as the object has existed.
+            let age =
+                facts.created.and_then(|created| Duration::try_from(Timestamp::now().duration_since(created)).ok());
+            self.clean.insert(facts.uid.clone(), now + age.unwrap_or_default().max(Duration::from_secs(1)));
+            return None;
+        }
+        self.stale.insert(facts.uid.clone(), (found.clone(), now));
+        Some(found)
+    }
+}
+
+async fn running(api: Api, namespace: String) -> Result<Arc<Vec<Holder>>, Error> {
+    let selector = format!("{ON_A_NODE},status.phase!=Succeeded,status.phase!=Failed");
+    let path = Path::core(Some(&namespace), "pods").query("fieldSelector", selector);
+    let keep = |pod: Pod| Holder::of(&pod);
+    let mut holders = Vec::new();
+    match api.send(Call::get("list_pods", path.clone().query("resourceVersion", 0)).limit(UNPAGED_BYTES)).await {
+        Err(Error::TooLarge) => holders = api.list("list_pods", path, JSON, keep).await?,
+        page => drop(api::reduce(&page?, &mut holders, keep)?),
+    }
+    Ok(Arc::new(holders))
+}

@@ -1,0 +1,47 @@
+//! A map that forgets its oldest entries, so that nothing grows with the cluster.
+
+use std::{borrow::Borrow, collections::HashMap, hash::Hash};
+
+/// Keeps at least the last `capacity` insertions, and at most twice as many.
+pub struct Recent<K, V> {
+    capacity: usize,
+    newer: HashMap<K, V>,
+    older: HashMap<K, V>,
+}
+
+impl<K: Eq + Hash, V> Recent<K, V> {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, newer: HashMap::new(), older: HashMap::new() }
+    }
+
+    pub fn get<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> Option<&V>
+    where
+        K: Borrow<Q>,
+    {
+        self.newer.get(key).or_else(|| self.older.get(key))
+    }
+
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        self.newer.remove(key).or_else(|| self.older.remove(key))
+    }
+
+    pub fn insert(&mut self, key: K, value: V) -> Option<V> {
+        let previous = self.remove(&key);
+        if self.newer.len() >= self.capacity {
+            self.older = std::mem::take(&mut self.newer);
+        }
+        self.newer.insert(key, value);
+        previous
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_last_insertions_are_kept_and_early_ones_are_not() {
+        let mut recent = super::Recent::new(10);
+        (0..95).for_each(|key| assert_eq!(recent.insert(key, ()), None));
+        assert!((85..95).all(|key| recent.get(&key).is_some()));
+        assert!((0..75).all(|key| recent.get(&key).is_none()));
+    }
+}

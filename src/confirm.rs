@@ -1,0 +1,237 @@
+//! The one check that the webhook, the controller and the commands share: pin, probe, look for stale nodes.
+
+use crate::{
+    cluster::{
+        Api, Error,
+        caches::{Server, Unconfirmed},
+        holders::Holders,
+        nodes::Nodes,
+        servers::Servers,
+        store::Store,
+    },
+    model::{
+        Facts, Finding, Hold, Kind, Needs, ObjectRef, Policy, Reason, Record,
+        facts::Observed,
+        judge::judge,
+        needs::Need,
+        placement::Placement,
+        stale::{StaleNodes, Staleness},
+        subject::Clearance,
+    },
+};
+use futures::{StreamExt, future::join_all, stream};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// One Pod with many references leaves half of the store's connections to the others.
+const READS_PER_CHECK: usize = 8;
+
+pub struct Checker {
+    store: Store,
+    nodes: Nodes,
+    pub servers: Arc<Servers>,
+    pub holders: Arc<Holders>,
+    pub defaults: Policy,
+    pub stale_nodes: StaleNodes,
+}
+
+#[derive(Clone, Copy)]
+pub struct Check<'a> {
+    pub namespace: &'a str,
+    pub needs: &'a Needs,
+    /// `None` for a Job, which goes to no node.
+    pub placement: Option<&'a Placement>,
+    pub age: Duration,
+    /// Only reads that begin after this count. The promise rests on its not being before the creation request.
+    pub fresh: Instant,
+    /// How long to wait for a cache before reporting that it is behind.
+    pub patience: Duration,
+}
+
+/// One pass over the store.
+#[derive(Debug)]
+pub struct Pins {
+    pub observed: Observed,
+    pub findings: Vec<Finding>,
+}
+
+pub enum Verdict {
+    /// With `pins` where a cache is behind them. Pass them back, or a Secret that keeps changing starves the Pod.
+    Hold { findings: Vec<Finding>, pins: Option<Arc<Pins>> },
+    /// `stale` describes each object that some node holds an old copy of.
+    Release { clearance: Clearance, stale: Vec<String> },
+}
+
+impl Checker {
+    pub fn new(api: Api, servers: Servers, defaults: Policy, stale_nodes: StaleNodes) -> Self {
+        Self {
+            store: Store::new(api.clone()),
+            nodes: Nodes::new(api.clone()),
+            holders: Holders::new(api).into(),
+            servers: servers.into(),
+            defaults,
+            stale_nodes,
+        }
+    }
+
+    pub async fn check(&self, check: Check<'_>, pins: Option<Arc<Pins>>) -> Verdict {
+        let policy = check.needs.directives.policy(self.defaults);
+        let any_holds = |findings: &[Finding]| findings.iter().any(|finding| policy.holds(finding.hold, check.age));
+        let pins = match pins {
+            Some(pins) => pins,
+            None => Arc::new(self.pin(check.namespace, check.needs, check.fresh).await),
+        };
+        let mut findings = pins.findings.clone();
+        if any_holds(&findings) {
+            return Verdict::Hold { findings, pins: None };
+        }
+        let (lagging, stale) = tokio::join!(self.probe(check, &pins.observed), self.find_stale(check, &pins.observed));
+        let keep_pins = !lagging.is_empty();
+        findings.extend(lagging);
+        let (stale, avoid) = match stale {
+            Ok((stale, Ok(avoid))) => (stale, avoid),
+            Ok((stale, Err(blocked))) => {
+                findings.extend(blocked);
+                (stale, BTreeSet::new())
+            }
+            Err(error) => {
+                findings.push(failure(format!("cannot look for nodes with a stale copy: {error}")));
+                Default::default()
+            }
+        };
+        if any_holds(&findings) {
+            return Verdict::Hold { findings, pins: keep_pins.then_some(pins) };
+        }
+        let mut record = Record::of(&pins.observed, !findings.is_empty());
+        for (object, staleness) in &stale {
+            record.note_stale(object, staleness.nodes.keys());
+        }
+        let stale = stale.iter().map(|(object, staleness)| staleness.describe(object)).collect();
+        Verdict::Release { clearance: Clearance { record, avoid, waived: findings }, stale }
+    }
+
+    pub async fn pin(&self, namespace: &str, needs: &Needs, fresh: Instant) -> Pins {
+        let reads: Vec<_> = needs
+            .objects
+            .iter()
+            .map(|need| self.store.read(namespace, &need.object, need.questions(), fresh))
+            .collect();
+        let results: Vec<_> = stream::iter(reads).buffered(READS_PER_CHECK).collect().await;
+        let (mut observed, mut failures) = (Observed::new(), Vec::new());
+        for (Need { object, .. }, result) in needs.objects.iter().zip(results) {
+            match result {
+                Ok(facts) => drop(observed.insert(object.clone(), facts)),
+                Err(error) => {
+                    failures.push(failure(format!("{} cannot be read: {error}", object.titled())).about(object))
+                }
+            }
+        }
+        failures.extend(judge(needs, &observed));
+        Pins { observed, findings: failures }
+    }
+
+    /// A finding for each server whose cache would give a kubelet something older than the pins.
+    async fn probe(&self, check: Check<'_>, observed: &Observed) -> Vec<Finding> {
+        // Positions are ordered, so the newest pin of a kind stands for all of that kind.
+        let newest = Kind::ALL.into_iter().filter_map(|kind| {
+            let present = observed.iter().filter(|(object, _)| object.kind == kind);
+            present
+                .filter_map(|(object, facts)| Some((object, facts.as_deref()?)))
+                .max_by_key(|(_, facts)| &facts.version)
+        });
+        let absent = observed.iter().filter(|(object, facts)| facts.is_none() && object.can_exist());
+        let targets: Vec<_> = newest
+            .map(|(object, facts)| (object, Some(facts)))
+            .chain(absent.map(|(object, _)| (object, None)))
+            .collect();
+        if targets.is_empty() {
+            return Vec::new();
+        }
+        let Some(servers) = self.servers.to_probe() else {
+            return vec![failure(
+                "the API servers are not known yet: the EndpointSlice default/kubernetes has not been read".into(),
+            )];
+        };
+        let pairs = servers.iter().flat_map(|server| targets.iter().map(move |target| (server, *target)));
+        let probes: Vec<_> =
+            pairs.map(|(server, (object, facts))| self.probe_one(check, server, object, facts)).collect();
+        join_all(probes).await.into_iter().flatten().collect()
+    }
+
+    async fn probe_one(
+        &self,
+        check: Check<'_>,
+        server: &Arc<Server>,
+        object: &ObjectRef,
+        facts: Option<&Facts>,
+    ) -> Option<Finding> {
+        let result = match facts {
+            Some(facts) => server.reach(check.namespace, object, &facts.version, check.fresh, check.patience).await,
+            None => self.probe_absence(check, server, object).await,
+        };
+        let (name, title) = (&server.name, object.titled());
+        let text = match (result.err()?, facts) {
+            (Unconfirmed::Behind, Some(_)) => format!("{title} has not reached the cache of API server {name} yet"),
+            (Unconfirmed::Behind, None) => {
+                format!("{title} was deleted, but is still in the cache of API server {name}")
+            }
+            (Unconfirmed::Failed(error), _) if error.is_unanswered() => {
+                format!("{title} cannot be confirmed: API server {name} does not answer")
+            }
+            (Unconfirmed::Failed(error), _) => format!("{title} cannot be confirmed on {name}: {error}"),
+        };
+        Some(Finding::new(Reason::CacheBehind, Hold::Resolved, text).about(object))
+    }
+
+    async fn probe_absence(
+        &self,
+        check: Check<'_>,
+        server: &Arc<Server>,
+        object: &ObjectRef,
+    ) -> Result<(), Unconfirmed> {
+        let view = server.view(check.namespace, object, check.fresh).await.map_err(Unconfirmed::Failed)?;
+        let Some(cached) = view.object else { return Ok(()) };
+        // What is stored now was created after the pin, so a cache that has it is ahead, not behind.
+        let stored =
+            self.store.read(check.namespace, object, Vec::new(), check.fresh).await.map_err(Unconfirmed::Failed)?;
+        if stored.is_some_and(|facts| facts.uid == cached.uid) {
+            return Ok(());
+        }
+        server.want(check.namespace, object, &view.position.next());
+        Err(Unconfirmed::Behind)
+    }
+
+    /// The objects with stale copies, and either the nodes to avoid or why the Pod has nowhere else to go.
+    async fn find_stale(
+        &self,
+        check: Check<'_>,
+        observed: &Observed,
+    ) -> Result<(Vec<(ObjectRef, Staleness)>, Steering), Error> {
+        let Some(placement) = check.placement.filter(|_| self.stale_nodes != StaleNodes::Off) else {
+            return Ok((Vec::new(), Ok(BTreeSet::new())));
+        };
+        let cached = check.needs.objects.iter().filter(|need| need.is_cached_by_kubelet());
+        let present = cached.filter_map(|need| Some((&need.object, observed.get(&need.object)?.as_deref()?))).collect();
+        let stale = self.holders.stale(check.namespace, present, check.fresh).await?;
+        if stale.is_empty() || self.stale_nodes == StaleNodes::Warn {
+            return Ok((stale, Ok(BTreeSet::new())));
+        }
+        let avoid: BTreeSet<String> = stale.iter().flat_map(|(_, staleness)| staleness.nodes.keys().cloned()).collect();
+        let fitting = self.nodes.fitting(check.namespace, placement, check.fresh).await?;
+        // Where no node fits at all, holding would only keep an autoscaler from adding one.
+        if fitting.is_empty() || !fitting.is_subset(&avoid) {
+            return Ok((stale, Ok(avoid)));
+        }
+        let blocked = stale
+            .iter()
+            .filter_map(|(object, staleness)| staleness.finding(check.namespace, object, &fitting))
+            .collect();
+        Ok((stale, Err(blocked)))
+    }
+}
+
+type Steering = Result<BTreeSet<String>, Vec<Finding>>;
+
+fn failure(text: String) -> Finding {
+    Finding::new(Reason::ApiError, Hold::Resolved, text)
+}

@@ -1,0 +1,129 @@
+//! What is held, and who waits for which object.
+
+use super::tasks::Report;
+use crate::{
+    cluster::retry::Retry,
+    confirm::Pins,
+    model::{ObjectRef, Reason, subject::Subject},
+};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+use tokio::time::Instant;
+
+/// A UID.
+pub type Key = Arc<str>;
+
+pub struct Entry {
+    pub subject: Arc<Subject>,
+    pub state: State,
+    /// The next check takes only reads that began after this.
+    pub fresh: Instant,
+    pub first_seen: Instant,
+    pub pins: Option<Arc<Pins>>,
+    /// The stored object has to be read again before anything else.
+    pub outdated: bool,
+    pub relabelled: bool,
+    /// What the condition ought to say, where it does not yet.
+    pub report: Option<Box<Report>>,
+    /// Why the last check held it.
+    pub reason: Option<Reason>,
+    pub retry: Option<Box<Retry>>,
+    /// Whether it has been seen since the current list began.
+    pub listed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Until something wakes it.
+    Idle,
+    /// `timer` is later than `due` while another replica has its turn.
+    Timed {
+        due: Instant,
+        timer: Instant,
+    },
+    Queued,
+    /// A task has it. `again` is when the next check is due, if that is known already.
+    Busy {
+        again: Option<Instant>,
+    },
+}
+
+#[derive(Default)]
+pub struct Index {
+    pub entries: BTreeMap<Key, Box<Entry>>,
+    /// By a hash of the namespace and the object. A collision wakes a Pod for nothing, which does no harm.
+    waiters: BTreeSet<(u64, Key)>,
+    hasher: RandomState,
+}
+
+impl Index {
+    pub fn insert(&mut self, subject: Subject, now: Instant) -> Key {
+        let key = Key::from(subject.id.uid.as_str());
+        self.link(&key, &subject, true);
+        let entry = Entry {
+            subject: Arc::new(subject),
+            state: State::Idle,
+            fresh: now,
+            first_seen: now,
+            pins: None,
+            outdated: false,
+            relabelled: false,
+            report: None,
+            reason: None,
+            retry: None,
+            listed: true,
+        };
+        self.entries.insert(key.clone(), Box::new(entry));
+        key
+    }
+
+    pub fn replace(&mut self, key: &Key, subject: Subject) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        let new = Arc::new(subject);
+        let old = std::mem::replace(&mut entry.subject, new.clone());
+        if old.needs != new.needs {
+            entry.pins = None;
+            self.link(key, &old, false);
+            self.link(key, &new, true);
+        }
+    }
+
+    pub fn remove(&mut self, uid: &str) -> Option<(Key, Box<Entry>)> {
+        let (key, entry) = self.entries.remove_entry(uid)?;
+        self.link(&key, &entry.subject, false);
+        Some((key, entry))
+    }
+
+    pub fn waiting_for(&self, namespace: &str, object: &ObjectRef) -> Vec<Key> {
+        let hash = self.hasher.hash_one((namespace, object));
+        self.waiters
+            .range((hash, Key::default())..)
+            .take_while(|(other, _)| *other == hash)
+            .map(|(_, key)| key.clone())
+            .collect()
+    }
+
+    /// How many are held, by kind and by the reason in their condition, on which all replicas agree.
+    pub fn census(&self) -> HashMap<(&'static str, &str), i64> {
+        let mut counts = HashMap::new();
+        for subject in self.entries.values().map(|entry| &entry.subject).filter(|subject| subject.is_held()) {
+            let reason = subject.waiting.as_ref().map_or("", |waiting| &waiting.reason);
+            *counts.entry((subject.id.kind.title(), reason)).or_default() += 1;
+        }
+        counts
+    }
+
+    fn link(&mut self, key: &Key, subject: &Subject, linked: bool) {
+        for need in &subject.needs.objects {
+            let link = (self.hasher.hash_one((subject.id.namespace.as_str(), &need.object)), key.clone());
+            if linked {
+                self.waiters.insert(link);
+            } else {
+                self.waiters.remove(&link);
+            }
+        }
+    }
+}

@@ -1,0 +1,396 @@
+//! Decides what is done when. It is synchronous, and is told the time.
+
+use super::{
+    fair::FairQueue,
+    feeds::Input,
+    index::{Index, Key, State},
+    peers::Peers,
+    tasks::{Done, Errand, Outcome, Plan, Report, Task},
+};
+use crate::{
+    cluster::recent::Recent,
+    model::{
+        Finding, Policy, Reason, Version,
+        finding::leading_reason,
+        subject::{Subject, Workload},
+    },
+    telemetry::METRICS,
+};
+use jiff::Timestamp;
+use std::{
+    collections::{BTreeSet, HashSet},
+    ops::Bound,
+    sync::Arc,
+    time::Duration,
+};
+use tokio::time::Instant;
+
+/// Checks and releases in flight: in all, and in one namespace.
+const CHECKS: (usize, usize) = (64, 24);
+/// Conditions and Events in flight. They go only where no check is queued.
+const CHORES: (usize, usize) = (8, 4);
+/// Two for each of 20,000 Pods released at once. Beyond this, conditions and Events are dropped.
+const MOST_ERRANDS: usize = 40_000;
+const TICK: Duration = Duration::from_secs(1);
+/// The net under the watches: every 30 s, the next 100 in turn. So idle traffic does not grow with what is held.
+const RESYNC: (u32, usize) = (30, 100);
+/// A follower resyncs on one turn in this many.
+const FOLLOWER_RESYNC: u32 = 4;
+/// A busy cache advances all the time, and each advance wakes every Pod that waits for one.
+const PROGRESS_PAUSE: Duration = Duration::from_millis(50);
+
+enum Chore {
+    Report(Key),
+    Errand(Errand),
+}
+
+pub struct Schedule {
+    index: Index,
+    peers: Peers,
+    defaults: Policy,
+    timers: BTreeSet<(Instant, Key)>,
+    checks: FairQueue<Key>,
+    chores: FairQueue<Chore>,
+    /// Those that wait for a cache, and when one last advanced.
+    behind: HashSet<Key>,
+    progressed: Instant,
+    /// The watch may still deliver earlier versions of what this replica has released.
+    released: Recent<Key, Version>,
+    noted: Recent<u64, ()>,
+    listed: HashSet<Workload>,
+    next_tick: Instant,
+    ticks: u32,
+    resynced: Key,
+}
+
+impl Schedule {
+    pub fn new(replica: String, defaults: Policy, now: Instant) -> Self {
+        Self {
+            index: Index::default(),
+            peers: Peers::new(replica),
+            defaults,
+            timers: BTreeSet::new(),
+            checks: FairQueue::new(CHECKS.0, CHECKS.1),
+            chores: FairQueue::new(CHORES.0, CHORES.1),
+            behind: HashSet::new(),
+            progressed: now,
+            released: Recent::new(1024),
+            noted: Recent::new(1024),
+            listed: HashSet::new(),
+            next_tick: now,
+            ticks: 0,
+            resynced: Key::default(),
+        }
+    }
+
+    pub fn has_listed(&self) -> bool {
+        self.listed.len() == 2
+    }
+
+    pub fn next_due(&self) -> Instant {
+        self.timers.first().map_or(self.next_tick, |(timer, _)| self.next_tick.min(*timer))
+    }
+
+    pub fn take(&mut self, input: Input, now: Instant) {
+        match input {
+            Input::Seen(subject) => self.seen(*subject, now),
+            Input::Gone { uid, released } => self.gone(&uid, released, now),
+            Input::Listing(kind) => {
+                self.index
+                    .entries
+                    .values_mut()
+                    .filter(|entry| entry.subject.id.kind == kind)
+                    .for_each(|entry| entry.listed = false);
+            }
+            Input::Listed(kind) => {
+                let unlisted =
+                    self.index.entries.iter().filter(|(_, entry)| entry.subject.id.kind == kind && !entry.listed);
+                for key in unlisted.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+                    self.gone(&key, false, now);
+                }
+                self.listed.insert(kind);
+            }
+            Input::Changed { namespace, object } => {
+                self.index.waiting_for(&namespace, &object).iter().for_each(|key| self.wake(key, now))
+            }
+            Input::Gap => Vec::from_iter(self.index.entries.keys().cloned()).iter().for_each(|key| self.wake(key, now)),
+            Input::Progress => {
+                let due = now.max(self.progressed + PROGRESS_PAUSE);
+                self.progressed = now;
+                std::mem::take(&mut self.behind).iter().for_each(|key| self.check_at(key, due));
+            }
+            Input::Peers(ready) => {
+                self.peers.set_ready(ready);
+                for (_, key) in self.timers.clone() {
+                    self.rearm(&key);
+                }
+            }
+            Input::Noticed(note) if self.peers.goes_first(&note.about.namespace) => self.send(Errand::Note(note)),
+            Input::Noticed(_) => {}
+        }
+    }
+
+    fn seen(&mut self, subject: Subject, now: Instant) {
+        if self.released.get(subject.id.uid.as_str()).is_some_and(|released| *released >= subject.version) {
+            return;
+        }
+        let key = Key::from(subject.id.uid.as_str());
+        let Some(entry) = self.index.entries.get_mut(&key) else {
+            let key = self.index.insert(subject, now);
+            return self.check_at(&key, now);
+        };
+        entry.listed = true;
+        let old = &entry.subject;
+        if subject.version <= old.version {
+            return;
+        }
+        if subject.waiting != old.waiting && !matches!(entry.state, State::Busy { .. }) {
+            self.peers.saw_activity(&subject.id.namespace, now);
+        }
+        entry.report.take_if(|report| subject.waiting.as_ref() == Some(&report.waiting));
+        let inputs = |subject: &Subject| (subject.skipped, subject.is_held(), subject.is_labelled());
+        let changed = subject.needs != old.needs || inputs(&subject) != inputs(old);
+        self.index.replace(&key, subject);
+        if changed {
+            self.wake(&key, now);
+        }
+    }
+
+    fn gone(&mut self, uid: &str, released: bool, now: Instant) {
+        let Some(entry) = self.index.entries.get_mut(uid) else { return };
+        if entry.subject.id.kind == Workload::Job && !released {
+            // Jobs are watched by label, so this one may only have lost that.
+            entry.outdated = true;
+            return self.wake(&uid.into(), now);
+        }
+        if released && !matches!(entry.state, State::Busy { .. }) {
+            self.peers.saw_activity(&entry.subject.id.namespace, now);
+        }
+        self.forget(uid);
+    }
+
+    fn forget(&mut self, uid: &str) {
+        let Some((key, entry)) = self.index.remove(uid) else { return };
+        self.behind.remove(&key);
+        if let State::Timed { timer, .. } = entry.state {
+            self.timers.remove(&(timer, key));
+        }
+    }
+
+    /// Something that it depends on may have changed, so no earlier read will do.
+    fn wake(&mut self, key: &Key, now: Instant) {
+        if let Some(entry) = self.index.entries.get_mut(key) {
+            entry.fresh = now;
+            self.check_at(key, now);
+        }
+    }
+
+    /// Has it checked at `due`, unless it is due sooner already.
+    fn check_at(&mut self, key: &Key, due: Instant) {
+        let Some(entry) = self.index.entries.get_mut(key) else { return };
+        match &mut entry.state {
+            State::Queued => {}
+            State::Busy { again } => *again = Some(again.map_or(due, |again| again.min(due))),
+            State::Timed { due: earlier, .. } => {
+                *earlier = due.min(*earlier);
+                self.rearm(key);
+            }
+            State::Idle => {
+                entry.state = State::Timed { due, timer: due };
+                self.rearm(key);
+            }
+        }
+    }
+
+    fn rearm(&mut self, key: &Key) {
+        let Some(entry) = self.index.entries.get_mut(key) else { return };
+        if let State::Timed { due, timer } = &mut entry.state {
+            self.timers.remove(&(*timer, key.clone()));
+            *timer = self.peers.start_at(&entry.subject.id.namespace, *due);
+            self.timers.insert((*timer, key.clone()));
+        }
+    }
+
+    fn send(&mut self, errand: Errand) {
+        let is_repeat = matches!(&errand, Errand::Note(note) if self.noted.insert(note.fingerprint(), ()).is_some());
+        if self.chores.queued() >= MOST_ERRANDS {
+            tracing::warn!("too many writes are queued; dropping a condition or an Event");
+        } else if !is_repeat {
+            self.chores.push(&errand.namespace().to_owned(), Chore::Errand(errand));
+        }
+    }
+
+    pub fn next_task(&mut self, now: Instant) -> Option<Task> {
+        if now >= self.next_tick {
+            self.tick(now);
+        }
+        while self.timers.first().is_some_and(|(timer, _)| *timer <= now) {
+            let (_, key) = self.timers.pop_first()?;
+            let Some(entry) = self.index.entries.get_mut(&key) else { continue };
+            match entry.state {
+                State::Timed { due, .. } if self.peers.start_at(&entry.subject.id.namespace, due) > now => {
+                    self.rearm(&key)
+                }
+                _ => {
+                    entry.state = State::Queued;
+                    self.checks.push(&entry.subject.id.namespace, key);
+                }
+            }
+        }
+        self.next_check().or_else(|| self.next_chore())
+    }
+
+    fn next_check(&mut self) -> Option<Task> {
+        loop {
+            let (namespace, key) = self.checks.pop(|_| true)?;
+            let Some(entry) = self.index.entries.get_mut(&key).filter(|entry| entry.state == State::Queued) else {
+                self.checks.done(&namespace);
+                continue;
+            };
+            entry.state = State::Busy { again: None };
+            let plan = Plan {
+                fresh: entry.fresh,
+                pins: entry.pins.clone(),
+                refresh: std::mem::take(&mut entry.outdated),
+                // Once only for a Pod, so as not to fight whatever removes it. A Job cannot be followed without it.
+                relabel: !entry.relabelled || entry.subject.id.kind == Workload::Job,
+                first_seen: entry.first_seen,
+                waited_for: entry.reason,
+            };
+            return Some(Task::Check { key, subject: entry.subject.clone(), plan });
+        }
+    }
+
+    fn next_chore(&mut self) -> Option<Task> {
+        loop {
+            let (namespace, chore) = self.chores.pop(|namespace| !self.checks.has_queued(namespace))?;
+            let key = match chore {
+                Chore::Errand(errand) => return Some(Task::Errand(errand)),
+                Chore::Report(key) => key,
+            };
+            // One that is being checked will ask again. Writing now would make its release conflict.
+            if let Some(entry) = self.index.entries.get_mut(&key)
+                && let Some(report) = entry.report.take()
+                && let State::Idle | State::Timed { .. } = entry.state
+            {
+                let mut again = None;
+                if let State::Timed { due, timer } = entry.state {
+                    self.timers.remove(&(timer, key.clone()));
+                    again = Some(due);
+                }
+                entry.state = State::Busy { again };
+                return Some(Task::Report { key, subject: entry.subject.clone(), report });
+            }
+            self.chores.done(&namespace);
+        }
+    }
+
+    pub fn finish(&mut self, done: Done, now: Instant) {
+        if done.was_check {
+            self.checks.done(&done.namespace)
+        } else {
+            self.chores.done(&done.namespace)
+        }
+        done.errands.into_iter().for_each(|errand| self.send(errand));
+        let Some((key, outcome)) = done.outcome else { return };
+        let Some(entry) = self.index.entries.get_mut(&key) else { return };
+        let State::Busy { again } = entry.state else { return };
+        entry.state = State::Idle;
+        entry.fresh = now;
+        match outcome {
+            Outcome::Released(version) => {
+                self.released.insert(key.clone(), version);
+                return self.forget(&key);
+            }
+            Outcome::Gone => return self.forget(&key),
+            Outcome::Held { findings, pins, began } => {
+                // The needs may have been edited while the check ran, and the pins are for the old ones.
+                entry.pins = pins.filter(|(checked, _)| checked.needs == entry.subject.needs).map(|(_, pins)| pins);
+                self.held(&key, &findings, began, now);
+            }
+            Outcome::Reported(waiting, version) if version > entry.subject.version => {
+                let subject = Arc::make_mut(&mut entry.subject);
+                (subject.waiting, subject.version) = (Some(waiting), version);
+            }
+            Outcome::Reported(..) => {}
+            Outcome::Refreshed { subject, relabelled } => {
+                entry.relabelled |= relabelled;
+                let delay = entry.retry.get_or_insert_default().next_delay();
+                let moved = subject.version > entry.subject.version;
+                self.seen(*subject, now);
+                self.check_at(&key, if moved { now } else { now + delay });
+            }
+            Outcome::Failed => {
+                entry.outdated = true;
+                let delay = entry.retry.get_or_insert_default().next_delay();
+                self.check_at(&key, now + delay);
+            }
+        }
+        if let Some(again) = again {
+            self.check_at(&key, again);
+        }
+    }
+
+    /// `began` is when the check began, and how old the subject was then.
+    fn held(&mut self, key: &Key, findings: &[Finding], (began, age): (Instant, Duration), now: Instant) {
+        let Some(entry) = self.index.entries.get_mut(key) else { return };
+        let policy = entry.subject.needs.directives.policy(self.defaults);
+        entry.reason = leading_reason(findings);
+        let report = Report::new(findings, &policy, age);
+        if entry.subject.waiting.as_ref() == Some(&report.waiting) {
+            entry.report = None;
+        } else if entry.report.replace(Box::new(report)).is_none() {
+            self.chores.push(&entry.subject.id.namespace, Chore::Report(key.clone()));
+        }
+        let mut due = vec![
+            policy
+                .next_change(findings.iter().map(|finding| finding.hold), age)
+                .and_then(|wait| began.checked_add(wait)),
+        ];
+        if findings.iter().any(|finding| finding.reason.needs_polling()) {
+            due.push(Some(now + entry.retry.get_or_insert_default().next_delay()));
+        } else if entry.report.is_none() {
+            entry.retry = None;
+        }
+        if findings.iter().any(|finding| finding.reason == Reason::CacheBehind) {
+            self.behind.insert(key.clone());
+            due.push((self.progressed >= began).then_some(now + PROGRESS_PAUSE));
+        }
+        if let Some(due) = due.into_iter().flatten().min() {
+            self.check_at(key, due);
+        }
+    }
+
+    fn tick(&mut self, now: Instant) {
+        self.next_tick = now + TICK;
+        self.ticks = self.ticks.wrapping_add(1);
+        self.publish();
+        if !self.ticks.is_multiple_of(RESYNC.0) {
+            return;
+        }
+        let followers_too = self.ticks.is_multiple_of(RESYNC.0 * FOLLOWER_RESYNC);
+        let (entries, last) = (&self.index.entries, &*self.resynced);
+        let in_turn = entries
+            .range::<str, _>((Bound::Excluded(last), Bound::Unbounded))
+            .chain(entries.range::<str, _>((Bound::Unbounded, Bound::Included(last))));
+        let ours = in_turn.filter(|(_, entry)| followers_too || self.peers.goes_first(&entry.subject.id.namespace));
+        for key in ours.take(RESYNC.1).map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            self.wake(&key, now);
+            self.resynced = key;
+        }
+    }
+
+    fn publish(&self) {
+        let mut census = self.index.census();
+        for kind in [Workload::Pod.title(), Workload::Job.title()] {
+            let gauge = |reason| METRICS.held.get_or_create_owned(&[("kind", kind), ("reason", reason)]);
+            for reason in Reason::ALL.map(Reason::name) {
+                gauge(reason).set(census.remove(&(kind, reason)).unwrap_or(0));
+            }
+            gauge("Checking").set(census.iter().filter(|((other, _), _)| *other == kind).map(|(_, count)| count).sum());
+        }
+        let held = self.index.entries.values().map(|entry| &entry.subject).filter(|subject| subject.is_held());
+        let oldest = held.min_by_key(|subject| subject.created).map(|subject| subject.age(Timestamp::now()));
+        METRICS.oldest_hold.set(oldest.unwrap_or_default().as_secs_f64());
+    }
+}

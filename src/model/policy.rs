@@ -1,0 +1,118 @@
+//! How long each kind of finding holds.
+
+use std::{str::FromStr, time::Duration};
+
+/// In order of strictness.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hold {
+    /// Probably a race, but possibly by design.
+    Grace,
+    /// Kubernetes would fail loudly too, so letting go is the same as not having refgate.
+    Timeout,
+    /// Letting go would start a container with the wrong data.
+    Resolved,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnTimeout {
+    Safe,
+    Hold,
+    Release,
+}
+
+impl FromStr for OnTimeout {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "safe" => Ok(Self::Safe),
+            "hold" => Ok(Self::Hold),
+            "release" => Ok(Self::Release),
+            _ => Err("write safe, hold or release"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub timeout: Duration,
+    pub grace: Duration,
+    pub on_timeout: OnTimeout,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(600), grace: Duration::from_secs(10), on_timeout: OnTimeout::Safe }
+    }
+}
+
+impl Policy {
+    /// The age at which a finding stops holding, if it ever does.
+    pub fn expiry(&self, hold: Hold) -> Option<Duration> {
+        match (self.on_timeout, hold) {
+            (OnTimeout::Hold, _) | (OnTimeout::Safe, Hold::Resolved) => None,
+            (_, Hold::Grace) => Some(self.grace.min(self.timeout)),
+            (_, Hold::Timeout | Hold::Resolved) => Some(self.timeout),
+        }
+    }
+
+    pub fn holds(&self, hold: Hold, age: Duration) -> bool {
+        self.expiry(hold).is_none_or(|expiry| age < expiry)
+    }
+
+    /// How long until the passing of time alone changes something: an expiry, or the Warning at the timeout.
+    pub fn next_change(&self, holds: impl IntoIterator<Item = Hold>, age: Duration) -> Option<Duration> {
+        let moments = holds.into_iter().filter_map(|hold| self.expiry(hold)).chain([self.timeout]);
+        moments.filter(|moment| *moment > age).min().map(|moment| moment - age)
+    }
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    const FORM: &str = "write a duration such as 90s, 10m or 1h30m";
+    match text.trim() {
+        "0" => Ok(Duration::ZERO),
+        text => text.parse::<jiff::SignedDuration>().ok().and_then(|signed| signed.try_into().ok()).ok_or(FORM),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_policy_lets_go_when_the_manual_says() {
+        let table = [
+            (OnTimeout::Safe, [Some(10), Some(600), None]),
+            (OnTimeout::Hold, [None, None, None]),
+            (OnTimeout::Release, [Some(10), Some(600), Some(600)]),
+        ];
+        for (on_timeout, want) in table {
+            let policy = Policy { on_timeout, ..Policy::default() };
+            let got =
+                [Hold::Grace, Hold::Timeout, Hold::Resolved].map(|hold| policy.expiry(hold).map(|at| at.as_secs()));
+            assert_eq!(got, want, "{on_timeout:?}");
+        }
+    }
+
+    #[test]
+    fn the_next_change_is_the_nearest_expiry_or_the_timeout() {
+        let next =
+            |hold, age| Policy::default().next_change([hold], Duration::from_secs(age)).map(|wait| wait.as_secs());
+        assert_eq!(
+            [next(Hold::Grace, 4), next(Hold::Resolved, 4), next(Hold::Resolved, 600)],
+            [Some(6), Some(596), None]
+        );
+    }
+
+    #[test]
+    fn durations_are_read_as_people_type_them() {
+        for (text, seconds) in
+            [("90s", 90), ("10m", 600), ("1h30m", 5400), (" 1h 30m\r\n", 5400), ("1.5h", 5400), ("0", 0)]
+        {
+            assert_eq!(parse_duration(text), Ok(Duration::from_secs(seconds)), "{text}");
+        }
+        for bad in ["", "90", "-5s", "5s ago", "soon", "1x"] {
+            assert!(parse_duration(bad).is_err(), "{bad}");
+        }
+    }
+}

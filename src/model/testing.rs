@@ -1,0 +1,67 @@
+//! Builders and strategies for unit tests.
+
+use super::{Facts, facts::Question, names, patch::Edits};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use proptest::{prelude::*, test_runner::RngSeed};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use std::sync::Arc;
+
+pub fn seeded() -> ProptestConfig {
+    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
+}
+
+pub fn from<T: DeserializeOwned>(value: Value) -> T {
+    serde_json::from_slice(value.to_string().as_bytes()).unwrap()
+}
+
+pub fn annotated(annotations: &[(&str, &str)]) -> ObjectMeta {
+    let annotations = annotations.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+    ObjectMeta { annotations: Some(annotations), ..ObjectMeta::default() }
+}
+
+/// A PodSpec whose container `c` mounts the volume as `v`.
+pub fn mounting(mut volume: Value) -> Value {
+    volume["name"] = json!("v");
+    json!({"containers": [{"name": "c", "volumeMounts": [{"name": "v"}]}], "volumes": [volume]})
+}
+
+pub fn stored(fields: Value, questions: &[Question]) -> Arc<Facts> {
+    let mut object = json!({"metadata": {"uid": "u", "resourceVersion": "1"}});
+    json_patch::merge(&mut object, &fields);
+    Arc::new(Facts::parse(object.to_string().as_bytes(), questions).unwrap())
+}
+
+pub fn apply(document: &Value, edits: Edits) -> Value {
+    let mut document = document.clone();
+    json_patch::patch(&mut document, &edits.into_patch()).unwrap();
+    document
+}
+
+/// An object without the fields that are `None`.
+pub fn object<const N: usize>(fields: [(&str, Option<Value>); N]) -> Value {
+    fields.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
+}
+
+/// Absent, null, or a value.
+pub fn maybe(value: impl Strategy<Value = Value>) -> impl Strategy<Value = Option<Value>> {
+    (0..4, value).prop_map(|(choice, value)| match choice {
+        0 => None,
+        1 => Some(Value::Null),
+        _ => Some(value),
+    })
+}
+
+pub fn any_metadata() -> impl Strategy<Value = Option<Value>> {
+    let map = |entries: Vec<(&'static str, &'static str)>| {
+        let most = entries.len();
+        maybe(prop::sample::subsequence(entries, 0..=most).prop_map(|entries| entries.into_iter().collect()))
+    };
+    let labels = map(vec![("app", "a"), (names::HELD, "true"), (names::SKIP, "true")]);
+    let annotations =
+        map(vec![("a~/b", ""), (names::CONFIRMED, "forged"), (names::WAIT_FOR, "cm/a"), (names::SUSPENDED, "true")]);
+    maybe(
+        (labels, annotations)
+            .prop_map(|(labels, annotations)| object([("labels", labels), ("annotations", annotations)])),
+    )
+}

@@ -1,0 +1,194 @@
+//! `refgate serve`: wires the webhook, the controller and the certificate together, and shuts them down in order.
+
+use crate::{
+    certificates::{Keeper, Resolver},
+    cluster::{
+        Api,
+        namespaces::Namespaces,
+        servers::{LEAVE_OUT_AFTER, Servers},
+        tls::TlsObjects,
+    },
+    confirm::Checker,
+    controller::Controller,
+    listen,
+    model::{
+        Policy,
+        job::JobHold,
+        policy::{OnTimeout, parse_duration},
+        stale::StaleNodes,
+    },
+    telemetry::{METRICS, logs, readiness::Readiness},
+    webhook::{self, Admission},
+};
+use anyhow::{Context, bail};
+use http::{StatusCode, header};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+    time::Duration,
+};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
+use tracing::info;
+use warp::{Filter, Reply, filters::BoxedFilter, reply::Response};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Port of the webhook (HTTPS)
+    #[arg(long, default_value_t = 9443)]
+    port: u16,
+    /// Port of /livez, /readyz and /metrics (HTTP)
+    #[arg(long, default_value_t = 8080, value_name = "PORT")]
+    metrics_port: u16,
+    /// Address to listen on [default: every address]
+    #[arg(long, value_name = "IP")]
+    address: Option<IpAddr>,
+    /// Name of refgate's Service and of its MutatingWebhookConfiguration
+    #[arg(long, default_value = "refgate")]
+    name: String,
+    /// Name of this replica's Pod
+    #[arg(
+        long,
+        env = "POD_NAME",
+        default_value = "",
+        hide_default_value = true,
+        hide_env_values = true,
+        value_name = "NAME"
+    )]
+    pod_name: String,
+    /// How long the webhook may spend confirming; with 0 it gates without calling the API
+    #[arg(long, default_value = "250ms", value_parser = parse_duration, value_name = "DURATION")]
+    budget: Duration,
+    /// Default for refgate.dev/timeout
+    #[arg(long, default_value = "10m", value_parser = parse_duration, value_name = "DURATION")]
+    timeout: Duration,
+    /// Default for refgate.dev/on-timeout: safe, hold or release
+    #[arg(long, default_value = "safe", value_name = "POLICY")]
+    on_timeout: OnTimeout,
+    /// How long to wait for what may be missing by design
+    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "DURATION")]
+    grace_period: Duration,
+    /// Default for refgate.dev/job-hold: pods or suspend
+    #[arg(long, default_value = "pods", value_name = "HOW")]
+    job_hold: JobHold,
+    /// What to do about nodes that hold a stale copy: avoid, warn or off
+    #[arg(long, default_value = "avoid", value_name = "ACTION")]
+    stale_nodes: StaleNodes,
+    /// Serve the certificate in this Secret, which something else writes [default: make one, in NAME-tls]
+    #[arg(long, value_name = "SECRET")]
+    tls_secret: Option<String>,
+    /// Host name that the certificate is for [default: NAME.NAMESPACE.svc]
+    #[arg(long, value_name = "HOST")]
+    tls_host: Option<String>,
+    /// Lifetime of the certificates that refgate makes
+    #[arg(long, default_value = "2160h", value_parser = parse_duration, value_name = "DURATION")]
+    tls_lifetime: Duration,
+    /// How long to keep answering after SIGTERM, while traffic moves to other replicas
+    #[arg(long, default_value = "5s", value_parser = parse_duration, value_name = "DURATION")]
+    shutdown_delay: Duration,
+    #[arg(long, default_value = "text", value_name = "FORMAT")]
+    /// Format of the logs
+    log_format: logs::Format,
+    /// error, warn, info, debug or trace
+    #[arg(long, default_value = "info", value_name = "LEVEL")]
+    log_level: tracing::Level,
+}
+
+pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
+    if options.budget > Duration::from_secs(25) {
+        bail!("--budget must be 25s or less: an API server waits for a webhook for 30s at most");
+    }
+    if options.tls_lifetime < Duration::from_secs(45) {
+        bail!("--tls-lifetime must be 45s or more, to leave time for a renewal");
+    }
+    logs::init(options.log_format, options.log_level);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let (webhook_listener, metrics_listener) =
+        (bind(options.address, options.port).await?, bind(options.address, options.metrics_port).await?);
+    let namespace = config.default_namespace.clone();
+    info!(version = env!("CARGO_PKG_VERSION"), namespace, port = options.port, "starting");
+
+    let api = Api::connect(config.clone()).context("cannot make an API client")?;
+    let defaults = Policy { timeout: options.timeout, grace: options.grace_period, on_timeout: options.on_timeout };
+    let checker = Arc::new(Checker::new(
+        api.clone(),
+        Servers::new(config, api.clone(), LEAVE_OUT_AFTER),
+        defaults,
+        options.stale_nodes,
+    ));
+    let (readiness, namespaces, resolver) =
+        (Arc::<Readiness>::default(), Arc::<Namespaces>::default(), Arc::<Resolver>::default());
+    let [for_certificate, for_servers, for_namespaces, for_controller] =
+        ["the certificate", "the API servers", "the namespaces", "the held Pods and Jobs"]
+            .map(|part| readiness.wait_for(part));
+
+    let mut parts = JoinSet::new();
+    let keeper = Keeper {
+        host: options.tls_host.unwrap_or_else(|| format!("{}.{namespace}.svc", options.name)),
+        lifetime: options.tls_secret.is_none().then_some(options.tls_lifetime),
+        objects: TlsObjects {
+            api: api.clone(),
+            namespace: namespace.clone(),
+            secret: options.tls_secret.unwrap_or_else(|| format!("{}-tls", options.name)),
+            configuration: options.name.clone(),
+        },
+        resolver: resolver.clone(),
+    };
+    parts.spawn(keeper.run(for_certificate));
+    parts.spawn(checker.servers.clone().run(api.clone(), for_servers));
+    parts.spawn(namespaces.clone().run(api.clone(), namespace.clone(), for_namespaces));
+    if options.stale_nodes != StaleNodes::Off {
+        parts.spawn(checker.holders.clone().run());
+    }
+    let admission = Admission {
+        checker: checker.clone(),
+        namespaces: namespaces.clone(),
+        budget: options.budget,
+        job_hold: options.job_hold,
+    };
+    parts.spawn(
+        Controller { api, checker, namespaces, namespace, service: options.name, replica: options.pod_name }
+            .run(for_controller),
+    );
+    parts.spawn(listen::serve(metrics_listener, None, status_routes(readiness.clone()), std::future::pending()));
+
+    let routes = webhook::routes(admission, readiness.clone());
+    let drained = async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = tokio::signal::ctrl_c() => {}
+        }
+        info!("shutting down");
+        readiness.drain();
+        tokio::time::sleep(options.shutdown_delay).await;
+    };
+    let webhook = tokio::spawn(listen::serve(webhook_listener, Some(resolver.acceptor()?), routes, drained));
+    tokio::select! {
+        result = webhook => Ok(result?),
+        // A replica that gates but no longer releases would strand Pods, so it is better restarted.
+        _ = parts.join_next() => bail!("a part of refgate has stopped"),
+    }
+}
+
+async fn bind(address: Option<IpAddr>, port: u16) -> anyhow::Result<TcpListener> {
+    // The first takes both families, where the host has IPv6.
+    let addresses =
+        address.map_or(vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()], |address| vec![address]);
+    let sockets: Vec<_> = addresses.into_iter().map(|address| std::net::SocketAddr::new(address, port)).collect();
+    TcpListener::bind(&sockets[..]).await.with_context(|| format!("cannot listen on port {port}"))
+}
+
+fn status_routes(readiness: Arc<Readiness>) -> BoxedFilter<(Response,)> {
+    const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let live = warp::path!("livez").map(|| "ok\n".into_response());
+    let ready = warp::path!("readyz").map(move || match readiness.check() {
+        Ok(()) => "ok\n".into_response(),
+        Err(why) => warp::reply::with_status(why + "\n", StatusCode::SERVICE_UNAVAILABLE).into_response(),
+    });
+    let metrics = warp::path!("metrics")
+        .map(|| warp::reply::with_header(METRICS.render(), header::CONTENT_TYPE, OPEN_METRICS).into_response());
+    warp::get().and(live.or(ready).unify().or(metrics).unify()).boxed()
+}

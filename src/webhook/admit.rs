@@ -1,0 +1,238 @@
+//! Decides what to do with one new Pod or Job.
+
+use super::review::{Creation, Spec};
+use crate::{
+    cluster::namespaces::{Mode, Namespaces},
+    confirm::{Check, Checker, Verdict},
+    model::{
+        Finding, Needs, Record, directives,
+        facts::Observed,
+        job::{JobHold, JobView},
+        judge::judge,
+        names,
+        patch::{Edits, PodShape},
+        placement::Placement,
+        text,
+    },
+    telemetry::METRICS,
+};
+use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use std::{sync::Arc, time::Duration};
+use tokio::time::{Instant, timeout_at};
+
+pub struct Admission {
+    pub checker: Arc<Checker>,
+    pub namespaces: Arc<Namespaces>,
+    /// Zero means never to call the API from here.
+    pub budget: Duration,
+    pub job_hold: JobHold,
+}
+
+#[derive(Default)]
+pub struct Answer {
+    pub edits: Edits,
+    pub warnings: Vec<String>,
+}
+
+/// The `decision` label of `refgate_admissions_total`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Decision {
+    Confirmed,
+    Held,
+    Suspended,
+    /// A Job whose Pods will be checked one by one.
+    Passed,
+    Skipped,
+    Ungateable,
+}
+
+/// What the check came to within the budget.
+enum Outcome {
+    Confirmed(Record),
+    Unmet(Vec<String>),
+    Unknown,
+}
+
+struct Context<'a> {
+    namespace: &'a str,
+    arrived: Instant,
+    mode: Mode,
+    answer: Answer,
+}
+
+impl Admission {
+    pub async fn admit(&self, creation: &Creation, mode: Mode, arrived: Instant) -> Answer {
+        let mut context = Context { namespace: &creation.namespace, arrived, mode, answer: Answer::default() };
+        let meta = creation.meta.as_ref();
+        let (kind, decision) = match &creation.spec {
+            Spec::Pod(spec) => ("Pod", self.pod(&mut context, meta, spec).await),
+            Spec::Job(spec) => {
+                ("Job", self.job(&mut context, meta, JobView::new(meta, spec), spec.template.spec.as_ref()).await)
+            }
+        };
+        let mut answer = context.answer;
+        let label = match (decision, mode) {
+            (Decision::Held | Decision::Suspended, Mode::Audit) => "would_hold",
+            (Decision::Held, _) => "held",
+            (Decision::Suspended, _) => "suspended",
+            (Decision::Confirmed, _) => "confirmed",
+            (Decision::Passed, _) => "passed",
+            (Decision::Skipped, _) => "skipped",
+            (Decision::Ungateable, _) => "ungateable",
+        };
+        if mode == Mode::Audit {
+            answer.edits = Edits::default();
+        }
+        if !creation.dry_run {
+            METRICS.admissions.get_or_create(&[("kind", kind), ("decision", label)]).inc();
+            let name = || {
+                text::shorten(
+                    meta.and_then(|meta| meta.name.as_deref().or(meta.generate_name.as_deref())).unwrap_or_default(),
+                    256,
+                )
+            };
+            let (namespace, warnings) = (creation.namespace.as_str(), || text::some_of(&answer.warnings, 5, "; "));
+            // The controller logs what it holds. In audit mode there is no other record.
+            if label == "would_hold" {
+                tracing::info!(kind, namespace, name = name(), warnings = warnings(), "would have held");
+            } else {
+                tracing::debug!(kind, namespace, name = name(), decision = label, warnings = warnings(), "admitted");
+            }
+        }
+        answer
+    }
+
+    async fn pod(&self, context: &mut Context<'_>, meta: Option<&ObjectMeta>, spec: &PodSpec) -> Decision {
+        let blank = ObjectMeta::default();
+        let (shape, meta) = (PodShape::of(meta, spec), meta.unwrap_or(&blank));
+        if names::skipped(meta) {
+            return Decision::Skipped;
+        }
+        context.answer.warnings.extend(directives::lint(meta));
+        let needs = Needs::of(meta, spec);
+        let is_bound = spec.node_name.as_ref().is_some_and(|node| !node.is_empty());
+        if is_bound || names::annotation(meta, "kubernetes.io/config.mirror").is_some() {
+            // A later webhook may have set nodeName since the first invocation. The API refuses both together.
+            if shape.gate.is_some() {
+                shape.release(&mut context.answer.edits, None);
+            }
+            if let Outcome::Unmet(reasons) = self.check(context, &needs, None).await {
+                context
+                    .answer
+                    .warnings
+                    .extend(reasons.iter().map(|reason| format!("a Pod with a nodeName cannot be held: {reason}")));
+            }
+            return Decision::Ungateable;
+        }
+        match self.check(context, &needs, Some(&Placement::of(spec))).await {
+            Outcome::Confirmed(record) if shape.gate.is_none() => {
+                shape.release(&mut context.answer.edits, Some(&record));
+                Decision::Confirmed
+            }
+            outcome => {
+                shape.hold(&mut context.answer.edits);
+                context.warn_of_wait("the Pod", &needs, outcome);
+                Decision::Held
+            }
+        }
+    }
+
+    async fn job(
+        &self,
+        context: &mut Context<'_>,
+        meta: Option<&ObjectMeta>,
+        job: JobView<'_>,
+        spec: Option<&PodSpec>,
+    ) -> Decision {
+        let Some(spec) = spec else { return Decision::Passed };
+        if job.is_suspended_by_us() {
+            return Decision::Suspended;
+        }
+        let pod_meta = job.pod_meta();
+        let skipped = names::skipped(&pod_meta);
+        if !skipped {
+            let (hold, warning) = job.hold(self.job_hold);
+            context
+                .answer
+                .warnings
+                .extend(meta.into_iter().chain([&pod_meta]).flat_map(directives::lint).chain(warning));
+            let needs = Needs::of(&pod_meta, spec);
+            if hold == JobHold::Suspend {
+                let outcome = self.check(context, &needs, None).await;
+                if !matches!(outcome, Outcome::Confirmed(_)) {
+                    job.suspend(&mut context.answer.edits);
+                    context.warn_of_wait("the Job, suspended,", &needs, outcome);
+                    return Decision::Suspended;
+                }
+            } else if !job.is_managed_elsewhere() {
+                if let Some(outcome) = unmet(self.preview(context, &needs).await) {
+                    context.warn_of_wait("the Job's Pods", &needs, outcome);
+                }
+            }
+        }
+        // A copy of a held Job's manifest brings the marks along.
+        job.unmark(&mut context.answer.edits);
+        if !job.carry(&mut context.answer.edits) {
+            context.answer.warnings.push(
+                "the Job's refgate.dev/ annotations do not fit in its template, so its Pods will not get them".into(),
+            );
+        }
+        if skipped { Decision::Skipped } else { Decision::Passed }
+    }
+
+    /// Anyone who can reach this port can ask, so it reads nothing in a namespace that has not opted in.
+    fn may_read(&self, namespace: &str) -> bool {
+        !self.budget.is_zero() && self.namespaces.get(namespace).is_some()
+    }
+
+    async fn check(&self, context: &Context<'_>, needs: &Needs, placement: Option<&Placement>) -> Outcome {
+        let Context { namespace, arrived, .. } = *context;
+        let check =
+            Check { namespace, needs, placement, age: Duration::ZERO, fresh: arrived, patience: self.budget / 2 };
+        let verdict = if needs.objects.is_empty() || self.may_read(namespace) {
+            timeout_at(arrived + self.budget, self.checker.check(check, None)).await.ok()
+        } else {
+            None
+        };
+        match verdict {
+            None => unmet(judge(needs, &Observed::new())).unwrap_or(Outcome::Unknown),
+            Some(Verdict::Hold { findings, .. }) => unmet(findings).unwrap_or(Outcome::Unknown),
+            // Steering and giving up are left to the controller, which can record an Event on a Pod that exists.
+            Some(Verdict::Release { stale, .. }) if !stale.is_empty() => Outcome::Unmet(stale),
+            Some(Verdict::Release { clearance, .. }) => {
+                unmet(clearance.waived).unwrap_or(Outcome::Confirmed(clearance.record))
+            }
+        }
+    }
+
+    /// Only the store: by the time that a Job's Pods are created, the caches are in another state anyway.
+    async fn preview(&self, context: &Context<'_>, needs: &Needs) -> Vec<Finding> {
+        let pin = async || {
+            timeout_at(context.arrived + self.budget, self.checker.pin(context.namespace, needs, context.arrived))
+                .await
+                .ok()
+        };
+        let pins = if self.may_read(context.namespace) { pin().await } else { None };
+        pins.map_or_else(|| judge(needs, &Observed::new()), |pins| pins.findings)
+    }
+}
+
+fn unmet(findings: Vec<Finding>) -> Option<Outcome> {
+    (!findings.is_empty()).then(|| Outcome::Unmet(findings.into_iter().map(|finding| finding.text).collect()))
+}
+
+impl Context<'_> {
+    fn warn_of_wait(&mut self, who: &str, needs: &Needs, outcome: Outcome) {
+        let waits = if self.mode == Mode::Audit { "would wait (audit)" } else { "will wait" };
+        match outcome {
+            Outcome::Confirmed(_) => {}
+            Outcome::Unmet(reasons) => {
+                self.answer.warnings.extend(reasons.iter().map(|reason| format!("{who} {waits}: {reason}")))
+            }
+            Outcome::Unknown => {
+                let objects = text::some_of(needs.objects.iter().map(|need| need.object.titled()), 5, ", ");
+                self.answer.warnings.push(format!("{who} {waits} until refgate has confirmed {objects}"));
+            }
+        }
+    }
+}
