@@ -1,12 +1,16 @@
 //! Finds the cluster as kubectl does.
 
-use crate::model::{object::is_object_name, text};
+use crate::{
+    cluster::{Api, servers::Servers},
+    confirm::Checker,
+    model::{Policy, object::is_object_name, stale::StaleNodes, text},
+};
 use anyhow::{Context, anyhow, bail};
 use kube::{
     Config,
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -47,7 +51,34 @@ impl Connection {
     }
 }
 
+/// What a command needs to talk to the cluster.
+pub struct Session {
+    pub api: Api,
+    pub namespace: String,
+    config: Config,
+}
+
+impl Session {
+    pub async fn open(connection: &Connection) -> anyhow::Result<Self> {
+        let config = connection.config().await?;
+        // An exec plugin's failure would print its output, which may hold a credential.
+        let api = Api::connect(config.clone())
+            .map_err(|error| anyhow!("cannot make an API client: {}", first_line(&error)))?;
+        Ok(Self { api, namespace: config.default_namespace.clone(), config })
+    }
+
+    /// The webhook's checker. An API server that does not answer at once is left out: from a laptop most do not.
+    pub fn checker(&self) -> Checker {
+        let servers = Servers::new(self.config.clone(), self.api.clone(), Duration::ZERO);
+        Checker::new(self.api.clone(), servers, Policy::default(), StaleNodes::Avoid)
+    }
+}
+
+fn first_line(error: &impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().split(": Output {").next().unwrap_or_default().to_owned()
+}
+
 /// The first line only: a YAML error goes on to quote the file, with its credentials.
 fn describe(error: KubeconfigError) -> anyhow::Error {
-    anyhow!("{}", error.to_string().lines().next().unwrap_or_default())
+    anyhow!(first_line(&error))
 }

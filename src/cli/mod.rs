@@ -1,15 +1,29 @@
 //! The command line. The same binary works as `refgate` and, linked as `kubectl-refgate`, as `kubectl refgate`.
 
+mod check;
 mod connection;
+mod doctor;
+mod explain;
+mod output;
+mod release;
+mod self_test;
+mod status;
+mod target;
 
-use crate::serve;
-use clap::{Parser, Subcommand};
-use connection::Connection;
+use crate::{model::text, serve};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use connection::{Connection, Session};
 use std::process::ExitCode;
+
+const EXAMPLES: &str = "Examples:
+  refgate status -A                    what is held, and for what
+  refgate explain pod/web-0            why this Pod waits, and what to do
+  helm template . | refgate check --offline -f -
+  refgate doctor                       whether gating really works";
 
 /// Holds Kubernetes Pods and Jobs until their Secrets and ConfigMaps are confirmed readable
 #[derive(Parser)]
-#[command(name = "refgate", version)]
+#[command(name = "refgate", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -19,25 +33,63 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what is held, for how long and for what
+    Status(status::Options),
+    /// Show each reference of a Pod or workload, its state, and what to do next
+    Explain(explain::Options),
+    /// Show what would be held if these manifests were applied
+    Check(check::Options),
+    /// Let held Pods and Jobs go, unchecked; works while refgate is not running
+    Release(release::Options),
+    /// Find out whether gating really works
+    Doctor(doctor::Options),
+    /// Have a real Pod held and released in an opted-in namespace; helm test runs this
+    #[command(after_help = "Examples:\n  refgate self-test -n shop")]
+    SelfTest,
+    /// Print a completion script for a shell
+    #[command(after_help = "Examples:\n  source <(refgate completion bash)")]
+    Completion {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
     /// Run the webhook and the controller; the chart does this
+    #[command(after_help = "Examples:\n  refgate serve -n refgate-system --log-format json")]
     Serve(serve::Options),
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let program = std::env::args_os().next().unwrap_or_default();
+    let is_plugin = std::path::Path::new(&program).file_stem().is_some_and(|stem| stem == "kubectl-refgate");
+    let matches = Cli::command().bin_name(if is_plugin { "kubectl refgate" } else { "refgate" }).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     // The work is waiting on the API. More threads would only add memory on a node with many cores.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(cli))) {
-        Ok(code) => code,
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            output::complain("error", &text::printable(&format!("{error:#}")));
             ExitCode::from(2)
         }
     }
 }
 
-async fn run(Cli { command, connection }: Cli) -> anyhow::Result<ExitCode> {
+/// False where the command worked, and found something wrong.
+async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
+    let session = Session::open(&connection);
     match command {
-        Command::Serve(options) => serve::run(options, connection.config().await?).await.map(|()| ExitCode::SUCCESS),
+        Command::Check(options) => return check::run(options, &connection).await,
+        Command::Doctor(options) => return doctor::run(options, session.await?).await,
+        Command::SelfTest => return self_test::run(session.await?).await,
+        Command::Status(options) => status::run(options, session.await?).await?,
+        Command::Explain(options) => explain::run(options, session.await?).await?,
+        Command::Release(options) => release::run(options, session.await?, connection.namespace.as_deref()).await?,
+        Command::Serve(options) => serve::run(options, connection.config().await?).await?,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "refgate", &mut script);
+            output::print(&String::from_utf8_lossy(&script))?;
+        }
     }
+    Ok(true)
 }

@@ -114,7 +114,7 @@ impl Path {
 
     fn push_encoded(mut self, text: &str) -> Self {
         for byte in text.bytes() {
-            if byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
+            if byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte) {
                 self.0.push(byte.into());
             } else {
                 let _ = write!(self.0, "%{byte:02X}");

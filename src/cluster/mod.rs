@@ -3,6 +3,7 @@
 pub mod api;
 pub mod caches;
 pub mod holders;
+pub mod inspect;
 pub mod namespaces;
 pub mod nodes;
 pub mod recent;

@@ -63,9 +63,7 @@ impl Servers {
 
     /// For a command that runs once. Where this fails, checks go through the configured address.
     pub async fn discover(&self, api: &Api) -> Result<(), Error> {
-        let path = Path::new("/apis/discovery.k8s.io/v1", Some("default"), "endpointslices")
-            .query("labelSelector", selector("kubernetes"));
-        let slices = api.list("list_endpoints", path, JSON, Some::<EndpointSlice>).await;
+        let slices = list_endpoint_slices(api, "default", "kubernetes").await;
         self.update(slices.as_deref().unwrap_or_default());
         join_all(self.listed().iter().map(|server| server.ping(PING_DEADLINE))).await;
         slices.map(drop)
@@ -160,6 +158,11 @@ fn report(servers: &[Arc<Server>], pings: &[Result<(), Error>], (left_out, none_
 
 fn selector(service: &str) -> String {
     format!("kubernetes.io/service-name={service}")
+}
+
+pub async fn list_endpoint_slices(api: &Api, namespace: &str, service: &str) -> Result<Vec<EndpointSlice>, Error> {
+    let path = Path::new("/apis/discovery.k8s.io/v1", Some(namespace), "endpointslices");
+    api.list("list_endpoints", path.query("labelSelector", selector(service)), JSON, Some).await
 }
 
 /// A Service's EndpointSlices, again after each change.

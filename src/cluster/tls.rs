@@ -110,10 +110,9 @@ impl TlsObjects {
     }
 }
 
-/// Stops all new gating. A configuration that is already gone is no error.
-pub async fn delete_configuration(api: &Api, name: &str) -> Result<(), Error> {
-    api::optional(
-        api.send(Call::write("uninstall", Method::DELETE, configurations().join(name), JSON, &json!({}))).await,
-    )
-    .map(drop)
+/// Stops all new gating. Returns false where there was no such configuration.
+pub async fn delete_configuration(api: &Api, name: &str, dry_run: bool) -> Result<bool, Error> {
+    let options = if dry_run { json!({"dryRun": ["All"]}) } else { json!({}) };
+    let call = Call::write("uninstall", Method::DELETE, configurations().join(name), JSON, &options);
+    Ok(api::optional(api.send(call).await)?.is_some())
 }

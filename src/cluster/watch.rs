@@ -130,8 +130,9 @@ struct Follower {
 impl Follower {
     async fn step(&mut self) -> Result<Option<Change>, Error> {
         let Some(version) = &self.version else {
-            // Any answer has the cache's position, so ask for a name that makes it an empty one.
-            let path = self.path.clone().named("refgate-asks-for-no-object").query("resourceVersion", 0);
+            // Any answer has the cache's position, so ask for one name. RBAC may allow only the one that is watched.
+            let watched = self.selector.as_deref().and_then(|selector| selector.strip_prefix("metadata.name="));
+            let path = self.path.clone().named(watched.unwrap_or("refgate-no-such-object")).query("resourceVersion", 0);
             let list: List<serde::de::IgnoredAny> =
                 self.api.json(Call::get("start_watch", path).accept(METADATA_LIST)).await?;
             self.version = Some(list.metadata.resource_version);

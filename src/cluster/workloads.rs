@@ -19,7 +19,7 @@ use serde_json::json;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// A gated Pod cannot be on a node. Unlike the label, nobody can take that away.
-const UNSCHEDULED: &str = "spec.nodeName=";
+pub(super) const UNSCHEDULED: &str = "spec.nodeName=";
 
 pub fn collection(kind: Workload, namespace: Option<&str>) -> Path {
     match kind {

@@ -7,8 +7,10 @@
 pub mod directives;
 pub mod facts;
 pub mod finding;
+pub mod forecast;
 pub mod job;
 pub mod judge;
+pub mod manifest;
 pub mod names;
 pub mod needs;
 pub mod object;

@@ -89,8 +89,7 @@ impl Subject {
         if shape.gate.is_none() && !shape.meta.held {
             return None;
         }
-        let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let waiting = waiting(conditions.map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
+        let waiting = Waiting::of_pod(pod);
         let owner =
             meta.owner_references.iter().flatten().find(|owner| owner.kind == "Job" && owner.api_version == "batch/v1");
         let mut subject =
@@ -199,10 +198,50 @@ fn given_up(clearance: Option<&Clearance>) -> GivenUp {
     timed_out.map_or(GivenUp::Everything, |objects| GivenUp::Objects(objects.into_iter().collect()))
 }
 
+impl Waiting {
+    pub fn of_pod(pod: &Pod) -> Option<Self> {
+        let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        waiting(conditions.map(|c| (&c.type_, &c.status, &c.reason, &c.message)))
+    }
+
+    /// The message without the places in brackets, so that Pods that wait for the same thing say the same.
+    pub fn gist(&self) -> String {
+        let (mut gist, mut depth, mut quoted, mut escaped) = (String::new(), 0usize, false, false);
+        for c in self.message.chars() {
+            match c {
+                '"' if !escaped => quoted = !quoted,
+                '(' if !quoted => depth += 1,
+                _ => {}
+            }
+            escaped = c == '\\' && !escaped;
+            match c {
+                '(' if !quoted && depth == 1 => gist.truncate(gist.trim_end().len()),
+                ')' if !quoted && depth > 0 => depth -= 1,
+                _ if depth == 0 => gist.push(c),
+                _ => {}
+            }
+        }
+        gist
+    }
+}
+
 type ConditionFields<'a> = (&'a String, &'a String, &'a Option<String>, &'a Option<String>);
 
 fn waiting<'a>(mut conditions: impl Iterator<Item = ConditionFields<'a>>) -> Option<Waiting> {
     let (_, _, reason, message) =
         conditions.find(|(name, status, ..)| *name == names::CONDITION && *status == "False")?;
     Some(Waiting { reason: reason.clone().unwrap_or_default(), message: message.clone().unwrap_or_default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gist_leaves_out_the_places() {
+        let message =
+            r#"Secret "a(" has no key "k" (container "c)\"", env A; volume "v"); Secret "b" does not exist (x)"#;
+        let waiting = Waiting { reason: String::new(), message: message.into() };
+        assert_eq!(waiting.gist(), r#"Secret "a(" has no key "k"; Secret "b" does not exist"#);
+    }
 }

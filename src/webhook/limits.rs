@@ -4,6 +4,7 @@
 //! empty containers: 3 bytes each as JSON, and more than 1 kB each once parsed. The size is estimated first.
 
 use crate::model::subject::Workload;
+use k8s_openapi::api::core::v1::{EnvVar, Volume};
 
 /// The API server takes 3 MiB, which grows where protobuf becomes JSON and managedFields are added.
 pub const BODY_BYTES: usize = 16 << 20;
@@ -13,9 +14,9 @@ pub const BUFFERED_BYTES: usize = 48 << 20;
 pub const NESTING: usize = 64;
 const PARSED_BYTES: usize = 48 << 20;
 
-/// A Container or a Volume, the largest types in a Pod.
-const LARGE_ELEMENT: usize = 3072;
-const ELEMENT: usize = 400;
+/// The largest element of an array directly in a PodSpec, and of one further down.
+const LARGE_ELEMENT: usize = size_of::<Volume>();
+const ELEMENT: usize = size_of::<EnvVar>();
 const MEMBER: usize = 64;
 
 /// Checks an object, which is known to be valid JSON, before it is parsed.
@@ -57,14 +58,7 @@ pub fn check(json: &str, kind: Workload) -> Result<(), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use k8s_openapi::api::core::v1::{Container, EnvVar, Volume};
     use serde_json::json;
-
-    #[test]
-    fn the_estimate_is_above_the_real_sizes() {
-        assert!(size_of::<Container>().max(size_of::<Volume>()) <= LARGE_ELEMENT);
-        assert!(size_of::<EnvVar>() <= ELEMENT);
-    }
 
     #[test]
     fn the_largest_pod_that_etcd_stores_passes_and_a_bomb_does_not() {

@@ -1,0 +1,293 @@
+//! `refgate doctor`. With `failurePolicy: Ignore` a broken webhook looks just like a quiet one, so this tries it.
+
+use super::{
+    connection::Session,
+    output::{self, BAD, CAUTION, GOOD, Output, PLAIN, count, paint},
+    self_test,
+};
+use crate::{
+    certificates::pem,
+    cluster::{Api, Error, inspect},
+    model::{names, text},
+};
+use anyhow::Context;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::{admissionregistration::v1::WebhookClientConfig, authorization::v1::ResourceAttributes};
+use serde::Serialize;
+
+const EXAMPLES: &str = "Examples:
+  refgate doctor                       exits with 1 if a check fails
+  refgate doctor -n shop               try the dry-run Pod in this namespace";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Options {
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    #[serde(flatten)]
+    result: Verdict,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    status: Status,
+    detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    remedy: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warning,
+    Failed,
+}
+
+fn ok(detail: String) -> Verdict {
+    Verdict { status: Status::Ok, detail, remedy: None }
+}
+
+fn warning(detail: impl Into<String>, remedy: impl Into<String>) -> Verdict {
+    Verdict { status: Status::Warning, detail: detail.into(), remedy: Some(remedy.into()) }
+}
+
+fn failed(detail: impl Into<String>, remedy: impl Into<String>) -> Verdict {
+    Verdict { status: Status::Failed, ..warning(detail, remedy) }
+}
+
+fn unchecked(error: impl std::fmt::Display) -> Verdict {
+    warning(format!("not checked: {error}"), "if that is a refusal, run this as a cluster administrator")
+}
+
+/// Where refgate runs. Its Service, Deployment and ServiceAccount share the name.
+struct Place {
+    namespace: String,
+    name: String,
+}
+
+type Replicas = [(String, Result<String, Error>)];
+
+pub async fn run(options: Options, session: Session) -> anyhow::Result<bool> {
+    let api = &session.api;
+    let mut checks = Vec::new();
+    let mut add = |name, result| checks.push(Check { name, result });
+    let installations = match inspect::installations(api).await {
+        Err(error) if error.is(http::StatusCode::FORBIDDEN) => Err(error),
+        other => Ok(other.context("cannot list webhook configurations")?),
+    };
+    let webhook = installations
+        .iter()
+        .flatten()
+        .flat_map(|found| found.webhooks.iter().flatten())
+        .find(|webhook| webhook.name == "pods.refgate.dev");
+    let service = webhook.and_then(|webhook| webhook.client_config.service.as_ref());
+    let place = service.map(|service| Place { namespace: service.namespace.clone(), name: service.name.clone() });
+    add(
+        "installation",
+        match (installations.as_deref(), webhook) {
+            (Err(error), _) => unchecked(error),
+            (_, None) => failed(
+                "there is no webhook configuration, so nothing is gated",
+                "install the chart, or restore it with helm upgrade",
+            ),
+            (Ok([_]), Some(webhook)) => {
+                ok(format!("failurePolicy is {}", webhook.failure_policy.as_deref().unwrap_or("Fail")))
+            }
+            (Ok(all), _) => warning(
+                format!("refgate is installed {} times", all.len()),
+                "uninstall all but one: each releases every held Pod",
+            ),
+        },
+    );
+    if let Some((place, webhook)) = place.as_ref().zip(webhook) {
+        let replicas = inspect::replicas(api, &place.namespace, &place.name).await;
+        add("replicas", replicas.as_deref().map_or_else(unchecked, |replicas| readiness(place, replicas)));
+        let replicas = replicas.unwrap_or_default();
+        add("certificate", certificate(place, &webhook.client_config, &replicas));
+        add("permissions", permissions(api, place).await.unwrap_or_else(unchecked));
+        add("coverage", coverage(api, &replicas).await);
+    }
+    let mut labelled = inspect::labelled_namespaces(api).await;
+    add("namespaces", labelled.as_mut().map_or_else(unchecked, |labelled| namespaces(labelled, place.as_ref())));
+    let labelled = labelled.unwrap_or_else(|_| vec![(session.namespace.clone(), "true".into())]);
+    let chosen = labelled.iter().max_by_key(|(name, mode)| (*name == session.namespace, mode == "true"));
+    add(
+        "dry run",
+        match chosen {
+            Some((namespace, mode)) => dry_run(api, namespace, mode == "audit").await,
+            None => warning("not tried: it needs a namespace that has opted in", "label one, or run helm test"),
+        },
+    );
+
+    let diagnosis = Diagnosis { checks };
+    output::print(&options.output.render(&diagnosis, |_| diagnosis.checks.iter().map(line).collect())?)?;
+    Ok(diagnosis.checks.iter().all(|check| check.result.status != Status::Failed))
+}
+
+fn line(Check { name, result }: &Check) -> String {
+    let status = match result.status {
+        Status::Ok => paint(GOOD, "ok     "),
+        Status::Warning => paint(CAUTION, "warning"),
+        Status::Failed => paint(BAD, "FAILED "),
+    };
+    let remedy = result.remedy.as_ref().map(|remedy| format!("{:24}remedy: {}\n", "", paint(PLAIN, remedy)));
+    format!("{status}  {name:13}  {}\n{}", paint(PLAIN, &result.detail), remedy.unwrap_or_default())
+}
+
+fn logs(Place { namespace, name }: &Place) -> String {
+    format!("kubectl logs -n {namespace} deployment/{name}")
+}
+
+fn readiness(place: &Place, replicas: &Replicas) -> Verdict {
+    match replicas.len() {
+        0 => failed(
+            "none is ready, so nothing is released",
+            format!("see why: kubectl get pods -n {}; {}", place.namespace, logs(place)),
+        ),
+        1 => warning(
+            "only 1 is ready, so its restart is an outage",
+            "set replicaCount to 2, or see why the others are not ready",
+        ),
+        ready => ok(format!("{ready} are ready")),
+    }
+}
+
+/// The values of one metric, from each replica that could be read.
+fn samples<'a>(replicas: &'a Replicas, metric: &'a str) -> impl Iterator<Item = Vec<i64>> + 'a {
+    let value = move |line: &str| {
+        line.strip_prefix(metric).filter(|rest| rest.starts_with([' ', '{']))?.rsplit(' ').next()?.parse().ok()
+    };
+    replicas
+        .iter()
+        .filter_map(|(_, metrics)| metrics.as_ref().ok())
+        .map(move |metrics| metrics.lines().filter_map(value).collect())
+}
+
+fn certificate(place: &Place, client: &WebhookClientConfig, replicas: &Replicas) -> Verdict {
+    let remedy = format!("a running replica repairs and renews its own; see why it has not: {}", logs(place));
+    let authorities = pem::certificates(client.ca_bundle.as_ref().map_or(&[], |bundle| &bundle.0));
+    let Some(trusted_until) = authorities.iter().filter_map(|der| Some(pem::validity(der)?.1)).max() else {
+        return failed("the caBundle holds no certificate", remedy);
+    };
+    let served = samples(replicas, "refgate_certificate_expiry_timestamp_seconds")
+        .flatten()
+        .filter_map(|at| Timestamp::from_second(at).ok());
+    let expiry = served.fold(trusted_until, Timestamp::min);
+    match expiry.duration_since(Timestamp::now()) {
+        left if left.is_negative() => failed(format!("it expired at {expiry}"), remedy),
+        left if left < SignedDuration::from_hours(7 * 24) => warning(format!("it expires at {expiry}"), remedy),
+        _ => ok(format!("valid until {expiry}")),
+    }
+}
+
+async fn permissions(api: &Api, Place { namespace, name }: &Place) -> Result<Verdict, Error> {
+    const NEEDED: [(&str, &str, &str); 9] = [
+        ("", "secrets", "get list watch"),
+        ("", "configmaps", "get list watch"),
+        ("", "pods", "get list watch patch"),
+        ("", "pods/status", "patch"),
+        ("batch", "jobs", "get list watch patch"),
+        ("batch", "jobs/status", "patch"),
+        ("", "events", "create"),
+        ("", "namespaces", "list watch"),
+        ("discovery.k8s.io", "endpointslices", "list watch"),
+    ];
+    let (user, group) =
+        (format!("system:serviceaccount:{namespace}:{name}"), format!("system:serviceaccounts:{namespace}"));
+    let mut missing = Vec::new();
+    for (api_group, path, verb) in
+        NEEDED.iter().flat_map(|(group, path, verbs)| verbs.split(' ').map(move |verb| (*group, *path, verb)))
+    {
+        let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
+        let [api_group, resource, subresource, action] =
+            [api_group, resource, subresource, verb].map(|text| Some(text.to_owned()));
+        let action = ResourceAttributes {
+            group: api_group,
+            resource,
+            subresource,
+            verb: action,
+            ..ResourceAttributes::default()
+        };
+        if !inspect::may(api, &user, &["system:serviceaccounts", &group, "system:authenticated"], action).await? {
+            missing.push(format!("{verb} {path}"));
+        }
+    }
+    Ok(match missing.as_slice() {
+        [] => ok("its ServiceAccount has what it needs".into()),
+        _ => failed(
+            format!("its ServiceAccount may not {}", text::some_of(missing, 6, ", ")),
+            "restore the ClusterRole and its binding with helm upgrade",
+        ),
+    })
+}
+
+async fn coverage(api: &Api, replicas: &Replicas) -> Verdict {
+    let counts = samples(replicas, "refgate_apiserver_reachable")
+        .map(|servers| (servers.iter().sum::<i64>() as usize, servers.len()));
+    let Some((reached, listed)) = counts.min() else {
+        let error = replicas.iter().find_map(|(_, metrics)| metrics.as_ref().err());
+        return error.map_or_else(|| warning("not checked: no replica is ready", "see above"), unchecked);
+    };
+    let live = inspect::live_api_servers(api).await.unwrap_or(0).max(listed);
+    let detail = format!("refgate can probe {reached} of {} directly", count(live, "live API server"));
+    if reached < listed {
+        failed(detail, "let refgate's Pods reach each address in: kubectl get endpointslice kubernetes -n default")
+    } else if listed < live || listed == 0 {
+        warning(
+            detail,
+            "the others have no address of their own, as behind a balancer; a lag in their caches can go unnoticed",
+        )
+    } else {
+        ok(detail)
+    }
+}
+
+/// Leaves in `labelled` those that have really opted in.
+fn namespaces(labelled: &mut Vec<(String, String)>, place: Option<&Place>) -> Verdict {
+    let is_exempt = |name: &str| name == "kube-system" || place.is_some_and(|place| place.namespace == name);
+    let in_vain: Vec<_> = labelled
+        .extract_if(.., |(name, mode)| is_exempt(name) || !["true", "audit"].contains(&mode.as_str()))
+        .collect();
+    let list =
+        |all: &[(String, String)]| text::some_of(all.iter().map(|(name, mode)| format!("{name} ({mode})")), 10, ", ");
+    let in_vain: Vec<_> = in_vain.into_iter().filter(|(_, mode)| mode != "false").collect();
+    if !in_vain.is_empty() {
+        let remedy = "the value must be true or audit, and kube-system and refgate's own namespace are never gated";
+        warning(format!("the label has no effect on {}", list(&in_vain)), remedy)
+    } else if labelled.is_empty() {
+        warning("none has opted in", format!("kubectl label namespace NAME {}=true", names::ENABLED))
+    } else {
+        ok(list(labelled))
+    }
+}
+
+async fn dry_run(api: &Api, namespace: &str, audit: bool) -> Verdict {
+    const REMEDY: &str = "if the checks above pass, let the control plane reach the replicas' webhook port; see the chart's webhook.port and hostNetwork";
+    match inspect::create(api, namespace, "pods", &self_test::canary(&self_test::canary_name()), true).await {
+        Ok((pod, _)) if self_test::is_gated(&pod) => {
+            ok(format!("the API server reaches the webhook: a Pod in {namespace} is gated"))
+        }
+        Ok((_, warnings)) if audit && warnings.iter().any(|warning| warning.contains("refgate: ")) => {
+            ok(format!("the API server reaches the webhook: a Pod in {namespace} is audited"))
+        }
+        Ok(_) => failed(
+            format!("a Pod in {namespace} is created unchecked: the API server does not reach the webhook"),
+            REMEDY,
+        ),
+        Err(error) if error.to_string().contains("pods.refgate.dev") => failed(error.to_string(), REMEDY),
+        Err(error) => {
+            warning(format!("not tried: {error}"), "name an opted-in namespace in which you may create Pods, with -n")
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! What to do next.
+
+use super::{Change, Explanation, Reference, State, Stored};
+use crate::{
+    cli::{connection::Session, target::Target},
+    cluster::inspect,
+    model::{
+        Facts, Finding, Kind, ObjectRef, Reason, names,
+        needs::Need,
+        text::{self, quote},
+    },
+};
+use std::collections::HashMap;
+
+pub struct Advisor<'a> {
+    session: &'a Session,
+    hook: Option<&'static str>,
+    names: HashMap<Kind, Vec<String>>,
+}
+
+impl<'a> Advisor<'a> {
+    pub fn new(session: &'a Session, hook: Option<&'static str>) -> Self {
+        Self { session, hook, names: HashMap::new() }
+    }
+
+    async fn names(&mut self, kind: Kind) -> &[String] {
+        if !self.names.contains_key(&kind) {
+            self.names.insert(
+                kind,
+                inspect::object_names(&self.session.api, &self.session.namespace, kind).await.unwrap_or_default(),
+            );
+        }
+        &self.names[&kind]
+    }
+
+    pub async fn advise(
+        &mut self,
+        need: &Need,
+        reference: &Reference,
+        facts: Option<&Facts>,
+        findings: &[&Finding],
+    ) -> Vec<String> {
+        let mut next = Vec::new();
+        for finding in findings {
+            let step = match (finding.reason, facts) {
+                (Reason::ObjectMissing, None) => self.missing(&need.object).await,
+                (Reason::ObjectMissing, Some(_)) => "let its finalizers finish, then create it again".into(),
+                (Reason::KeyMissing, Some(facts)) => missing_key(finding.key.as_deref().unwrap_or_default(), facts),
+                (Reason::Placeholder, _) => "look at the controller that should fill it".into(),
+                (Reason::ExpectationUnmet, _) => format!("update the object, or correct {}", names::WAIT_FOR),
+                (Reason::CacheBehind, _) => {
+                    "wait for that cache; if it stays behind, look at that API server and its etcd".into()
+                }
+                _ => continue,
+            };
+            if !next.contains(&step) {
+                next.push(step);
+            }
+        }
+        if let Some(hook) =
+            self.hook.filter(|_| findings.iter().any(|finding| finding.reason <= Reason::ExpectationUnmet))
+        {
+            next.push(format!("this is {hook}, so the release's ordinary objects are applied only after it. If this is one, make it an earlier hook"));
+        }
+        match (reference.node_may_read, &reference.stored) {
+            (Some(false), Stored::Present { .. }) => next.push(
+                "it exists, but the node authorizer has not caught up with this Pod; that heals by itself".into(),
+            ),
+            (Some(true), Stored::Absent) if !findings.is_empty() => {
+                next.push("the mount fails because it is missing, not because of the node authorizer".into())
+            }
+            _ => {}
+        }
+        let changed = reference
+            .confirmed
+            .as_ref()
+            .is_some_and(|confirmed| [Change::Updated, Change::Recreated, Change::Created].contains(&confirmed.since));
+        if changed && need.uses.iter().any(|used| used.place.is_env()) {
+            next.push("a running container keeps its env; restart the Pod for the new values".into());
+        }
+        next
+    }
+
+    async fn missing(&mut self, object: &ObjectRef) -> String {
+        let other = if object.kind == Kind::Secret { Kind::ConfigMap } else { Kind::Secret };
+        if self.names(other).await.contains(&object.name) {
+            return format!("did you mean the {} of that name?", other.title());
+        }
+        let namespace = &self.session.namespace;
+        match text::nearest(&object.name, self.names(object.kind).await.iter().map(String::as_str)) {
+            Some(near) => format!("did you mean {}?", quote(near)),
+            None if object.can_exist() => format!("create it in namespace {namespace}"),
+            None => "correct the name".into(),
+        }
+    }
+
+    pub fn conclude(&self, explanation: &Explanation, target: &Target, findings: &[Finding]) -> Vec<String> {
+        let namespace = &self.session.namespace;
+        let mut next = Vec::new();
+        if findings.iter().any(|finding| finding.reason == Reason::InvalidAnnotation) {
+            next.push("correct or remove the annotation; on a held Pod that takes effect at once".into());
+        }
+        if explanation.state == State::Held {
+            if explanation.reported.is_empty() {
+                next.push("refgate has not reported on it yet; if this lasts, run: refgate doctor".into());
+            }
+            if matches!(target.kind.title, "Pod" | "Job") {
+                next.push(format!("to let it go unchecked: refgate release {target} -n {namespace}"));
+            }
+        }
+        next
+    }
+}
+
+fn missing_key(key: &str, facts: &Facts) -> String {
+    let keys = || facts.keys.keys().map(String::as_str);
+    match (facts.keys.get(key), text::nearest(key, keys())) {
+        (Some(found), _) if found.empty => format!("give {} a value", quote(key)),
+        (Some(_), _) => format!("move {} to data", quote(key)),
+        (None, Some(near)) => format!("did you mean the key {}?", quote(near)),
+        (None, None) if facts.keys.is_empty() => format!("add the key {}; it has none yet", quote(key)),
+        (None, None) => format!("add the key {}; it has {}", quote(key), text::some_of(keys(), 8, ", ")),
+    }
+}

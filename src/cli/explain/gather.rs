@@ -1,0 +1,237 @@
+//! Collects what there is to know about a workload. What the user may not read is left out, and is no error.
+
+use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored, advice::Advisor};
+use crate::{
+    cli::{connection::Session, output, target::Target},
+    cluster::{api::parse, inspect},
+    confirm::{Check, Checker, Pins, Verdict},
+    model::{
+        Facts, Finding, Needs, ObjectRef, Reason, Record, directives,
+        manifest::{Manifest, Template, WORKLOAD_KINDS},
+        names,
+        needs::Need,
+        placement::Placement,
+        subject::{Subject, Waiting},
+    },
+};
+use anyhow::{Context, anyhow};
+use jiff::Timestamp;
+use k8s_openapi::api::{authorization::v1::ResourceAttributes, core::v1::Pod};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explanation> {
+    let Session { api, namespace, .. } = session;
+    let manifest = inspect::workload(api, target.kind, namespace, &target.name)
+        .await
+        .with_context(|| format!("cannot read {target} in namespace {namespace}"))?;
+    let template = manifest.template().map_err(|cause| anyhow!("{target}: {cause}"))?.context("it makes no Pods")?;
+    let json = manifest.0.to_string();
+    let (pod, subject): (Option<Pod>, _) = match target.kind.title {
+        "Pod" => parse(json.as_bytes())
+            .map(|pod| (Subject::from_pod(&pod), pod))
+            .map(|(subject, pod)| (Some(pod), subject))?,
+        "Job" => (None, Subject::from_job(&parse(json.as_bytes())?)),
+        _ => (None, None),
+    };
+    let record = pod.as_ref().and_then(|pod| Record::read(&pod.metadata));
+    let (state, summary, reported) = match (subject.filter(Subject::is_held), &pod) {
+        (Some(subject), _) => {
+            let summary = format!("held for {}", output::age(subject.age(Timestamp::now())));
+            (State::Held, summary, Vec::from_iter(subject.waiting.map(|waiting| waiting.message)))
+        }
+        (None, Some(_)) => pod_state(&template, record.as_ref()),
+        (None, None) => workload_state(session, &manifest).await,
+    };
+
+    let checker = session.checker();
+    // Without the EndpointSlice, the one cache behind the kubeconfig's address is still worth showing.
+    let _ = checker.servers.discover(api).await;
+    let (needs, placement, fresh) =
+        (Needs::of(&template.meta, &template.spec), Placement::of(&template.spec), Instant::now());
+    let pins = Arc::new(checker.pin(namespace, &needs, fresh).await);
+    let node = template.spec.node_name.as_deref().filter(|node| !node.is_empty());
+    let check = Check {
+        namespace,
+        needs: &needs,
+        placement: node.is_none().then_some(&placement),
+        age: Duration::ZERO,
+        fresh,
+        patience: Duration::from_secs(1),
+    };
+    let (mut findings, mut problems) = match checker.check(check, Some(pins.clone())).await {
+        Verdict::Hold { findings, .. } => (findings, Vec::new()),
+        Verdict::Release { clearance, stale } => (clearance.waived, stale),
+    };
+    // What this user cannot read says nothing about what refgate can.
+    findings.retain(|finding| finding.reason != Reason::ApiError && !finding.text.contains("cannot be confirmed"));
+    problems.extend(findings.iter().filter(|finding| finding.object.is_none()).map(|finding| finding.text.clone()));
+    problems.extend(directives::lint(&template.meta));
+
+    let mount_failed = match &pod {
+        Some(pod) if node.is_some() => has_mount_errors(session, pod).await,
+        _ => false,
+    };
+    let mut advisor = Advisor::new(session, hook(session, &manifest).await);
+    let mut references = Vec::new();
+    for need in &needs.objects {
+        let own: Vec<&Finding> =
+            findings.iter().filter(|finding| finding.object.as_ref() == Some(&need.object)).collect();
+        let facts = pins.observed.get(&need.object).map(Option::as_deref);
+        let mut reference = Reference {
+            object: need.object.to_string(),
+            used_by: used_by(need),
+            stored: stored(&pins, &need.object),
+            confirmed: record.as_ref().and_then(|record| confirmed(record, &need.object, facts)),
+            caches: caches(&checker, check, &need.object, facts).await,
+            node_may_read: node_may_read(session, node.filter(|_| mount_failed), &need.object).await,
+            problems: own.iter().map(|finding| finding.text.clone()).collect(),
+            next: Vec::new(),
+        };
+        reference.next = advisor.advise(need, &reference, facts.flatten(), &own).await;
+        references.push(reference);
+    }
+    let mut explanation = Explanation {
+        kind: target.kind.title,
+        namespace: namespace.clone(),
+        name: target.name.clone(),
+        state,
+        summary,
+        reported,
+        references,
+        problems,
+        next: Vec::new(),
+    };
+    explanation.next = advisor.conclude(&explanation, target, &findings);
+    Ok(explanation)
+}
+
+fn pod_state(template: &Template, record: Option<&Record>) -> (State, String, Vec<String>) {
+    let (state, summary) = match record {
+        _ if names::skipped(&template.meta) => (State::Unchecked, "not checked: it has the label refgate.dev/skip"),
+        Some(record) if record.incomplete => (State::Released, "released with something unconfirmed"),
+        Some(_) => (State::Released, "confirmed and released"),
+        None => (State::Unchecked, "not checked by refgate"),
+    };
+    (state, summary.into(), Vec::new())
+}
+
+async fn workload_state(session: &Session, workload: &Manifest) -> (State, String, Vec<String>) {
+    let Ok(gated) = inspect::gated_pods(&session.api, &session.namespace).await else {
+        return (State::Unchecked, "its Pods cannot be listed".into(), Vec::new());
+    };
+    // A Deployment's ReplicaSets and a CronJob's Jobs are named after it, with one more part.
+    let (middle, uid) = ([("Deployment", "ReplicaSet"), ("CronJob", "Job")], workload.text("/metadata/uid"));
+    let is_its = |pod: &&Pod| {
+        pod.metadata.owner_references.iter().flatten().any(|owner| {
+            let is_child = middle.contains(&(workload.kind(), &owner.kind))
+                && owner.name.rsplit_once('-').is_some_and(|(stem, _)| stem == workload.name());
+            is_child || Some(owner.uid.as_str()) == uid
+        })
+    };
+    let mut messages: BTreeMap<Option<String>, usize> = BTreeMap::new();
+    for pod in gated.iter().filter(is_its) {
+        *messages.entry(Waiting::of_pod(pod).map(|waiting| waiting.message)).or_default() += 1;
+    }
+    match messages.values().sum() {
+        0 => (State::NotHeld, "no Pod is held".into(), Vec::new()),
+        held => (State::Held, format!("{} held", output::count(held, "Pod")), messages.into_keys().flatten().collect()),
+    }
+}
+
+/// A Pod is a hook if its Job is.
+async fn hook(session: &Session, manifest: &Manifest) -> Option<&'static str> {
+    let owners = manifest.0["metadata"]["ownerReferences"].as_array();
+    match owners.into_iter().flatten().find(|owner| owner["kind"] == "Job").and_then(|owner| owner["name"].as_str()) {
+        Some(job) => {
+            inspect::workload(&session.api, &WORKLOAD_KINDS[1], &session.namespace, job).await.ok()?.early_hook()
+        }
+        None => manifest.early_hook(),
+    }
+}
+
+async fn has_mount_errors(session: &Session, pod: &Pod) -> bool {
+    let Some(status) = pod.status.as_ref().filter(|status| status.phase.as_deref() == Some("Pending")) else {
+        return false;
+    };
+    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    let mut reasons = containers.filter_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
+    let events =
+        inspect::events(&session.api, &session.namespace, pod.metadata.uid.as_deref().unwrap_or_default()).await;
+    events.iter().flatten().any(|event| event.reason.as_deref() == Some("FailedMount"))
+        || reasons.any(|reason| reason == "CreateContainerConfigError")
+}
+
+async fn node_may_read(session: &Session, node: Option<&str>, object: &ObjectRef) -> Option<bool> {
+    let [namespace, resource, name, verb] =
+        [&session.namespace, object.kind.plural(), &object.name, "get"].map(|text| Some(text.to_owned()));
+    let action = ResourceAttributes { namespace, resource, name, verb, ..ResourceAttributes::default() };
+    inspect::may(&session.api, &format!("system:node:{}", node?), &["system:nodes", "system:authenticated"], action)
+        .await
+        .ok()
+}
+
+fn used_by(need: &Need) -> Vec<String> {
+    let describe = |used: &crate::model::references::Use| {
+        let key = used.key.as_ref().map(|key| format!(", key {}", crate::model::text::quote(key)));
+        format!("{}{}{}", used.place, key.unwrap_or_default(), if used.hold.is_none() { " (optional)" } else { "" })
+    };
+    need.uses
+        .iter()
+        .map(describe)
+        .chain(need.expected.iter().map(|_| format!("the annotation {}", names::WAIT_FOR)))
+        .collect()
+}
+
+fn stored(pins: &Pins, object: &ObjectRef) -> Stored {
+    match pins.observed.get(object) {
+        Some(Some(facts)) => {
+            Stored::Present { uid: facts.uid.clone(), rv: facts.version.clone(), immutable: facts.immutable }
+        }
+        Some(None) => Stored::Absent,
+        None => {
+            let failure = pins.findings.iter().find(|finding| finding.object.as_ref() == Some(object));
+            let error = failure
+                .and_then(|finding| finding.text.split_once("cannot be read: "))
+                .map(|(_, error)| error.to_owned());
+            Stored::Unreadable { error: error.unwrap_or_default() }
+        }
+    }
+}
+
+/// In `facts`, the outer `None` is "unreadable" and the inner one "absent".
+fn confirmed(record: &Record, object: &ObjectRef, facts: Option<Option<&Facts>>) -> Option<Confirmed> {
+    let pin = record.objects.get(&object.to_string())?.clone();
+    let since = match (&pin, facts) {
+        (_, None) => Change::Unknown,
+        (None, Some(None)) => Change::Unchanged,
+        (None, Some(Some(_))) => Change::Created,
+        (Some(_), Some(None)) => Change::Deleted,
+        (Some(pin), Some(Some(facts))) if pin.uid != facts.uid => Change::Recreated,
+        (Some(pin), Some(Some(facts))) if pin.rv != facts.version => Change::Updated,
+        (Some(_), Some(Some(_))) => Change::Unchanged,
+    };
+    Some(Confirmed { pin, since })
+}
+
+async fn caches(checker: &Checker, check: Check<'_>, object: &ObjectRef, facts: Option<Option<&Facts>>) -> Vec<Cache> {
+    let Some(facts) = facts.filter(|_| object.can_exist()) else { return Vec::new() };
+    let mut caches = Vec::new();
+    for server in checker.servers.to_probe().unwrap_or_default() {
+        let view = server.view(check.namespace, object, Instant::now()).await;
+        let state = match (&view, facts) {
+            (Err(_), _) => CacheState::Unknown,
+            (Ok(view), Some(facts)) if view.position < facts.version => CacheState::Behind,
+            (Ok(view), None) if view.object.is_some() => CacheState::Behind,
+            (Ok(_), _) => CacheState::Current,
+        };
+        caches.push(Cache {
+            server: server.name.clone(),
+            state,
+            rv: view.ok().and_then(|view| view.object).map(|seen| seen.resource_version),
+        });
+    }
+    let left_out = checker.servers.listed().into_iter().filter(|server| checker.servers.is_left_out(server));
+    caches.extend(left_out.map(|server| Cache { server: server.name.clone(), state: CacheState::Unknown, rv: None }));
+    caches
+}

@@ -1,0 +1,120 @@
+//! `refgate explain`. These types are its JSON output, so their fields are public.
+
+mod advice;
+mod gather;
+mod render;
+
+use super::{
+    connection::Session,
+    output::{self, Output},
+    target,
+};
+use crate::model::{Version, record::Pin};
+use anyhow::bail;
+use serde::Serialize;
+
+const EXAMPLES: &str = "Examples:
+  refgate explain pod/web-0            why it waits, or what has changed since it was released
+  refgate explain deployment/web       what its Pods wait for, or would
+  refgate explain job/migrate -o json";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Options {
+    /// A pod, job, cronjob, deployment, statefulset, daemonset, replicaset or replicationcontroller
+    #[arg(required = true, value_name = "KIND/NAME")]
+    target: Vec<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Explanation {
+    kind: &'static str,
+    namespace: String,
+    name: String,
+    state: State,
+    summary: String,
+    /// What refgate's controller says, from the conditions. It needs no access to Secrets.
+    reported: Vec<String>,
+    references: Vec<Reference>,
+    /// Those that concern no one reference.
+    problems: Vec<String>,
+    next: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+enum State {
+    Held,
+    Released,
+    Unchecked,
+    /// A workload none of whose Pods is held.
+    NotHeld,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Reference {
+    object: String,
+    used_by: Vec<String>,
+    stored: Stored,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    confirmed: Option<Confirmed>,
+    caches: Vec<Cache>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node_may_read: Option<bool>,
+    problems: Vec<String>,
+    next: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "state", rename_all = "camelCase")]
+enum Stored {
+    Present { uid: String, rv: Version, immutable: bool },
+    Absent,
+    Unreadable { error: String },
+}
+
+#[derive(Serialize)]
+struct Confirmed {
+    /// `None` where it was absent.
+    pin: Option<Pin>,
+    since: Change,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+enum Change {
+    Unchanged,
+    Updated,
+    Recreated,
+    Created,
+    Deleted,
+    Unknown,
+}
+
+#[derive(Serialize)]
+struct Cache {
+    server: String,
+    state: CacheState,
+    /// `None` where the cache has no such object, or did not say.
+    rv: Option<Version>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+enum CacheState {
+    Current,
+    Behind,
+    Unknown,
+}
+
+pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
+    let targets = target::parse(&options.target)?;
+    let [target] = targets.as_slice() else { bail!("explain takes one object, such as pod/NAME") };
+    let explanation = gather::gather(&session, target).await?;
+    output::print(&options.output.render(&explanation, |wide| render::render(&explanation, wide))?)?;
+    Ok(())
+}

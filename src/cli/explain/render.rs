@@ -1,0 +1,101 @@
+//! Draws an explanation as a tree.
+
+use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored};
+use crate::cli::output::{BAD, BOLD, CAUTION, GOOD, PLAIN, paint};
+use anstyle::Style;
+
+/// A label, and its text in a style.
+type Leaf = (&'static str, Style, String);
+
+pub fn render(explanation: &Explanation, wide: bool) -> String {
+    let Explanation { kind, namespace, name, state, summary, .. } = explanation;
+    let style = match state {
+        State::Held => BAD,
+        State::Unchecked => CAUTION,
+        State::Released | State::NotHeld => GOOD,
+    };
+    let mut text = format!(
+        "{} in {namespace}: {}\n",
+        paint(BOLD, &format!("{}/{name}", kind.to_lowercase())),
+        paint(style, summary)
+    );
+    for (index, reference) in explanation.references.iter().enumerate() {
+        let (branch, trunk) =
+            if index + 1 == explanation.references.len() { ("└─", "   ") } else { ("├─", "│  ") };
+        text += &format!("{branch} {}\n", paint(BOLD, &reference.object));
+        let leaves = leaves(reference, wide);
+        for (index, (label, style, content)) in leaves.iter().enumerate() {
+            text += &format!(
+                "{trunk}{} {label:9}  {}\n",
+                if index + 1 == leaves.len() { "└─" } else { "├─" },
+                paint(*style, content)
+            );
+        }
+    }
+    if explanation.references.is_empty() {
+        text += "└─ no Secret or ConfigMap to wait for\n";
+    }
+    // The controller's message is worth a line where it adds to what this user could find out.
+    let found = || explanation.references.iter().flat_map(|reference| &reference.problems).chain(&explanation.problems);
+    let adds = |message: &&String| {
+        wide || !found()
+            .any(|problem| message.starts_with(problem.as_str()) && message.len() <= found().map(|p| p.len() + 2).sum())
+    };
+    let mut footer = String::new();
+    footer.extend(
+        explanation.reported.iter().filter(adds).map(|message| format!("refgate reports: {}\n", paint(BAD, message))),
+    );
+    footer.extend(explanation.problems.iter().map(|problem| format!("Problem: {}\n", paint(BAD, problem))));
+    footer.extend(explanation.next.iter().map(|step| format!("Next: {}\n", paint(PLAIN, step))));
+    if footer.is_empty() { text } else { format!("{text}\n{footer}") }
+}
+
+fn leaves(reference: &Reference, wide: bool) -> Vec<Leaf> {
+    const MOST_USES: usize = 5;
+    let shown = if wide { usize::MAX } else { MOST_USES };
+    let mut leaves: Vec<Leaf> =
+        reference.used_by.iter().take(shown).map(|place| ("used by", PLAIN, place.clone())).collect();
+    if reference.used_by.len() > shown {
+        leaves.push(("used by", PLAIN, format!("{} more; see -o wide", reference.used_by.len() - shown)));
+    }
+    leaves.push(match &reference.stored {
+        Stored::Present { uid, rv, immutable } => {
+            let uid = if wide { format!(", UID {uid}") } else { String::new() };
+            ("stored", PLAIN, format!("version {rv}{}{uid}", if *immutable { ", immutable" } else { "" }))
+        }
+        Stored::Absent => ("stored", PLAIN, "absent".into()),
+        Stored::Unreadable { error } => ("stored", CAUTION, format!("you cannot read it: {error}")),
+    });
+    leaves.extend(reference.confirmed.as_ref().map(confirmed));
+    leaves.extend(reference.caches.iter().map(cache));
+    leaves.extend(
+        reference.node_may_read.map(|may| {
+            if may { ("node", GOOD, "may read it".into()) } else { ("node", BAD, "may not read it".into()) }
+        }),
+    );
+    leaves.extend(reference.problems.iter().map(|problem| ("problem", BAD, problem.clone())));
+    leaves.extend(reference.next.iter().map(|step| ("next", CAUTION, step.clone())));
+    leaves
+}
+
+fn confirmed(Confirmed { pin, since }: &Confirmed) -> Leaf {
+    let then = pin.as_ref().map_or("absent".into(), |pin| format!("version {}", pin.rv));
+    let (style, change) = match since {
+        Change::Unchanged => (GOOD, ", unchanged since"),
+        Change::Updated => (CAUTION, ", updated since"),
+        Change::Recreated => (CAUTION, ", deleted and created again since"),
+        Change::Created => (CAUTION, ", created since"),
+        Change::Deleted => (CAUTION, ", deleted since"),
+        Change::Unknown => (PLAIN, ""),
+    };
+    ("confirmed", style, then + change)
+}
+
+fn cache(Cache { server, state, rv }: &Cache) -> Leaf {
+    let shows = rv.as_ref().map_or("absent".into(), |rv| format!("version {rv}"));
+    match state {
+        CacheState::Current => ("cache", PLAIN, format!("{server}: {shows}")),
+        CacheState::Behind => ("cache", BAD, format!("{server}: {shows}, behind")),
+        CacheState::Unknown => ("cache", PLAIN, format!("{server}: cannot be asked from here")),
+    }
+}

@@ -1,0 +1,194 @@
+//! `refgate status`. It goes by the conditions that refgate writes, so it needs no access to Secrets.
+
+use super::{
+    connection::Session,
+    output::{self, Format, Output},
+};
+use crate::{
+    cluster::{watch::Event, workloads},
+    model::{
+        subject::{Subject, Waiting, Workload},
+        text,
+    },
+};
+use anyhow::Context;
+use futures::{StreamExt, stream};
+use http::StatusCode;
+use jiff::Timestamp;
+use serde::Serialize;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::IsTerminal,
+    time::Duration,
+};
+
+const EXAMPLES: &str = "Examples:
+  refgate status                       in the current namespace
+  refgate status -A --watch            everywhere, live
+  refgate status -o wide               with every name and place";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Options {
+    /// Look in every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// Keep showing changes
+    #[arg(short, long)]
+    watch: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Status {
+    groups: Vec<Group>,
+}
+
+/// Those of one kind, in one namespace, that wait for the same thing.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Group {
+    namespace: String,
+    kind: &'static str,
+    names: BTreeSet<String>,
+    held_since: String,
+    reason: String,
+    waiting_for: String,
+    messages: BTreeSet<String>,
+    #[serde(skip)]
+    age: Duration,
+}
+
+/// By kind and UID.
+type Held = BTreeMap<(Workload, String), Subject>;
+
+pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
+    let namespace = (!options.all_namespaces).then_some(session.namespace.as_str());
+    let mut all = workloads::list_held(&session.api, Workload::Pod, namespace).await.context("cannot list Pods")?;
+    match workloads::list_held(&session.api, Workload::Job, namespace).await {
+        Err(error) if error.is(StatusCode::FORBIDDEN) => {
+            output::complain("warning", "you may not list Jobs, so suspended ones are not shown")
+        }
+        jobs => all.extend(jobs.context("cannot list Jobs")?),
+    }
+    let held: Held = all.into_iter().map(|subject| ((subject.id.kind, subject.id.uid.clone()), subject)).collect();
+    if options.watch {
+        return watch(options.output, &session, namespace, held).await;
+    }
+    output::print(&render(options.output, namespace, &held)?)?;
+    Ok(())
+}
+
+async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut held: Held) -> anyhow::Result<()> {
+    let pods = workloads::watch_unscheduled_pods(&session.api, namespace)
+        .map(|event| (Workload::Pod, reduce(event, Subject::from_pod)));
+    let jobs = workloads::watch_held_jobs(&session.api, namespace)
+        .map(|event| (Workload::Job, reduce(event, Subject::from_job)));
+    let mut events = stream::select(pods, jobs).boxed();
+    let redraws = output.is_for_people() && std::io::stdout().is_terminal();
+    let (mut ticks, mut shown, mut listed) =
+        (tokio::time::interval(Duration::from_millis(250)), String::new(), BTreeSet::new());
+    loop {
+        tokio::select! {
+            Some((kind, event)) = events.next() => match event {
+                Event::Init => listed.retain(|(other, _)| *other != kind),
+                Event::InitDone => held.retain(|key, _| key.0 != kind || listed.remove(key)),
+                Event::InitApply((uid, Some(subject))) => {
+                    listed.insert((kind, uid.clone()));
+                    held.insert((kind, uid), subject);
+                }
+                Event::Apply((uid, Some(subject))) => drop(held.insert((kind, uid), subject)),
+                Event::InitApply((uid, None)) | Event::Apply((uid, None)) | Event::Delete((uid, _)) => drop(held.remove(&(kind, uid))),
+            },
+            _ = ticks.tick() => {
+                // In a pipe, ages that tick on are no reason to print again.
+                let text = render(output, namespace, &held)?;
+                let state = if redraws { text.clone() } else { serde_json::to_string(&group(&held))? };
+                if std::mem::replace(&mut shown, state) == shown {
+                    continue;
+                }
+                if redraws {
+                    // Past anstream, which would drop this along with the colours under NO_COLOR.
+                    std::io::Write::write_all(&mut std::io::stdout(), b"\x1b[H\x1b[2J")?;
+                }
+                if !output::print(&format!("{}{text}", if output.output == Some(Format::Yaml) { "---\n" } else { "" }))? {
+                    return Ok(());
+                }
+            }
+        }
+    }
+}
+
+fn reduce<K: kube::Resource>(event: Event<K>, subject: fn(&K) -> Option<Subject>) -> Event<(String, Option<Subject>)> {
+    let entry = |object: K| (object.meta().uid.clone().unwrap_or_default(), subject(&object).filter(Subject::is_held));
+    match event {
+        Event::Init => Event::Init,
+        Event::InitDone => Event::InitDone,
+        Event::InitApply(object) => Event::InitApply(entry(object)),
+        Event::Apply(object) => Event::Apply(entry(object)),
+        Event::Delete(object) => Event::Delete(entry(object)),
+    }
+}
+
+fn group(held: &Held) -> Status {
+    let unchecked = Waiting {
+        reason: "Checking".into(),
+        message: "refgate has not reported yet; if this lasts, run: refgate doctor".into(),
+    };
+    let mut oldest_first: Vec<_> = held.values().collect();
+    oldest_first.sort_by_key(|subject| subject.created);
+    let mut groups = BTreeMap::new();
+    for subject in oldest_first {
+        let waiting = subject.waiting.as_ref().unwrap_or(&unchecked);
+        let group = groups.entry((&subject.id.namespace, waiting.gist(), subject.id.kind)).or_insert_with(|| Group {
+            namespace: subject.id.namespace.clone(),
+            kind: subject.id.kind.title(),
+            held_since: subject.created.to_string(),
+            age: subject.age(Timestamp::now()),
+            reason: waiting.reason.clone(),
+            waiting_for: waiting.gist(),
+            names: BTreeSet::new(),
+            messages: BTreeSet::new(),
+        });
+        group.names.insert(subject.id.name.clone());
+        group.messages.insert(waiting.message.clone());
+    }
+    Status { groups: groups.into_values().collect() }
+}
+
+fn render(output: Output, namespace: Option<&str>, held: &Held) -> anyhow::Result<String> {
+    let status = group(held);
+    output.render(&status, |wide| {
+        if status.groups.is_empty() {
+            return format!(
+                "Nothing is held in {}.\n",
+                namespace.map_or("any namespace".into(), |name| format!("namespace {name}"))
+            );
+        }
+        let row = |group: &Group| {
+            let names = group.names.iter().map(|name| format!("{}/{name}", group.kind.to_lowercase()));
+            let waiting_for = if wide {
+                text::some_of(&group.messages, usize::MAX, "; ")
+            } else {
+                text::shorten(&group.waiting_for, 400)
+            };
+            let cells = [
+                group.namespace.clone(),
+                text::some_of(names.take(if wide { usize::MAX } else { 1 }), usize::MAX, ","),
+            ];
+            let more = if group.names.len() > 1 && !wide { ",..." } else { "" };
+            vec![
+                cells[0].clone(),
+                cells[1].clone() + more,
+                group.names.len().to_string(),
+                output::age(group.age),
+                group.reason.clone(),
+                waiting_for,
+            ]
+        };
+        let header = ["NAMESPACE", "NAME", "COUNT", "AGE", "REASON", "WAITING FOR"].map(String::from).to_vec();
+        let rows = [header].into_iter().chain(status.groups.iter().map(row));
+        output::table(&rows.map(|mut row| row.split_off(usize::from(namespace.is_some()))).collect::<Vec<_>>())
+    })
+}
