@@ -20,6 +20,7 @@ use crate::{
     },
 };
 use futures::{StreamExt, future::join_all, stream};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
@@ -72,6 +73,14 @@ impl Checker {
             defaults,
             stale_nodes,
         }
+    }
+
+    /// Takes what a watch saw being deleted. It only ever adds to what a check can tell.
+    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, metadata: ObjectMeta) {
+        if let Some(version) = metadata.resource_version.as_ref().and_then(|version| version.parse().ok()) {
+            self.store.note_deleted(namespace, object, version);
+        }
+        self.holders.note_deleted(namespace, object, metadata);
     }
 
     pub async fn check(&self, check: Check<'_>, pins: Option<Arc<Pins>>) -> Verdict {
@@ -189,6 +198,10 @@ impl Checker {
         server: &Arc<Server>,
         object: &ObjectRef,
     ) -> Result<(), Unconfirmed> {
+        // A cache from before the object was created shows it absent too, and will go on to show it.
+        if let Some(deleted) = self.store.deleted_at(check.namespace, object) {
+            server.reach(check.namespace, object, &deleted, check.fresh, check.patience).await?;
+        }
         let view = server.view(check.namespace, object, check.fresh).await.map_err(Unconfirmed::Failed)?;
         let Some(cached) = view.object else { return Ok(()) };
         // What is stored now was created after the pin, so a cache that has it is ahead, not behind.

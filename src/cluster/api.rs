@@ -13,6 +13,7 @@ use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Client, Config,
     client::{Body, ConfigExt},
@@ -174,6 +175,11 @@ impl Call {
     pub fn limit(self, limit: usize) -> Self {
         Self { limit, ..self }
     }
+}
+
+#[derive(Deserialize)]
+pub struct Metadata {
+    pub metadata: ObjectMeta,
 }
 
 #[derive(Deserialize)]

@@ -76,13 +76,7 @@ impl Holders {
             .collect())
     }
 
-    /// Takes note of a deleted object's metadata.
-    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, json: &[u8]) {
-        #[derive(serde::Deserialize)]
-        struct Deleted {
-            metadata: ObjectMeta,
-        }
-        let Ok(Deleted { metadata }) = api::parse(json) else { return };
+    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, metadata: ObjectMeta) {
         let (Some(uid), Some(created)) = (metadata.uid, metadata.creation_timestamp) else { return };
         // Metadata has no `immutable`, but managedFields names every field that was ever set.
         let mut fields = metadata.managed_fields.into_iter().flatten().filter_map(|entry| entry.fields_v1).peekable();

@@ -2,7 +2,7 @@
 
 use super::{
     Api, Error,
-    api::{self, Call, JSON, METADATA_LIST, Path},
+    api::{self, Call, JSON, METADATA_LIST, Metadata, Path},
     servers, tls, workloads,
 };
 use crate::model::{
@@ -11,23 +11,14 @@ use crate::model::{
     names,
 };
 use http::{Method, header};
-use k8s_openapi::{
-    api::{
-        admissionregistration::v1::MutatingWebhookConfiguration,
-        authorization::v1::{ResourceAttributes, SubjectAccessReview},
-        coordination::v1::Lease,
-        core::v1::{Event, Pod},
-        discovery::v1::EndpointSlice,
-    },
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+use k8s_openapi::api::{
+    admissionregistration::v1::MutatingWebhookConfiguration,
+    authorization::v1::{ResourceAttributes, SubjectAccessReview},
+    coordination::v1::Lease,
+    core::v1::{Event, Pod},
+    discovery::v1::EndpointSlice,
 };
-use serde::Deserialize;
 use serde_json::{Value, json};
-
-#[derive(Deserialize)]
-struct Metadata {
-    metadata: ObjectMeta,
-}
 
 pub async fn workload(api: &Api, kind: &WorkloadKind, namespace: &str, name: &str) -> Result<Manifest, Error> {
     api.json(Call::get("inspect", Path::new(kind.prefix, Some(namespace), &kind.plural()).join(name)))

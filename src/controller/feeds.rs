@@ -3,13 +3,13 @@
 use super::{Controller, oversight::Oversight};
 use crate::{
     cluster::{
+        api::{self, Metadata},
         servers,
         watch::{self, Change, Event},
         workloads::{self, Note},
     },
     model::{
         Kind, ObjectRef,
-        stale::StaleNodes,
         subject::{Subject, Workload},
     },
 };
@@ -52,8 +52,8 @@ pub fn start(controller: &Arc<Controller>, inputs: Sender<Input>) -> JoinSet<()>
             Change::Gap => Input::Gap,
             Change::Object { namespace, name, deleted } => {
                 let object = ObjectRef::new(kind, name);
-                if let Some(json) = deleted.filter(|_| checker.stale_nodes != StaleNodes::Off) {
-                    checker.holders.note_deleted(&namespace, &object, &json);
+                if let Some(Metadata { metadata }) = deleted.and_then(|json| api::parse(&json).ok()) {
+                    checker.note_deleted(&namespace, &object, metadata);
                 }
                 Input::Changed { namespace, object }
             }

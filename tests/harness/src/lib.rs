@@ -1,1 +1,27 @@
+//! A throwaway Kubernetes cluster, for refgate's tests, demo and benchmark.
+//!
+//! As root it has etcd, two API servers, the scheduler, the controller manager and two kubelets on containerd, in
+//! network, mount and PID namespaces of its own. The kubelets use the second API server, whose Secret and ConfigMap
+//! cache can be made to lag. Without root it is a control plane on loopback, with refgate as a local process.
 
+mod client;
+mod cluster;
+mod image;
+mod install;
+mod isolate;
+mod namespace;
+mod nodes;
+mod process;
+mod relay;
+pub mod tools;
+mod wait;
+mod webhook;
+
+pub use client::{Client, Response};
+pub use cluster::{Cluster, Options};
+pub use install::{CHART, Metrics, Replica, SYSTEM};
+pub use isolate::{Sandbox, isolate};
+pub use namespace::{BUSYBOX, GATE, Namespace, Via, condition, gates, is_gated, keeper, merged, on, parked, reader};
+pub use nix::sys::signal::Signal;
+pub use process::{Output, run};
+pub use wait::{stays, until, within};
