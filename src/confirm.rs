@@ -15,7 +15,7 @@ use crate::{
         judge::judge,
         needs::Need,
         placement::Placement,
-        stale::{StaleNodes, Staleness},
+        stale::{StaleNodes, Staleness, Steering, steer},
         subject::Clearance,
     },
 };
@@ -97,23 +97,19 @@ impl Checker {
         let (lagging, stale) = tokio::join!(self.probe(check, &pins.observed), self.find_stale(check, &pins.observed));
         let keep_pins = !lagging.is_empty();
         findings.extend(lagging);
-        let (stale, avoid) = match stale {
-            Ok((stale, Ok(avoid))) => (stale, avoid),
-            Ok((stale, Err(blocked))) => {
-                findings.extend(blocked);
-                (stale, BTreeSet::new())
-            }
-            Err(error) => {
-                findings.push(failure(format!("cannot look for nodes with a stale copy: {error}")));
-                Default::default()
-            }
-        };
+        let (stale, Steering { avoid, blocked }) = stale.unwrap_or_else(|error| {
+            findings.push(failure(format!("cannot look for nodes with a stale copy: {error}")));
+            Default::default()
+        });
+        findings.extend(blocked);
         if any_holds(&findings) {
             return Verdict::Hold { findings, pins: keep_pins.then_some(pins) };
         }
         let mut record = Record::of(&pins.observed, !findings.is_empty());
         for (object, staleness) in &stale {
-            record.note_stale(object, staleness.nodes.keys());
+            // A Pod that lands on one of these counts as proof, so a doubtful node is listed only if it cannot.
+            let avoided = staleness.nodes.keys().filter(|node| avoid.contains(*node));
+            record.note_stale(object, staleness.certain().chain(avoided).collect::<BTreeSet<_>>().into_iter());
         }
         let stale = stale.iter().map(|(object, staleness)| staleness.describe(object)).collect();
         Verdict::Release { clearance: Clearance { record, avoid, waived: findings }, stale }
@@ -221,29 +217,19 @@ impl Checker {
         observed: &Observed,
     ) -> Result<(Vec<(ObjectRef, Staleness)>, Steering), Error> {
         let Some(placement) = check.placement.filter(|_| self.stale_nodes != StaleNodes::Off) else {
-            return Ok((Vec::new(), Ok(BTreeSet::new())));
+            return Ok((Vec::new(), Steering::default()));
         };
         let cached = check.needs.objects.iter().filter(|need| need.is_cached_by_kubelet());
         let present = cached.filter_map(|need| Some((&need.object, observed.get(&need.object)?.as_deref()?))).collect();
         let stale = self.holders.stale(check.namespace, present, check.fresh).await?;
         if stale.is_empty() || self.stale_nodes == StaleNodes::Warn {
-            return Ok((stale, Ok(BTreeSet::new())));
+            return Ok((stale, Steering::default()));
         }
-        let avoid: BTreeSet<String> = stale.iter().flat_map(|(_, staleness)| staleness.nodes.keys().cloned()).collect();
-        let fitting = self.nodes.fitting(check.namespace, placement, check.fresh).await?;
-        // Where no node fits at all, holding would only keep an autoscaler from adding one.
-        if fitting.is_empty() || !fitting.is_subset(&avoid) {
-            return Ok((stale, Ok(avoid)));
-        }
-        let blocked = stale
-            .iter()
-            .filter_map(|(object, staleness)| staleness.finding(check.namespace, object, &fitting))
-            .collect();
-        Ok((stale, Err(blocked)))
+        let steering =
+            steer(check.namespace, &stale, &self.nodes.fitting(check.namespace, placement, check.fresh).await?);
+        Ok((stale, steering))
     }
 }
-
-type Steering = Result<BTreeSet<String>, Vec<Finding>>;
 
 fn failure(text: String) -> Finding {
     Finding::new(Reason::ApiError, Hold::Resolved, text)

@@ -20,6 +20,8 @@ use tokio::time::Instant;
 
 /// A kubelet gives a force-deleted Pod 2 s to stop, and lets go of its objects only after unmounting its volumes.
 const FORCE_DELETED_LINGERS: Duration = Duration::from_secs(10);
+/// A Pod shows as finished before its volumes are unmounted. One that lands in that moment reads the old copy.
+const FINISHED_LINGERS: Duration = Duration::from_secs(5);
 /// A list can miss a Pod before the watch has said how it went.
 const VANISHED_LINGERS: Duration = Duration::from_secs(1);
 /// Longer than the time between two checks of a held Pod.
@@ -27,7 +29,7 @@ const STILL_WATCHED: Duration = Duration::from_secs(10);
 const MOST_DEPARTED: usize = 4096;
 /// About 500 Pods. The cache answers at once, but all in one piece; beyond this the list is read in pages.
 const UNPAGED_BYTES: usize = 4 << 20;
-const ON_A_NODE: &str = "spec.nodeName!=";
+const RUNNING: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
 
 pub struct Holders {
     api: Api,
@@ -92,15 +94,21 @@ impl Holders {
         memory.predecessors.insert(key, predecessor);
     }
 
-    /// Follows Pods that leave the API before they have stopped, for ever.
+    /// Follows Pods that finish or are deleted, for ever. The watch reports each as it last was while it ran.
     pub async fn run(self: Arc<Self>) {
         let mut changes =
-            watch::changes(self.api.clone(), Path::core(None, "pods"), Some(ON_A_NODE.into()), JSON).boxed();
+            watch::changes(self.api.clone(), Path::core(None, "pods"), Some(RUNNING.into()), JSON).boxed();
         while let Some(change) = changes.next().await {
             if let Change::Object { namespace, deleted: Some(json), .. } = change
-                && let Some(holder) = api::parse::<Pod>(&json).ok().as_ref().and_then(Holder::of)
+                && let Ok(pod) = api::parse::<Pod>(&json)
+                && let Some(holder) = Holder::of(&pod)
             {
-                self.memory.lock().depart(namespace, holder, FORCE_DELETED_LINGERS);
+                let forced = pod.metadata.deletion_grace_period_seconds == Some(0);
+                self.memory.lock().depart(
+                    namespace,
+                    holder,
+                    if forced { FORCE_DELETED_LINGERS } else { FINISHED_LINGERS },
+                );
             }
         }
     }
@@ -141,8 +149,7 @@ impl Memory {
 }
 
 async fn running(api: Api, namespace: String) -> Result<Arc<Vec<Holder>>, Error> {
-    let selector = format!("{ON_A_NODE},status.phase!=Succeeded,status.phase!=Failed");
-    let path = Path::core(Some(&namespace), "pods").query("fieldSelector", selector);
+    let path = Path::core(Some(&namespace), "pods").query("fieldSelector", RUNNING);
     let keep = |pod: Pod| Holder::of(&pod);
     let mut holders = Vec::new();
     match api.send(Call::get("list_pods", path.clone().query("resourceVersion", 0)).limit(UNPAGED_BYTES)).await {

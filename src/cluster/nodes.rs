@@ -37,7 +37,7 @@ impl Nodes {
         let api = self.api.clone();
         let list = || async move { api.list("list_nodes", Path::core(None, "nodes"), JSON, facts).await.map(Arc::new) };
         let nodes = self.lists.get((), fresh, list).await?;
-        Ok(nodes.iter().filter(|node| placement.fits(node, &volumes)).map(|node| node.name.clone()).collect())
+        Ok(placement.candidates(&nodes, &volumes))
     }
 
     async fn volume_affinity(&self, namespace: &str, claim: &str) -> Result<Option<NodeSelector>, Error> {

@@ -6,7 +6,7 @@ use super::{
     watch::{self, Event},
 };
 use crate::model::{
-    Version, names,
+    Version, fingerprint, names,
     subject::{Identity, Subject, Workload},
     text,
 };
@@ -16,7 +16,6 @@ use json_patch::Patch;
 use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 use serde::Deserialize;
 use serde_json::json;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// A gated Pod cannot be on a node. Unlike the label, nobody can take that away.
 pub(super) const UNSCHEDULED: &str = "spec.nodeName=";
@@ -130,9 +129,7 @@ impl Note {
     }
 
     pub fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (&self.about.uid, self.reason, &self.message, &self.occasion).hash(&mut hasher);
-        hasher.finish()
+        fingerprint((&self.about.uid, self.reason, &self.message, &self.occasion))
     }
 
     /// In the core API: `events.k8s.io` refuses a message of more than 1 kB.

@@ -3,7 +3,9 @@
 use super::{Controller, oversight::Oversight};
 use crate::{
     cluster::{
+        Api,
         api::{self, Metadata},
+        retry::Retry,
         servers,
         watch::{self, Change, Event},
         workloads::{self, Note},
@@ -45,7 +47,7 @@ pub fn start(controller: &Arc<Controller>, inputs: Sender<Input>) -> JoinSet<()>
     let mut feeds = JoinSet::new();
     feeds.spawn(pods(controller.clone(), inputs.clone()));
     let jobs = workloads::watch_held_jobs(api, None).map(|event| input(Workload::Job, &event, Subject::from_job));
-    feeds.spawn(forward(jobs, inputs.clone()));
+    feeds.spawn(forward(stream::select(jobs, stream::once(unlabelled_jobs(api.clone())).flatten()), inputs.clone()));
     for kind in Kind::ALL {
         let checker = controller.checker.clone();
         let changes = watch::object_changes(api, kind).map(move |change| match change {
@@ -67,6 +69,22 @@ pub fn start(controller: &Arc<Controller>, inputs: Sender<Input>) -> JoinSet<()>
     let slices = servers::endpoint_slices(api, &controller.namespace, &controller.service);
     feeds.spawn(forward(slices.map(|slices| Input::Peers(servers::ready_pods(&slices))), inputs));
     feeds
+}
+
+/// The watch goes by the label, which a Job may have lost while no replica was running.
+async fn unlabelled_jobs(api: Api) -> impl Stream<Item = Input> {
+    let mut retry = Retry::default();
+    loop {
+        match workloads::list_held(&api, Workload::Job, None).await {
+            Ok(jobs) => {
+                return stream::iter(
+                    jobs.into_iter().filter(|job| !job.is_labelled()).map(|job| Input::Seen(Box::new(job))),
+                );
+            }
+            Err(error) => tracing::warn!(%error, "cannot list Jobs, and will try again"),
+        }
+        retry.wait().await;
+    }
 }
 
 async fn forward(stream: impl Stream<Item = Input>, inputs: Sender<Input>) {

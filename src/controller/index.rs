@@ -28,6 +28,8 @@ pub struct Entry {
     pub relabelled: bool,
     /// What the condition ought to say, where it does not yet.
     pub report: Option<Box<Report>>,
+    /// A hash of what this replica last saw to it that the condition said. Replicas that disagree each say theirs once.
+    pub said: Option<u64>,
     /// Why the last check held it.
     pub reason: Option<Reason>,
     pub retry: Option<Box<Retry>>,
@@ -72,6 +74,7 @@ impl Index {
             outdated: false,
             relabelled: false,
             report: None,
+            said: None,
             reason: None,
             retry: None,
             listed: true,

@@ -2,11 +2,8 @@
 //!
 //! Turns go by namespace, because Pods that can share a read are in one namespace.
 
-use crate::cluster::recent::Recent;
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    time::Duration,
-};
+use crate::{cluster::recent::Recent, model::fingerprint};
+use std::time::Duration;
 use tokio::time::Instant;
 
 /// Many times what a release takes, and half of the 2 s within which a frozen replica must be covered for.
@@ -35,11 +32,7 @@ impl Peers {
     }
 
     pub fn goes_first(&self, namespace: &str) -> bool {
-        let score = |replica: &&String| {
-            let mut hasher = DefaultHasher::new();
-            (replica, namespace).hash(&mut hasher);
-            hasher.finish()
-        };
+        let score = |replica: &&String| fingerprint((replica, namespace));
         self.ready.iter().max_by_key(score).is_none_or(|first| *first == self.me)
     }
 

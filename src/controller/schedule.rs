@@ -12,6 +12,7 @@ use crate::{
     model::{
         Finding, Policy, Reason, Version,
         finding::leading_reason,
+        fingerprint,
         subject::{Subject, Workload},
     },
     telemetry::METRICS,
@@ -180,7 +181,7 @@ impl Schedule {
     /// Something that it depends on may have changed, so no earlier read will do.
     fn wake(&mut self, key: &Key, now: Instant) {
         if let Some(entry) = self.index.entries.get_mut(key) {
-            entry.fresh = now;
+            (entry.fresh, entry.said) = (now, None);
             self.check_at(key, now);
         }
     }
@@ -216,7 +217,8 @@ impl Schedule {
         if self.chores.queued() >= MOST_ERRANDS {
             tracing::warn!("too many writes are queued; dropping a condition or an Event");
         } else if !is_repeat {
-            self.chores.push(&errand.namespace().to_owned(), Chore::Errand(errand));
+            let namespace = errand.namespace().to_owned();
+            self.chores.push(&namespace, Chore::Errand(errand));
         }
     }
 
@@ -308,11 +310,13 @@ impl Schedule {
                 entry.pins = pins.filter(|(checked, _)| checked.needs == entry.subject.needs).map(|(_, pins)| pins);
                 self.held(&key, &findings, began, now);
             }
-            Outcome::Reported(waiting, version) if version > entry.subject.version => {
-                let subject = Arc::make_mut(&mut entry.subject);
-                (subject.waiting, subject.version) = (Some(waiting), version);
+            Outcome::Reported(waiting, version) => {
+                entry.said = Some(fingerprint(&waiting));
+                if version > entry.subject.version {
+                    let subject = Arc::make_mut(&mut entry.subject);
+                    (subject.waiting, subject.version) = (Some(waiting), version);
+                }
             }
-            Outcome::Reported(..) => {}
             Outcome::Refreshed { subject, relabelled } => {
                 entry.relabelled |= relabelled;
                 let delay = entry.retry.get_or_insert_default().next_delay();
@@ -337,8 +341,9 @@ impl Schedule {
         let policy = entry.subject.needs.directives.policy(self.defaults);
         entry.reason = leading_reason(findings);
         let report = Report::new(findings, &policy, age);
-        if entry.subject.waiting.as_ref() == Some(&report.waiting) {
-            entry.report = None;
+        let saying = Some(fingerprint(&report.waiting));
+        if entry.subject.waiting.as_ref().is_some_and(|stored| *stored == report.waiting || entry.said == saying) {
+            (entry.report, entry.said) = (None, saying);
         } else if entry.report.replace(Box::new(report)).is_none() {
             self.chores.push(&entry.subject.id.namespace, Chore::Report(key.clone()));
         }

@@ -4,6 +4,7 @@ use super::{
     Finding, Hold, ObjectRef, Policy, Reason, Version,
     facts::Question,
     names::{self, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
+    patch::ANNOTATION_BYTES,
     policy::{OnTimeout, parse_duration},
     text::{self, quote},
 };
@@ -79,7 +80,13 @@ impl Directives {
         parse: fn(&[String]) -> Result<T, String>,
     ) -> Vec<T> {
         let mut parsed = Vec::new();
-        for (count, words) in entries(names::annotation(meta, key).unwrap_or_default()).enumerate() {
+        let list = names::annotation(meta, key).unwrap_or_default();
+        // The API will refuse it too, but only after it has called the webhook.
+        if list.len() > ANNOTATION_BYTES {
+            self.reject(format!("{key} is larger than {} KiB", ANNOTATION_BYTES >> 10));
+            return parsed;
+        }
+        for (count, words) in entries(list).enumerate() {
             if count == MAX_ENTRIES {
                 self.reject(format!("{key} has more than {MAX_ENTRIES} entries"));
                 break;
@@ -116,8 +123,9 @@ fn entries(list: &str) -> impl Iterator<Item = Vec<String>> {
 
 /// Whether a space between two words is a stray one, as in `rv = 5` or `annotation: a=b`.
 fn continues(last: &str, word: &str) -> bool {
-    let lacks_value = last.ends_with('=') && last.find('=') == Some(last.len() - 1);
-    word.starts_with('=') || last.eq_ignore_ascii_case("annotation:") || (lacks_value && !word.contains('='))
+    // Last, because it searches: a word that it joins no longer ends with `=`, so the work stays linear.
+    let lacks_value = || last.ends_with('=') && last.find('=') == Some(last.len() - 1);
+    word.starts_with('=') || last.eq_ignore_ascii_case("annotation:") || (!word.contains('=') && lacks_value())
 }
 
 fn expectation(words: &[String]) -> Result<Expectation, String> {
@@ -249,6 +257,7 @@ mod tests {
     fn a_list_past_the_limit_is_refused_aloud() {
         assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES)).invalid.is_empty());
         assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES + 1)).invalid[0].text.contains("more than 256 entries"));
+        assert!(wait_for(&" =".repeat(200_000)).invalid[0].text.contains("larger than 256 KiB"));
     }
 
     #[test]

@@ -4,7 +4,12 @@ use super::{ObjectRef, Version};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Deserializer, de};
-use std::{borrow::Cow, collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 const REPLICATE_FROM: &str = "replicator.v1.mittwald.de/replicate-from";
 const REPLICATED_VERSION: &str = "replicator.v1.mittwald.de/replicated-from-version";
@@ -25,7 +30,7 @@ pub struct Facts {
     pub keys: BTreeMap<String, Key>,
     pub placeholder: Option<Placeholder>,
     /// The questions that came out true. Annotations can hold a copy of the data, so they are not kept.
-    pub answered: Vec<Question>,
+    pub answered: BTreeSet<Question>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,7 @@
 //! How a Job is held: through its Pods, or by suspending it.
 
 use super::{
-    ObjectRef, names,
+    names,
     patch::{Edits, Shape},
     text::quote,
 };
@@ -29,10 +29,11 @@ impl FromStr for JobHold {
     }
 }
 
-/// What a Job's Pods are told when it resumes, so that they do not wait again for what it gave up on.
-pub enum GivenUp {
-    Objects(Vec<ObjectRef>),
-    Everything,
+/// Why a Job is resumed. Its Pods must not wait all over again for what it has given up on.
+pub enum Resumed {
+    InTime,
+    TimedOut,
+    Unchecked,
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +83,11 @@ impl<'a> JobView<'a> {
 
     /// Whether refgate suspended it, and nothing else has a say in `suspend`.
     pub fn is_suspended_by_us(&self) -> bool {
-        self.is_marked() && self.spec.suspend == Some(true) && self.other_controller().is_none()
+        self.is_marked() && self.may_be_resumed()
+    }
+
+    pub fn may_be_resumed(&self) -> bool {
+        self.spec.suspend == Some(true) && self.other_controller().is_none()
     }
 
     /// Whether the Job's Pods may run in another cluster, with objects that are not in this one.
@@ -146,22 +151,14 @@ impl<'a> JobView<'a> {
         shape.set_held(edits, true);
     }
 
-    pub fn resume(&self, edits: &mut Edits, given_up: GivenUp) {
+    pub fn resume(&self, edits: &mut Edits, ending: Resumed) {
         let mut wanted = self.pod_meta();
-        match given_up {
-            GivenUp::Everything => {
-                drop(wanted.labels.get_or_insert_default().insert(names::SKIP.into(), "true".into()))
+        match ending {
+            Resumed::InTime => {}
+            Resumed::TimedOut => {
+                drop(wanted.annotations.get_or_insert_default().insert(names::TIMEOUT.into(), "0s".into()))
             }
-            GivenUp::Objects(objects) => {
-                for object in
-                    objects.iter().filter(|object| object.can_exist()).take(super::directives::MAX_ENTRIES / 2)
-                {
-                    append(
-                        wanted.annotations.get_or_insert_default().entry(names::IGNORE.into()).or_default(),
-                        &object.to_string(),
-                    );
-                }
-            }
+            Resumed::Unchecked => drop(wanted.labels.get_or_insert_default().insert(names::SKIP.into(), "true".into())),
         }
         edits.add(&["spec", "suspend"], json!(false));
         self.unmark(edits);
@@ -270,7 +267,7 @@ mod tests {
             prop_assert_eq!(&carried(&once), &once);
             let suspended = edited(&job, |view, edits| view.suspend(edits));
             prop_assert!(with_view(&suspended, |view| view.is_suspended_by_us()));
-            let resumed = edited(&suspended, |view, edits| view.resume(edits, GivenUp::Everything));
+            let resumed = edited(&suspended, |view, edits| view.resume(edits, Resumed::Unchecked));
             prop_assert!(with_view(&resumed, |view| !view.is_marked() && view.template().is_some_and(names::skipped)));
             prop_assert_eq!(&resumed["spec"]["suspend"], false);
         }

@@ -33,3 +33,9 @@ pub use needs::Needs;
 pub use object::{Kind, ObjectRef, Version};
 pub use policy::{Hold, Policy};
 pub use record::Record;
+
+/// A hash on which all replicas of one release agree.
+pub fn fingerprint(value: impl std::hash::Hash) -> u64 {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}

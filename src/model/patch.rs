@@ -11,7 +11,7 @@ use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::Obj
 use serde_json::{Value, json};
 
 /// The API refuses an object whose annotations, keys and values together, are larger than this.
-const ANNOTATION_BYTES: usize = 256 * 1024;
+pub const ANNOTATION_BYTES: usize = 256 * 1024;
 
 #[derive(Default)]
 pub struct Edits(Vec<PatchOperation>);

@@ -44,8 +44,23 @@ impl Placement {
         }
     }
 
+    /// The nodes that fit now or, if there is none, those that will once they are uncordoned or ready again.
+    ///
     /// `volumes` holds the node affinity of each volume that the Pod's claims are bound to.
-    pub fn fits(&self, node: &NodeFacts, volumes: &[NodeSelector]) -> bool {
+    pub fn candidates(&self, nodes: &[NodeFacts], volumes: &[NodeSelector]) -> BTreeSet<String> {
+        let recovered = |node: &NodeFacts| {
+            let lasting = node.taints.iter().filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
+            NodeFacts { taints: lasting.cloned().collect(), ..node.clone() }
+        };
+        let now: BTreeSet<_> =
+            nodes.iter().filter(|node| self.fits(node, volumes)).map(|node| node.name.clone()).collect();
+        if !now.is_empty() {
+            return now;
+        }
+        nodes.iter().map(recovered).filter(|node| self.fits(node, volumes)).map(|node| node.name).collect()
+    }
+
+    fn fits(&self, node: &NodeFacts, volumes: &[NodeSelector]) -> bool {
         let any_term = |terms: &[NodeSelectorTerm]| terms.iter().any(|term| matches_term(term, node));
         let tolerated = |taint: &Taint| self.tolerations.iter().any(|toleration| tolerates(toleration, taint));
         self.selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
@@ -153,6 +168,18 @@ mod tests {
         }
         let volume = from(json!({"nodeSelectorTerms": [rule("zone", "In", "b")]}));
         assert!(!Placement::default().fits(&node("n", json!([])), &[volume]));
+    }
+
+    #[test]
+    fn a_cordoned_node_is_a_candidate_only_if_there_is_no_other() {
+        let tainted = |name, key| node(name, json!([{"key": key, "effect": "NoSchedule"}]));
+        let nodes = [
+            tainted("cordoned", "node.kubernetes.io/unschedulable"),
+            tainted("reserved", "gpu"),
+            node("free", json!([])),
+        ];
+        assert_eq!(Placement::default().candidates(&nodes, &[]), ["free".into()].into());
+        assert_eq!(Placement::default().candidates(&nodes[..2], &[]), ["cordoned".into()].into());
     }
 
     proptest! {

@@ -69,10 +69,13 @@ impl Policy {
 
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     const FORM: &str = "write a duration such as 90s, 10m or 1h30m";
-    match text.trim() {
-        "0" => Ok(Duration::ZERO),
-        text => text.parse::<jiff::SignedDuration>().ok().and_then(|signed| signed.try_into().ok()).ok_or(FORM),
-    }
+    /// Ten years, so that adding one to a time cannot overflow.
+    const LONGEST: Duration = Duration::from_secs(87_600 * 3600);
+    let duration = match text.trim() {
+        "0" => Duration::ZERO,
+        text => text.parse::<jiff::SignedDuration>().ok().and_then(|signed| signed.try_into().ok()).ok_or(FORM)?,
+    };
+    Some(duration).filter(|duration| *duration <= LONGEST).ok_or("write a duration of 87600h or less")
 }
 
 #[cfg(test)]
@@ -111,7 +114,7 @@ mod tests {
         {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(seconds)), "{text}");
         }
-        for bad in ["", "90", "-5s", "5s ago", "soon", "1x"] {
+        for bad in ["", "90", "-5s", "5s ago", "soon", "1x", "87601h"] {
             assert!(parse_duration(bad).is_err(), "{bad}");
         }
     }

@@ -2,7 +2,7 @@
 
 use super::{Hold, Kind, ObjectRef, text};
 use k8s_openapi::api::core::v1::{Container, KeyToPath, PodSpec, Volume, VolumeMount};
-use std::{collections::HashMap, fmt};
+use std::{collections::HashMap, fmt, sync::Arc};
 
 const SECRETS_STORE_DRIVER: &str = "secrets-store.csi.k8s.io";
 const INJECTED_VOLUME_PREFIX: &str = "kube-api-access-";
@@ -30,7 +30,7 @@ pub enum Place {
     SubPath {
         container: String,
         volume: String,
-        others: Vec<ObjectRef>,
+        others: Arc<[ObjectRef]>,
     },
     PullSecret,
     /// Read from the store by a volume driver, past the kubelet's cache.
@@ -170,7 +170,7 @@ impl References {
 
     /// A `subPath` names a key only where a source has no `items`, and nothing else in the volume makes that path.
     fn sub_paths(&mut self, volume: &Volume, sources: &[Source<'_>], mounts: &[(&Container, Option<&VolumeMount>)]) {
-        /// Each use lists the other sources, so a bound here keeps the memory linear.
+        /// Each use is judged against every source, so a bound here keeps the work linear.
         const MOST_SOURCES: usize = 8;
         let whole: Vec<_> = sources.iter().filter(|source| source.items.is_empty()).collect();
         let usable = |source: &&Source<'_>| !source.optional && super::object::is_object_name(source.name);
@@ -178,6 +178,7 @@ impl References {
         if whole.len() > MOST_SOURCES || !whole.iter().all(usable) {
             return;
         }
+        let others: Arc<[_]> = rest.iter().map(|source| ObjectRef::new(source.kind, source.name)).collect();
         let named_paths = named_paths(volume, sources);
         for (container, mount) in mounts {
             let Some(path) = mount.and_then(|mount| mount.sub_path.as_deref()) else { continue };
@@ -188,7 +189,7 @@ impl References {
             let place = Place::SubPath {
                 container: text::shorten(&container.name, 64),
                 volume: text::shorten(&volume.name, 64),
-                others: rest.iter().map(|source| ObjectRef::new(source.kind, source.name)).collect(),
+                others: others.clone(),
             };
             self.add(first.kind, first.name, place, Some(key), Some(Hold::Grace));
         }

@@ -42,7 +42,7 @@ pub struct Holder {
     pub name: String,
     pub uid: String,
     pub node: String,
-    /// Deleted from the API, and perhaps still running.
+    /// Finished or deleted so recently that the kubelet may not have let go yet.
     pub departed: bool,
     created: Option<Timestamp>,
     scheduled: Option<Timestamp>,
@@ -196,8 +196,13 @@ impl Staleness {
         self.nodes.values().flat_map(|node| &node.pods)
     }
 
+    /// The nodes that are known, or presumed, to be stale, and not merely in doubt.
+    pub fn certain(&self) -> impl Iterator<Item = &String> {
+        self.nodes.iter().filter(|(_, node)| node.hold == Hold::Resolved).map(|(name, _)| name)
+    }
+
     /// Says what to do about the stale nodes among `nodes`, where there is no other place to go.
-    pub fn finding(&self, namespace: &str, object: &ObjectRef, nodes: &BTreeSet<String>) -> Option<Finding> {
+    fn finding(&self, namespace: &str, object: &ObjectRef, nodes: &BTreeSet<String>) -> Option<Finding> {
         let (node, easiest) = self
             .nodes
             .iter()
@@ -206,7 +211,7 @@ impl Staleness {
         let names: BTreeSet<&str> =
             easiest.pods.iter().filter(|pod| !pod.departed).map(|pod| pod.name.as_str()).collect();
         let remedy = match names.len() {
-            0 => format!("Waiting a few seconds for the Pods that were deleted on {node} to stop"),
+            0 => format!("Waiting a few seconds for {node} to let go of the Pods that have just ended there"),
             _ => format!(
                 "To free {node}, delete the Pods that keep it: kubectl delete pod -n {namespace} {}",
                 text::some_of(names, 50, " ")
@@ -232,6 +237,29 @@ impl Staleness {
             text::some_of(self.nodes.keys(), 10, ", ")
         )
     }
+}
+
+#[derive(Default)]
+pub struct Steering {
+    /// The nodes to keep the Pod off, when it is released.
+    pub avoid: BTreeSet<String>,
+    /// Why it has nowhere to go meanwhile.
+    pub blocked: Vec<Finding>,
+}
+
+/// `candidates` are the nodes that the Pod fits.
+pub fn steer(namespace: &str, stale: &[(ObjectRef, Staleness)], candidates: &BTreeSet<String>) -> Steering {
+    let all: BTreeSet<_> = stale.iter().flat_map(|(_, staleness)| staleness.nodes.keys().cloned()).collect();
+    // Where no node fits at all, holding would only keep an autoscaler from adding one.
+    if candidates.is_empty() || !candidates.is_subset(&all) {
+        return Steering { avoid: all, blocked: Vec::new() };
+    }
+    let certain: BTreeSet<_> = stale.iter().flat_map(|(_, staleness)| staleness.certain().cloned()).collect();
+    // At the timeout it may go to a node that is in doubt, but still to none that is certain.
+    let (hold, avoid) =
+        if candidates.is_subset(&certain) { (Hold::Resolved, BTreeSet::new()) } else { (Hold::Timeout, certain) };
+    let findings = stale.iter().filter_map(|(object, staleness)| staleness.finding(namespace, object, candidates));
+    Steering { avoid, blocked: findings.map(|finding| Finding { hold, ..finding }).collect() }
 }
 
 #[cfg(test)]
@@ -319,6 +347,23 @@ mod tests {
         for (name, pod, immutable, predecessor, want) in table {
             let found = find(&[pod], immutable, predecessor, &Staleness::default());
             assert_eq!(found.nodes.get("n").map(|node| node.hold), want, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_pod_is_let_onto_a_doubtful_node_at_the_timeout_but_never_onto_a_certain_one() {
+        let nodes = [("certain", Hold::Resolved), ("doubtful", Hold::Timeout)];
+        let nodes = nodes.map(|(name, hold)| (name.to_owned(), StaleNode { hold, pods: Vec::new() })).into();
+        let stale = [(ObjectRef::new(Kind::Secret, "s"), Staleness { nodes })];
+        for (candidates, avoid, hold) in [
+            ("", "certain doubtful", None),
+            ("certain fresh", "certain doubtful", None),
+            ("certain doubtful", "certain", Some(Hold::Timeout)),
+            ("certain", "", Some(Hold::Resolved)),
+        ] {
+            let set = |names: &str| names.split_whitespace().map(String::from).collect();
+            let steering = steer("ns", &stale, &set(candidates));
+            assert_eq!((steering.avoid, steering.blocked.first().map(|finding| finding.hold)), (set(avoid), hold));
         }
     }
 

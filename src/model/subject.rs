@@ -2,7 +2,7 @@
 
 use super::{
     Finding, Hold, Needs, Record, Version,
-    job::{GivenUp, JobView},
+    job::{JobView, Resumed},
     names,
     patch::{Edits, PodShape, Shape},
     placement::Placement,
@@ -48,7 +48,7 @@ impl Identity {
 }
 
 /// What refgate's condition says while it is `False`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Waiting {
     pub reason: String,
     pub message: String,
@@ -141,7 +141,12 @@ impl Subject {
         match &self.form {
             Form::Pod { shape, .. } => shape.gate.is_some(),
             // A Job that has run was resumed by someone else, so this suspension is theirs.
-            Form::Job { meta, spec, started } => JobView::new(Some(meta), spec).is_suspended_by_us() && !started,
+            Form::Job { started: true, .. } => false,
+            Form::Job { meta, spec, .. } => {
+                let job = JobView::new(Some(meta), spec);
+                // The label and the condition together stand in for an annotation that has been lost.
+                job.may_be_resumed() && (job.is_marked() || (self.is_labelled() && self.waiting.is_some()))
+            }
         }
     }
 
@@ -184,18 +189,18 @@ impl Subject {
                 shape.clone().release(&mut edits, Some(clearance.map_or(&unchecked, |clearance| &clearance.record)));
                 clearance.inspect(|clearance| placement.exclude(&mut edits, &clearance.avoid));
             }
-            Form::Job { meta, spec, .. } => JobView::new(Some(meta), spec).resume(&mut edits, given_up(clearance)),
+            Form::Job { meta, spec, .. } => JobView::new(Some(meta), spec).resume(&mut edits, resumed(clearance)),
         }
         edits.into_patch()
     }
 }
 
-fn given_up(clearance: Option<&Clearance>) -> GivenUp {
-    let timed_out = clearance.and_then(|clearance| {
-        let waived = clearance.waived.iter().filter(|finding| finding.hold != Hold::Grace);
-        waived.map(|finding| finding.object.clone()).collect::<Option<BTreeSet<_>>>()
-    });
-    timed_out.map_or(GivenUp::Everything, |objects| GivenUp::Objects(objects.into_iter().collect()))
+fn resumed(clearance: Option<&Clearance>) -> Resumed {
+    match clearance {
+        None => Resumed::Unchecked,
+        Some(clearance) if clearance.waived.iter().any(|finding| finding.hold > Hold::Grace) => Resumed::TimedOut,
+        Some(_) => Resumed::InTime,
+    }
 }
 
 impl Waiting {

@@ -10,7 +10,7 @@ use crate::{
         job::{JobHold, JobView},
         judge::judge,
         names,
-        patch::{Edits, PodShape},
+        patch::{Edits, PodShape, Shape},
         placement::Placement,
         text,
     },
@@ -146,6 +146,7 @@ impl Admission {
     ) -> Decision {
         let Some(spec) = spec else { return Decision::Passed };
         if job.is_suspended_by_us() {
+            Shape::of(meta).set_held(&mut context.answer.edits, true);
             return Decision::Suspended;
         }
         let pod_meta = job.pod_meta();
@@ -164,10 +165,10 @@ impl Admission {
                     context.warn_of_wait("the Job, suspended,", &needs, outcome);
                     return Decision::Suspended;
                 }
-            } else if !job.is_managed_elsewhere() {
-                if let Some(outcome) = unmet(self.preview(context, &needs).await) {
-                    context.warn_of_wait("the Job's Pods", &needs, outcome);
-                }
+            } else if !job.is_managed_elsewhere()
+                && let Some(outcome) = unmet(self.preview(context, &needs).await)
+            {
+                context.warn_of_wait("the Job's Pods", &needs, outcome);
             }
         }
         // A copy of a held Job's manifest brings the marks along.

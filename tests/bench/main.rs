@@ -1,1 +1,57 @@
-fn main() {}
+//! `make bench`: measures refgate beside its floors, on the throwaway cluster with the chart's own values.
+//!
+//! Arguments choose sections: `cargo bench --bench bench -- create wake`.
+
+mod admission;
+mod memory;
+mod nodes;
+mod release;
+mod report;
+mod support;
+
+use anyhow::{Result, bail, ensure};
+use harness::{Cluster, Options, isolate};
+use report::Report;
+use std::path::Path;
+
+/// Those that leave the most behind in the cluster come last.
+const SECTIONS: [&str; 10] =
+    ["create", "wake", "shared", "frozen", "throughput", "late", "authorizer", "mass", "held", "secrets"];
+
+fn main() -> Result<()> {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    if let Some(unknown) = chosen.iter().find(|name| !SECTIONS.contains(&name.as_str())) {
+        bail!("{unknown} is not one of {}", SECTIONS.join(", "));
+    }
+    let sandbox = isolate(&[])?;
+    ensure!(sandbox.no_nodes.is_none(), "the benchmark cannot run, because {}", sandbox.no_nodes.unwrap_or_default());
+    let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench");
+    let options = Options { binary: env!("CARGO_BIN_EXE_refgate").into(), logs, values: &[] };
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let cluster = &Cluster::start(sandbox, options).await?;
+        cluster.install().await?;
+        let version = cluster.api.get("/version").await?["gitVersion"].take();
+        println!("Kubernetes {version}, {} cores shared by the whole cluster\n", std::thread::available_parallelism()?);
+        let report = &mut Report::start();
+        for section in
+            SECTIONS.into_iter().filter(|section| chosen.is_empty() || chosen.iter().any(|name| name == section))
+        {
+            match section {
+                "create" => admission::create(cluster, report).await?,
+                "shared" => admission::shared_reads(cluster, report).await?,
+                "throughput" => admission::throughput(cluster, report).await?,
+                "wake" => release::wake(cluster, report).await?,
+                "frozen" => release::frozen(cluster, report).await?,
+                "mass" => release::mass(cluster, report).await?,
+                "late" => nodes::late_secret(cluster, report).await?,
+                "authorizer" => nodes::authorizer(cluster, report).await?,
+                "held" => memory::held_pods(cluster, report).await?,
+                _ => memory::secrets(cluster, report).await?,
+            }
+        }
+        if chosen.is_empty() {
+            std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.svg"), report.chart())?;
+        }
+        Ok(())
+    })
+}

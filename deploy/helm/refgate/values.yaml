@@ -80,6 +80,9 @@ metrics:
 admissionPolicy:
   # A ValidatingAdmissionPolicy that confines refgate's ServiceAccount to the changes that it needs.
   enabled: true
+  # Labels and annotations that another webhook changes whenever a Pod or Job is updated. The policy would take that
+  # for refgate's doing, and refuse the release.
+  toleratedKeys: []
 
 flowSchema:
   # A priority level of its own, so that refgate's reads never queue behind the creations that wait for them.

@@ -30,7 +30,7 @@ use tokio::{
 
 /// These addresses exist only in the cluster's own network namespace.
 pub(crate) const GATEWAY: &str = "10.88.0.1";
-pub(crate) const SERVICE_IP: &str = "10.96.0.1";
+const SERVICE_IP: &str = "10.96.0.1";
 /// The third is started only by tests of a server that joins.
 const MOST_SERVERS: usize = 3;
 
@@ -259,7 +259,9 @@ impl Cluster {
 }
 
 async fn create_network(busybox: &Path) -> Result<()> {
-    let addresses = (0..MOST_SERVERS).map(|index| server_address(index).ip().to_string()).chain([GATEWAY.into()]);
+    // The first is the source of the kubelets' probes, which must go on when a Pod is cut off from a server.
+    let addresses =
+        [GATEWAY.into()].into_iter().chain((0..MOST_SERVERS).map(|index| server_address(index).ip().to_string()));
     let mut commands =
         ["link set lo up", "link add br0 type bridge", "link set br0 address 02:00:00:00:00:01", "link set br0 up"]
             .map(String::from)

@@ -216,7 +216,7 @@ pub fn parked(secret: &str, via: Via) -> Value {
 /// Like [`reader`] with a volume, but it keeps running.
 pub fn keeper(secret: &str) -> Value {
     let mut spec = merged(reader(secret, Via::Volume), json!({"restartPolicy": "Always"}));
-    spec["containers"][0]["command"] = json!(["sh", "-c", "cat /s/K; exec sleep 9999"]);
+    spec["containers"][0]["command"] = json!(["sh", "-c", "cat /s/K; echo; exec sleep 9999"]);
     spec
 }
 

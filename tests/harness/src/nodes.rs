@@ -2,7 +2,7 @@
 
 use crate::{
     BUSYBOX, Cluster,
-    cluster::{GATEWAY, SERVICE_IP},
+    cluster::GATEWAY,
     image::{self, Entry},
     process::run,
     tools::{Runtime, Tool},
@@ -67,7 +67,7 @@ impl Cluster {
     async fn start_node(&self, index: usize, name: &str) -> Result<()> {
         let root = self.sandbox.home.join(name).display().to_string();
         let range = json!({"subnet": "10.88.0.0/16", "gateway": GATEWAY, "rangeStart": format!("10.88.{}.2", index + 1), "rangeEnd": format!("10.88.{}.250", index + 1)});
-        let ipam = json!({"type": "host-local", "dataDir": format!("{root}/ipam"), "ranges": [[range]], "routes": [{"dst": format!("{SERVICE_IP}/32"), "gw": GATEWAY}]});
+        let ipam = json!({"type": "host-local", "dataDir": format!("{root}/ipam"), "ranges": [[range]], "routes": [{"dst": "10.96.0.0/16", "gw": GATEWAY}]});
         let network = json!({"cniVersion": "0.4.0", "name": "test", "plugins": [{"type": "bridge", "bridge": "br0", "ipam": ipam}]});
         self.write(&format!("{name}/cni/test.conflist"), network.to_string())?;
         let containerd = format!(

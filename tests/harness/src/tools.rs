@@ -50,12 +50,17 @@ impl Tool {
         Self::new("helm", "4.2.0", &["helm"], &["kubernetes-helm"])
     }
 
+    pub fn helm_4() -> Self {
+        Self { from_path: false, ..Self::helm() }
+    }
+
     pub fn helm_3() -> Self {
         Self { from_path: false, ..Self::new("helm", "3.19.0", &["helm"], &["kubernetes-helm"]) }
     }
 
+    /// conda-forge has none, so Debian's package takes its place, whatever the version of that.
     pub fn promtool() -> Self {
-        Self::new("prometheus", "2.34.0", &["promtool"], &["prometheus"])
+        Self::new("promtool", "2.42.0", &["promtool"], &[])
     }
 
     /// The path of one of its programs.
@@ -65,13 +70,18 @@ impl Tool {
         }
         let directory = cached(&format!("{}-{}", self.name, self.version), |directory| {
             match ["micromamba", "mamba", "conda"].into_iter().find_map(on_path) {
-                Some(conda) => {
+                _ if self.packages.is_empty() && on_path("apt-get").is_some() => {
+                    // Newer releases have a package of its own for it.
+                    unpack_debian(&["promtool"], directory).or_else(|_| unpack_debian(&["prometheus"], directory))?;
+                    Ok(std::os::unix::fs::symlink("usr/bin", directory.join("bin"))?)
+                }
+                Some(conda) if !self.packages.is_empty() => {
                     let packages = self.packages.iter().map(|package| format!("{package}={}", self.version));
                     let arguments =
                         ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"];
                     check(Command::new(conda).args(arguments).arg(directory).args(packages))
                 }
-                None => self
+                _ => self
                     .releases()
                     .iter()
                     .try_for_each(|(url, sums)| unpack(url, sums, self.programs, &directory.join("bin"))),
@@ -114,35 +124,8 @@ pub(crate) struct Runtime {
 
 /// Unpacked from the distribution's packages. Installing them would also start a containerd on the host.
 pub(crate) fn runtime() -> Result<Runtime> {
-    let root = cached("runtime", |directory| {
-        ensure!(
-            on_path("apt-get").is_some(),
-            "containerd is taken from Debian's or Ubuntu's packages, and there is no apt-get"
-        );
-        let work = tempfile::tempdir()?;
-        fs::create_dir_all(work.path().join("lists/partial"))?;
-        let apt = |arguments: &[&str]| {
-            let private = [
-                format!("-oDir::State::Lists={}/lists", work.path().display()),
-                format!("-oDir::Cache={}", work.path().display()),
-            ];
-            check(
-                Command::new("apt-get")
-                    .current_dir(work.path())
-                    .args(["-qq", "-oAPT::Sandbox::User=root"])
-                    .args(private)
-                    .args(arguments),
-            )
-        };
-        apt(&["update"])?;
-        apt(&["download", "containerd", "runc", "containernetworking-plugins", "busybox-static"])?;
-        fs::create_dir_all(directory)?;
-        let mut packages = fs::read_dir(work.path())?
-            .flatten()
-            .map(|entry| entry.path())
-            .filter(|path| path.extension().is_some_and(|e| e == "deb"));
-        packages.try_for_each(|package| check(Command::new("dpkg-deb").arg("-x").arg(package).arg(directory)))
-    })?;
+    let packages = ["containerd", "runc", "containernetworking-plugins", "busybox-static"];
+    let root = cached("runtime", |directory| unpack_debian(&packages, directory))?;
     let busybox = ["bin/busybox", "usr/bin/busybox"].iter().map(|path| root.join(path)).find(|path| path.exists());
     let path = format!("{0}/usr/bin:{0}/usr/sbin", root.display());
     Ok(Runtime {
@@ -150,6 +133,33 @@ pub(crate) fn runtime() -> Result<Runtime> {
         cni: root.join("usr/lib/cni"),
         busybox: busybox.context("the busybox-static package has no busybox")?,
     })
+}
+
+fn unpack_debian(packages: &[&str], directory: &Path) -> Result<()> {
+    ensure!(on_path("apt-get").is_some(), "it is taken from Debian's or Ubuntu's packages, and there is no apt-get");
+    let work = tempfile::tempdir()?;
+    fs::create_dir_all(work.path().join("lists/partial"))?;
+    let apt = |arguments: &[&str]| {
+        let private = [
+            format!("-oDir::State::Lists={}/lists", work.path().display()),
+            format!("-oDir::Cache={}", work.path().display()),
+        ];
+        check(
+            Command::new("apt-get")
+                .current_dir(work.path())
+                .args(["-qq", "-oAPT::Sandbox::User=root"])
+                .args(private)
+                .args(arguments),
+        )
+    };
+    apt(&["update"])?;
+    apt(&[&["download"], packages].concat())?;
+    fs::create_dir_all(directory)?;
+    let mut packages = fs::read_dir(work.path())?
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| path.extension().is_some_and(|e| e == "deb"));
+    packages.try_for_each(|package| check(Command::new("dpkg-deb").arg("-x").arg(package).arg(directory)))
 }
 
 pub(crate) fn architecture() -> &'static str {

@@ -37,6 +37,7 @@ spec:
     - {name: job, expression: "request.resource.resource == 'jobs'"}
     - {name: workload, expression: variables.pod || variables.job}
     - {name: status, expression: "request.?subResource.orValue('') == 'status'"}
+    - {name: tolerated, expression: {{ printf "dyn(%s)" (toJson .Values.admissionPolicy.toleratedKeys) | quote }}}
     - name: held
       expression: >-
         'refgate.dev/held' in variables.old.metadata.?labels.orValue({})
@@ -51,14 +52,16 @@ spec:
     - message: refgate may change only a Pod or Job that it holds
       expression: >-
         !variables.workload || variables.held || (variables.status
-        && variables.new.metadata.?labels == variables.old.metadata.?labels
-        && variables.new.metadata.?annotations == variables.old.metadata.?annotations)
-    - message: refgate may change no metadata but its own label and annotations
+        && {{ include "refgate.unchanged" (dict "path" "metadata.?labels" "free" "k in variables.tolerated") }}
+        && {{ include "refgate.unchanged" (dict "path" "metadata.?annotations" "free" "k in variables.tolerated") }})
+    - message: >-
+        refgate may change no metadata but its own label and annotations; if another webhook makes the change, list
+        its key in the chart's admissionPolicy.toleratedKeys
       expression: >-
         !variables.workload || (
         {{ include "refgate.unchanged" (dict "path" "?metadata" "free" "k in ['labels', 'annotations', 'managedFields', 'generation']") }}
-        && (variables.defaultedLabels || {{ include "refgate.unchanged" (dict "path" "metadata.?labels" "free" "k == 'refgate.dev/held'") }})
-        && {{ include "refgate.unchanged" (dict "path" "metadata.?annotations" "free" "k in ['refgate.dev/confirmed', 'refgate.dev/suspended']") }})
+        && (variables.defaultedLabels || {{ include "refgate.unchanged" (dict "path" "metadata.?labels" "free" "k in variables.tolerated + ['refgate.dev/held']") }})
+        && {{ include "refgate.unchanged" (dict "path" "metadata.?annotations" "free" "k in variables.tolerated + ['refgate.dev/confirmed', 'refgate.dev/suspended']") }})
     - message: refgate may change nothing in a Pod's spec but its own gate and the node affinity
       expression: >-
         !variables.pod || (

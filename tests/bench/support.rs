@@ -1,0 +1,92 @@
+use anyhow::{Context, Result};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use harness::{BUSYBOX, Cluster, Metrics, Namespace, Replica, merged, within};
+use serde_json::{Value, json};
+use std::{ops::Range, time::Duration};
+
+pub const HELD: &str = "refgate.dev/held";
+
+/// Mounts these Secrets.
+pub fn mounting(secrets: impl IntoIterator<Item = String>) -> Value {
+    let (volumes, mounts): (Vec<_>, Vec<_>) = secrets
+        .into_iter()
+        .map(|name| {
+            (
+                json!({"name": name, "secret": {"secretName": name}}),
+                json!({"name": name, "mountPath": format!("/{name}")}),
+            )
+        })
+        .unzip();
+    json!({"terminationGracePeriodSeconds": 0, "volumes": volumes, "containers": [{"name": "c", "image": BUSYBOX, "volumeMounts": mounts}]})
+}
+
+/// No scheduler takes it, so nothing but the API server and refgate is at work.
+pub fn inert(secrets: impl IntoIterator<Item = String>) -> Value {
+    merged(mounting(secrets), json!({"schedulerName": "none"}))
+}
+
+pub fn names(range: Range<usize>) -> impl Iterator<Item = String> {
+    range.map(|index| format!("s{index}"))
+}
+
+pub async fn each(range: Range<usize>, at_once: usize, work: impl AsyncFn(usize) -> Result<Value>) -> Result<()> {
+    stream::iter(range).map(|index| work(index)).buffer_unordered(at_once).try_for_each(async |_| Ok(())).await
+}
+
+/// The baseline's Pod: gated and labelled as refgate would, but by a gate that it does not know.
+pub async fn gated_by_hand(ns: &Namespace, name: &str, spec: Value) -> Result<Value> {
+    let spec = merged(spec, json!({"schedulingGates": [{"name": "example.com/gate"}]}));
+    ns.create("pods", name, json!({"metadata": {"labels": {"example.com/held": "true"}}, "spec": spec})).await
+}
+
+pub async fn ungate_by_hand(ns: &Namespace, name: &str) -> Result<Value> {
+    let patch = json!([{"op": "remove", "path": "/spec/schedulingGates/0"}, {"op": "remove", "path": "/metadata/labels/example.com~1held"}]);
+    let metadata_only = ns.api.with_header("accept", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
+    metadata_only.patch(&ns.path("pods", name), patch).await
+}
+
+/// An item for each Pod that loses this label from now on. It goes in the same write as the gate.
+pub async fn releases(ns: &Namespace, label: &str) -> Result<impl Stream<Item = Value> + Unpin + use<>> {
+    let path = ns.path("pods", "");
+    let now = ns.api.get(&format!("{path}?limit=1")).await?["metadata"]["resourceVersion"].take();
+    let api = ns.api.with_header("accept", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
+    let events = api
+        .watch(&format!("{path}?watch=1&labelSelector={label}&resourceVersion={}", now.as_str().unwrap_or_default()))
+        .await?;
+    Ok(events.filter(|event| std::future::ready(event["type"] == "DELETED")))
+}
+
+pub async fn take(releases: &mut (impl Stream<Item = Value> + Unpin), count: usize) -> Result<()> {
+    for _ in 0..count {
+        tokio::time::timeout(Duration::from_secs(60), releases.next()).await?.context("the watch ended")?;
+    }
+    Ok(())
+}
+
+/// Without the pings that go to each API server every 2 s, whatever happens.
+pub fn requests(metrics: &Metrics, operation: &str) -> f64 {
+    let count = |operation: &str| metrics.sum("refgate_api_requests_total", &[operation]);
+    count(operation) - if operation.is_empty() { count("ping") } else { 0.0 }
+}
+
+/// Waits until refgate has written the conditions and Events that it owes.
+pub async fn settled(replicas: &[Replica]) -> Result<()> {
+    let mut last = -1.0;
+    within(Duration::from_secs(600), "refgate to fall quiet", async || {
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        let metrics = Metrics::of(replicas).await?;
+        let writes = ["patch", "condition", "event"].map(|operation| requests(&metrics, operation)).iter().sum();
+        Ok((std::mem::replace(&mut last, writes) == writes).then_some(()))
+    })
+    .await
+}
+
+/// From the API servers' own counters.
+pub async fn served(cluster: &Cluster, labels: &[&str]) -> Result<f64> {
+    let mut total = 0.0;
+    for index in 0..2 {
+        total += Metrics(cluster.server(index).call("GET", "/metrics", &Value::Null).await?.text())
+            .sum("apiserver_request_total", labels);
+    }
+    Ok(total)
+}

@@ -1,0 +1,82 @@
+//! Runs the examples in docs/recipes.md.
+
+use crate::support::*;
+use anyhow::{Context, Result};
+use harness::{BUSYBOX, Cluster, keeper, merged, run};
+use serde_json::json;
+
+tests! {
+    Nodes:
+        rotating_an_immutable_secret_with_every_node_stale,
+        a_controller_that_passes_the_resource_version,
+        a_chart_that_waits_for_a_revision,
+        an_env_from_that_needs_one_key;
+}
+
+/// The code block under the heading that starts with this.
+fn example(heading: &str) -> Result<String> {
+    let page = repository_file("docs/recipes.md")?;
+    let block = page
+        .split_once(&format!("## {heading}"))
+        .and_then(|(_, section)| section.split("```").nth(1)?.split_once('\n'));
+    Ok(block.context("no such example")?.1.replace("image: busybox", &format!("image: {BUSYBOX}")))
+}
+
+async fn a_controller_that_passes_the_resource_version(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    shell(cluster, &ns, &example("A controller")?).await?.success()?;
+    assert_eq!(ns.saw("clone").await?, "new");
+    let (pod, secret) = (ns.released("clone").await?, ns.get("secrets", "ca-bundle").await?);
+    assert_eq!(
+        pod["metadata"]["annotations"][WAIT_FOR],
+        format!("secret/ca-bundle rv={}", text(&secret["metadata"]["resourceVersion"]))
+    );
+    Ok(())
+}
+
+async fn a_chart_that_waits_for_a_revision(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    cluster.write("app/templates/all.yaml", example("A Helm chart")?)?;
+    let chart = cluster.write("app/Chart.yaml", "{apiVersion: v2, name: app, version: 1.0.0}")?.with_file_name("");
+    ns.create("secrets", "app", json!({"stringData": {"password": "old"}})).await?;
+    run(cluster.helm()?.args(["install", "app", "-n", &ns.name]).arg(chart), b"").await?.success()?;
+    ns.held_for("app", "example.com/revision").await?;
+    // What the other controller would write.
+    ns.patch(
+        "secrets",
+        "app",
+        json!({"metadata": {"annotations": {"example.com/revision": "1"}}, "stringData": {"password": "new"}}),
+    )
+    .await?;
+    all_print(&ns, 1, "new").await
+}
+
+async fn an_env_from_that_needs_one_key(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    ns.create("secrets", "api", json!({})).await?;
+    let output =
+        run(cluster.kubectl()?.args(["apply", "-n", &ns.name, "-f", "-"]), example("An `envFrom`")?.as_bytes()).await?;
+    assert_has(output.stderr, &[r#"Warning: refgate: the Pod will wait: Secret "api" has no key "TOKEN""#]);
+    ns.patch("secrets", "api", json!({"stringData": {"TOKEN": "new"}})).await?;
+    assert_eq!(ns.saw("worker").await?, "new");
+    Ok(())
+}
+
+async fn rotating_an_immutable_secret_with_every_node_stale(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    immutable_secret(&ns, "signing-key", "old").await?;
+    let spread = json!([{"topologyKey": "kubernetes.io/hostname", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "signer"}}}]);
+    let pod =
+        merged(keeper("signing-key"), json!({"topologySpreadConstraints": spread, "terminationGracePeriodSeconds": 1}));
+    workload(&ns, "deployments", "signer", pod, json!({"replicas": 2})).await?;
+    all_print(&ns, 2, "old").await?;
+    shell(cluster, &ns, &example("Rotating")?).await?.success()?;
+    ns.held_for("signer", "every node that fits (node-0, node-1)").await?;
+    let explained = cluster.refgate(&format!("explain deployment/signer -n {}", ns.name)).await?.success()?;
+    let command = explained
+        .lines()
+        .find_map(|line| Some(&line[line.find("kubectl delete pod")?..]))
+        .context("no command to run")?;
+    shell(cluster, &ns, command).await?.success()?;
+    all_print(&ns, 2, "new").await
+}

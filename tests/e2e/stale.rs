@@ -1,0 +1,188 @@
+//! Nodes that keep the old copy of a re-created immutable object.
+
+use crate::support::*;
+use anyhow::Result;
+use harness::{Cluster, Namespace, Via, condition, is_gated, keeper, merged, on, reader, until};
+use serde_json::{Value, json};
+
+tests! {
+    Nodes:
+        a_pod_is_steered_off_a_stale_node_within_its_own_affinity,
+        where_only_a_stale_node_fits_every_pod_that_keeps_it_stale_must_go,
+        a_pod_that_was_force_deleted_a_moment_ago_still_counts,
+        a_daemon_set_rolls_without_help,
+        a_volume_that_is_tied_to_a_stale_node_holds_the_pod,
+        a_steered_pod_that_stays_unschedulable_is_told_why,
+        nothing_is_steered_where_no_node_is_stale;
+    Alone:
+        pods_that_predate_refgate_count_after_a_restart,
+        the_chart_can_turn_avoiding_into_a_warning_or_off;
+}
+
+/// Runs `holder` on node-0, and returns once the clock has left the second in which it started.
+async fn run_holder(ns: &Namespace, labels: Value) -> Result<()> {
+    ns.create("pods", "holder", json!({"metadata": {"labels": labels}, "spec": on("node-0", keeper("s"))})).await?;
+    ns.running("holder").await?;
+    let second = jiff::Timestamp::now().as_second();
+    until("the next second", async || Ok((jiff::Timestamp::now().as_second() > second).then_some(()))).await
+}
+
+async fn recreate(ns: &Namespace, immutable: bool) -> Result<Value> {
+    ns.delete("secrets", "s").await?;
+    ns.create("secrets", "s", json!({"immutable": immutable.then_some(true), "stringData": {"K": "new"}})).await
+}
+
+/// A namespace in which node-0 holds the old copy of Secret `s`.
+async fn with_stale_node(cluster: &Cluster, immutable: bool) -> Result<Namespace> {
+    let ns = cluster.gated().await?;
+    immutable_secret(&ns, "s", "old").await?;
+    run_holder(&ns, json!({})).await?;
+    recreate(&ns, immutable).await?;
+    Ok(ns)
+}
+
+fn preferring_node_0() -> Value {
+    let on = |names: &[&str]| json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": names}]});
+    let affinity = json!({
+        "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": on(&["node-0"])}],
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on(&["node-0"]), {}, on(&["node-0", "node-1"])]},
+    });
+    merged(reader("s", Via::Volume), json!({"affinity": {"nodeAffinity": affinity}}))
+}
+
+async fn a_pod_is_steered_off_a_stale_node_within_its_own_affinity(cluster: &Cluster) -> Result<()> {
+    let ns = with_stale_node(cluster, false).await?;
+    ns.create(
+        "pods",
+        "control",
+        json!({"metadata": {"labels": {SKIP: "true"}}, "spec": on("node-0", reader("s", Via::Volume))}),
+    )
+    .await?;
+    ns.pod("p", preferring_node_0()).await?;
+    assert_eq!([ns.saw("control").await?, ns.saw("p").await?], ["old", "new"]);
+    assert_has(ns.event("p", "AvoidingStaleNodes").await?, &["node-0"]);
+    Ok(())
+}
+
+async fn where_only_a_stale_node_fits_every_pod_that_keeps_it_stale_must_go(cluster: &Cluster) -> Result<()> {
+    let ns = with_stale_node(cluster, true).await?;
+    ns.create("pods", "lander", json!({"metadata": {"labels": {SKIP: "true"}}, "spec": on("node-0", keeper("s"))}))
+        .await?;
+    ns.running("lander").await?;
+    ns.annotated_pod("p", json!({TIMEOUT: "3s"}), on("node-0", reader("s", Via::Volume))).await?;
+    ns.held_for("p", &format!("kubectl delete pod -n {} holder lander", ns.name)).await?;
+    ns.event("p", "StillHeld").await?;
+    ns.delete("pods", "holder").await?;
+    ns.held_for("p", &format!("-n {} lander", ns.name)).await?;
+    ns.stays_held("p").await?;
+    ns.delete("pods", "lander").await?;
+    assert_eq!(ns.saw("p").await?, "new");
+    Ok(())
+}
+
+async fn a_pod_that_was_force_deleted_a_moment_ago_still_counts(cluster: &Cluster) -> Result<()> {
+    let ns = with_stale_node(cluster, true).await?;
+    ns.delete("pods", "holder").await?;
+    ns.job("j", json!({}), on("node-0", reader("s", Via::Volume))).await?;
+    ns.held_for("j", "node-0 to let go").await?;
+    assert_eq!(ns.saw("j").await?, "new");
+    Ok(())
+}
+
+async fn a_daemon_set_rolls_without_help(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    immutable_secret(&ns, "s", "old").await?;
+    let rolling = json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": 2}}});
+    workload(&ns, "daemonsets", "d", merged(keeper("s"), json!({"terminationGracePeriodSeconds": 1})), rolling).await?;
+    all_print(&ns, 2, "old").await?;
+    recreate(&ns, true).await?;
+    shell(cluster, &ns, "kubectl rollout restart daemonset/d").await?.success()?;
+    all_print(&ns, 2, "new").await
+}
+
+async fn a_volume_that_is_tied_to_a_stale_node_holds_the_pod(cluster: &Cluster) -> Result<()> {
+    let ns = with_stale_node(cluster, true).await?;
+    let term = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node-0"]}]});
+    let (size, modes) = (json!({"storage": "1Mi"}), json!(["ReadWriteOnce"]));
+    let volume = json!({"capacity": size, "accessModes": modes, "local": {"path": "/run"}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
+    cluster.api.post("/api/v1/persistentvolumes", json!({"metadata": {"name": ns.name}, "spec": volume})).await?;
+    ns.create(
+        "persistentvolumeclaims",
+        "c",
+        json!({"spec": {"volumeName": ns.name, "accessModes": modes, "resources": {"requests": size}}}),
+    )
+    .await?;
+    ns.pod(
+        "p",
+        merged(reader("s", Via::Env), json!({"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]})),
+    )
+    .await?;
+    ns.held_for("p", "every node that fits (node-0)").await.map(drop)
+}
+
+async fn a_steered_pod_that_stays_unschedulable_is_told_why(cluster: &Cluster) -> Result<()> {
+    let ns = with_stale_node(cluster, true).await?;
+    let mut spec = reader("s", Via::Env);
+    spec["containers"][0]["resources"] = json!({"requests": {"cpu": "1000"}});
+    ns.pod("p", spec).await?;
+    assert_has(ns.event("p", "UnschedulableAfterSteering").await?, &["Warning", "node-0", "delete the Pod"]);
+    Ok(())
+}
+
+async fn nothing_is_steered_where_no_node_is_stale(cluster: &Cluster) -> Result<()> {
+    let is_left_alone = async |ns: &Namespace| {
+        let pod = ns.pod("p", on("node-0", reader("s", Via::Volume))).await?;
+        assert!(!is_gated(&pod) && pod["spec"]["affinity"].is_null(), "{pod}");
+        ns.saw("p").await
+    };
+    let unchanged = async {
+        let ns = cluster.gated().await?;
+        immutable_secret(&ns, "s", "new").await?;
+        run_holder(&ns, json!({SKIP: "true"})).await?;
+        is_left_alone(&ns).await
+    };
+    let was_mutable = async {
+        let ns = cluster.gated().await?;
+        ns.secret("s", "old").await?;
+        run_holder(&ns, json!({SKIP: "true"})).await?;
+        recreate(&ns, true).await?;
+        is_left_alone(&ns).await
+    };
+    let finished = async {
+        let ns = cluster.gated().await?;
+        immutable_secret(&ns, "s", "old").await?;
+        ns.pod("done", on("node-0", reader("s", Via::Volume))).await?;
+        ns.await_pod("done", "it to finish", |pod| (pod["status"]["phase"] == "Succeeded").then_some(())).await?;
+        recreate(&ns, true).await?;
+        // For a moment after a Pod has finished, its kubelet still has the old copy.
+        ns.pod("at-once", on("node-0", reader("s", Via::Volume))).await?;
+        assert_eq!(ns.saw("at-once").await?, "new");
+        is_left_alone(&ns).await
+    };
+    assert_eq!(<[String; 3]>::from(tokio::try_join!(unchanged, was_mutable, finished)?), ["new"; 3]);
+    Ok(())
+}
+
+async fn pods_that_predate_refgate_count_after_a_restart(cluster: &Cluster) -> Result<()> {
+    cluster.scale(0).await?;
+    let ns = with_stale_node(cluster, false).await?;
+    assert!(record(&ns.get("pods", "holder").await?).is_err());
+    cluster.scale(2).await?;
+    ns.pod("pinned", on("node-0", reader("s", Via::Volume))).await?;
+    ns.pod("free", preferring_node_0()).await?;
+    assert_eq!(ns.saw("free").await?, "new");
+    assert_eq!(condition(&ns.get("pods", "pinned").await?)["reason"], "StaleNodes");
+    Ok(())
+}
+
+async fn the_chart_can_turn_avoiding_into_a_warning_or_off(cluster: &Cluster) -> Result<()> {
+    let ns = with_stale_node(cluster, true).await?;
+    cluster.upgrade(&["gate.staleNodes=warn"]).await?;
+    ns.pod("warned", on("node-0", reader("s", Via::Volume))).await?;
+    assert_has(ns.event("warned", "StaleCopyPossible").await?, &["Warning", "node-0"]);
+    assert!(ns.released("warned").await?["spec"]["affinity"].is_null());
+    cluster.upgrade(&["gate.staleNodes=off"]).await?;
+    let response = ns.dry_run(json!({"spec": on("node-0", reader("s", Via::Volume))})).await?;
+    assert!(!is_gated(&response.json()?) && response.warnings.is_empty());
+    Ok(())
+}

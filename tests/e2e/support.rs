@@ -1,0 +1,139 @@
+//! What several test modules share.
+
+use anyhow::{Context, Result};
+use harness::{Cluster, Namespace, Output, Replica, Via, merged, parked, run, until};
+use serde_json::{Value, json};
+
+pub const HELD: &str = "refgate.dev/held";
+pub const SKIP: &str = "refgate.dev/skip";
+pub const WAIT_FOR: &str = "refgate.dev/wait-for";
+pub const TIMEOUT: &str = "refgate.dev/timeout";
+pub const ON_TIMEOUT: &str = "refgate.dev/on-timeout";
+pub const CONFIRMED: &str = "refgate.dev/confirmed";
+pub const CONFIGURATION: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/refgate";
+
+#[track_caller]
+pub fn assert_has(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn record(pod: &Value) -> Result<Value> {
+    Ok(serde_json::from_str(pod["metadata"]["annotations"][CONFIRMED].as_str().context("the Pod has no record")?)?)
+}
+
+pub fn repository_file(path: &str) -> Result<String> {
+    Ok(std::fs::read_to_string(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path))?)
+}
+
+/// Creates a Pod that needs the missing Secret of its own name, and waits until refgate has said so.
+pub async fn hold(namespace: &Namespace, name: &str) -> Result<Value> {
+    let pod = namespace.pod(name, parked(name, Via::Env)).await?;
+    namespace.held_for(name, "does not exist").await?;
+    Ok(pod)
+}
+
+/// Supplies what [`hold`] waits for, and waits for the release.
+pub async fn satisfy(namespace: &Namespace, name: &str) -> Result<Value> {
+    namespace.secret(name, "new").await?;
+    namespace.released(name).await
+}
+
+/// A Deployment, StatefulSet or DaemonSet.
+pub async fn workload(namespace: &Namespace, plural: &str, name: &str, pod: Value, more: Value) -> Result<Value> {
+    let template = json!({"metadata": {"labels": {"app": name}}, "spec": pod});
+    namespace
+        .create(
+            plural,
+            name,
+            json!({"spec": merged(json!({"selector": {"matchLabels": {"app": name}}, "template": template}), more)}),
+        )
+        .await
+}
+
+pub async fn immutable_secret(namespace: &Namespace, name: &str, value: &str) -> Result<Value> {
+    namespace.create("secrets", name, json!({"immutable": true, "stringData": {"K": value}})).await
+}
+
+/// What the container of a `keeper` has printed.
+pub async fn printed(namespace: &Namespace, pod: &Value) -> Result<String> {
+    let path = namespace.path("pods", text(&pod["metadata"]["name"])) + "/log";
+    until("a log line", async || {
+        let response = namespace.api.call("GET", &path, &Value::Null).await?;
+        Ok(Some(response.text().trim().to_owned()).filter(|line| response.status == 200 && !line.is_empty()))
+    })
+    .await
+}
+
+/// Waits until `count` Pods are running, and all have printed `value`.
+pub async fn all_print(namespace: &Namespace, count: usize, value: &str) -> Result<()> {
+    until(&format!("{count} Pods that have read {value}"), async || {
+        let pods = namespace.list("pods").await?;
+        for pod in &pods {
+            if pod["status"]["phase"] != "Running" || printed(namespace, pod).await? != value {
+                return Ok(None);
+            }
+        }
+        Ok((pods.len() == count).then_some(()))
+    })
+    .await
+}
+
+/// Runs a shell script in which kubectl uses the namespace.
+pub async fn shell(cluster: &Cluster, namespace: &Namespace, script: &str) -> Result<Output> {
+    let prelude = format!("kubectl() {{ \"$KUBECTL\" -n {} \"$@\"; }}\n", namespace.name);
+    let kubectl = cluster.kubectl()?.as_std().get_program().to_owned();
+    run(cluster.command("sh").env("KUBECTL", kubectl).args(["-ec", &(prelude + script)]), b"").await
+}
+
+/// The replica that goes first in a namespace: the one that reports on a new hold.
+pub async fn first_replica(cluster: &Cluster, namespace: &Namespace) -> Result<Replica> {
+    hold(namespace, "probe").await?;
+    until("a replica to log the hold", async || {
+        for replica in cluster.replicas().await? {
+            let log = cluster
+                .api
+                .call("GET", &format!("/api/v1/namespaces/{}/pods/{}/log", harness::SYSTEM, replica.name), &Value::Null)
+                .await?;
+            if log.text().lines().any(|line| line.contains("holding") && line.contains(&namespace.name)) {
+                return Ok(Some(replica));
+            }
+        }
+        Ok(None)
+    })
+    .await
+}
+
+/// Removes what earlier tests left running or held. Deleting the namespaces would keep the API busy for longer.
+pub async fn clear_namespaces(cluster: &Cluster) -> Result<()> {
+    for collection in [
+        "apps/v1/deployments",
+        "apps/v1/replicasets",
+        "apps/v1/daemonsets",
+        "apps/v1/statefulsets",
+        "batch/v1/cronjobs",
+        "batch/v1/jobs",
+        "v1/pods",
+    ] {
+        let (group, plural) = collection.rsplit_once('/').context("no group")?;
+        let prefix = if group == "v1" { "/api/v1".into() } else { format!("/apis/{group}") };
+        let items = cluster.api.list(&format!("{prefix}/{plural}")).await?;
+        let namespaces: std::collections::BTreeSet<_> =
+            items.iter().map(|item| text(&item["metadata"]["namespace"])).collect();
+        for namespace in namespaces.into_iter().filter(|namespace| namespace.starts_with("test-")) {
+            cluster
+                .api
+                .delete(&format!(
+                    "{prefix}/namespaces/{namespace}/{plural}?gracePeriodSeconds=0&propagationPolicy=Background"
+                ))
+                .await?;
+        }
+    }
+    Ok(())
+}
