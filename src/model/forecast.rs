@@ -226,6 +226,17 @@ mod tests {
     }
 
     #[test]
+    fn a_workload_that_the_api_would_not_know_is_an_error_and_not_passed_over() {
+        for (api_version, kind) in
+            [("v1", "Deployment"), ("apps/v1", "deployment"), ("extensions/v1beta1", "Deployment")]
+        {
+            let error = manifest(api_version, kind, "a", json!({})).template().err().unwrap();
+            assert_eq!(error, "the API knows this as apiVersion apps/v1, kind Deployment");
+        }
+        assert!(manifest("batch.volcano.sh/v1alpha1", "Job", "a", json!({})).template().unwrap().is_none());
+    }
+
+    #[test]
     fn a_typo_gets_a_suggestion() {
         let plain = job(json!({}));
         assert!(waits(&plain, &[manifest("v1", "Secret", "dbs", json!({}))]).ends_with(r#"Did you mean "dbs"?"#));

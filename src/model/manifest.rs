@@ -30,6 +30,10 @@ pub const WORKLOAD_KINDS: [WorkloadKind; 8] = [
 ];
 
 impl WorkloadKind {
+    fn api_version(&self) -> &'static str {
+        self.prefix.trim_start_matches("/apis/").trim_start_matches("/api/")
+    }
+
     pub fn singular(&self) -> String {
         self.title.to_lowercase()
     }
@@ -75,10 +79,13 @@ impl Manifest {
 
     /// `None` for a kind that makes no Pods.
     pub fn template(&self) -> Result<Option<Template>, String> {
-        let is_ours = |kind: &&WorkloadKind| {
-            kind.title == self.kind() && kind.prefix.split('/').rev().nth(1) == Some(self.group_or_core())
-        };
-        let Some(kind) = WORKLOAD_KINDS.iter().find(is_ours) else { return Ok(None) };
+        // A custom resource's group has a dot, and its kind may share a name with one of these.
+        let is_meant =
+            |kind: &&WorkloadKind| kind.title.eq_ignore_ascii_case(self.kind()) && !self.group().contains('.');
+        let Some(kind) = WORKLOAD_KINDS.iter().find(is_meant) else { return Ok(None) };
+        if kind.title != self.kind() || self.text("/apiVersion") != Some(kind.api_version()) {
+            return Err(format!("the API knows this as apiVersion {}, kind {}", kind.api_version(), kind.title));
+        }
         let (meta, spec) = match kind.title {
             "Job" | "CronJob" => {
                 let root = if kind.title == "Job" { "" } else { "/spec/jobTemplate" };
@@ -89,10 +96,6 @@ impl Manifest {
             _ => self.parts("/spec/template")?,
         };
         Ok(Some(Template { meta, spec }))
-    }
-
-    fn group_or_core(&self) -> &str {
-        Some(self.group()).filter(|group| !group.is_empty()).unwrap_or("api")
     }
 
     fn parts<S: DeserializeOwned>(&self, root: &str) -> Result<(ObjectMeta, S), String> {

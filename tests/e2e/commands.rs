@@ -266,7 +266,7 @@ async fn doctor_passes_a_healthy_installation_and_finds_a_webhook_that_is_not_re
         cluster
             .api
             .patch(
-                &format!("{CONFIGURATION}?fieldManager=helm"),
+                CONFIGURATION,
                 json!([{"op": "add", "path": "/webhooks/2/clientConfig/service/port", "value": port}]),
             )
             .await

@@ -207,7 +207,7 @@ async fn a_server_that_is_behind_is_never_given_up_on_but_an_unreachable_one_is(
 async fn refusals_hold_pods_until_they_end(cluster: &Cluster) -> Result<()> {
     let ns = with_held_pods(cluster).await?;
     hold(&ns, "throttled").await?;
-    let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/refgate?fieldManager=helm";
+    let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/refgate";
     let rules = cluster.api.get(role).await?["rules"].take();
     cluster.api.patch(role, json!([{"op": "remove", "path": "/rules/0"}])).await?;
     let doctor =
@@ -218,27 +218,70 @@ async fn refusals_hold_pods_until_they_end(cluster: &Cluster) -> Result<()> {
     cluster.api.patch(role, json!({"rules": rules})).await?;
     ns.released("p").await?;
 
-    // A priority level with no seats refuses everything but the watches that are open already.
-    let flow = "/apis/flowcontrol.apiserver.k8s.io/v1";
-    let jail = json!({"type": "Limited", "limited": {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}});
-    cluster
-        .api
-        .post(&format!("{flow}/prioritylevelconfigurations"), json!({"metadata": {"name": "jail"}, "spec": jail}))
+    let throttled = async {
+        until("a 429", async || {
+            Ok(ns
+                .dry_run(json!({"spec": parked("x", Via::Env)}))
+                .await?
+                .warnings
+                .concat()
+                .contains("429")
+                .then_some(()))
+        })
         .await?;
-    let subject = json!({"kind": "ServiceAccount", "serviceAccount": {"name": "refgate", "namespace": SYSTEM}});
-    let secrets =
-        json!({"verbs": ["get", "list"], "apiGroups": [""], "resources": ["secrets"], "namespaces": [ns.name]});
-    let schema = json!({"matchingPrecedence": 2, "priorityLevelConfiguration": {"name": "jail"}, "rules": [{"subjects": [subject], "resourceRules": [secrets]}]});
-    cluster.api.post(&format!("{flow}/flowschemas"), json!({"metadata": {"name": "jail"}, "spec": schema})).await?;
-    until("a 429", async || {
-        Ok(ns.dry_run(json!({"spec": parked("x", Via::Env)})).await?.warnings.concat().contains("429").then_some(()))
-    })
-    .await?;
-    ns.secret("throttled", "new").await?;
-    ns.held_for("throttled", "429").await?;
-    cluster.api.delete(&format!("{flow}/flowschemas/jail")).await?;
+        ns.secret("throttled", "new").await?;
+        ns.held_for("throttled", "429").await
+    };
+    let outcome = tokio::select! {
+        outcome = throttled => outcome.map(drop),
+        outcome = throttle(cluster, &ns) => outcome,
+    };
+    cluster.api.delete(&format!("{FLOW}/flowschemas/jail")).await.and(outcome)?;
     ns.released("throttled").await?;
     ns.stays_held("never").await
+}
+
+const FLOW: &str = "/apis/flowcontrol.apiserver.k8s.io/v1";
+
+/// Has the API server answer 429 to refgate's reads of a namespace's Secrets: they go to a priority level with one
+/// seat, which is taken by a request that waits for a silent webhook.
+async fn throttle(cluster: &Cluster, ns: &Namespace) -> Result<()> {
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    let webhook = json!({
+        "name": "silent.example.test",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "timeoutSeconds": 30,
+        "clientConfig": {"url": format!("https://{}", silent.local_addr()?)},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["events"]}],
+        "objectSelector": {"matchLabels": {"slow": "true"}},
+    });
+    cluster
+        .api
+        .post(
+            "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
+            json!({"metadata": {"name": "silent"}, "webhooks": [webhook]}),
+        )
+        .await?;
+    let limited =
+        json!({"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}});
+    let level = json!({"metadata": {"name": "jail"}, "spec": {"type": "Limited", "limited": limited}});
+    cluster.api.post(&format!("{FLOW}/prioritylevelconfigurations"), level).await?;
+    let subject = json!({"kind": "ServiceAccount", "serviceAccount": {"name": "refgate", "namespace": SYSTEM}});
+    let elsewhere = cluster.plain().await?;
+    let rule = |plural, namespace: &str| json!({"verbs": ["*"], "apiGroups": [""], "resources": [plural], "namespaces": [namespace]});
+    let rules =
+        json!([{"subjects": [subject], "resourceRules": [rule("secrets", &ns.name), rule("events", &elsewhere.name)]}]);
+    let schema = json!({"matchingPrecedence": 2, "priorityLevelConfiguration": {"name": "jail"}, "rules": rules});
+    cluster.api.post(&format!("{FLOW}/flowschemas"), json!({"metadata": {"name": "jail"}, "spec": schema})).await?;
+    until("the level", async || {
+        Ok(cluster.api.get(&format!("{FLOW}/flowschemas/jail")).await?["status"]["conditions"].is_array().then_some(()))
+    })
+    .await?;
+    let refgate = cluster.api.with_header("impersonate-user", &format!("system:serviceaccount:{SYSTEM}:refgate"));
+    let slow = json!({"metadata": {"name": "slow", "labels": {"slow": "true"}}});
+    until("the test to end", async || refgate.call("POST", &elsewhere.path("events", ""), &slow).await.map(|_| None))
+        .await
 }
 
 async fn no_creation_fails_or_goes_unchecked_during_a_rolling_upgrade(cluster: &Cluster) -> Result<()> {

@@ -200,7 +200,14 @@ fn flatten(mut value: Value, list: Option<(&Value, &str)>, found: &mut dyn FnMut
         map.entry("kind").or_insert_with(|| kind.into());
     }
     for field in ["apiVersion", "kind"] {
-        map.get(field).and_then(Value::as_str).ok_or_else(|| format!("the object has no {field}"))?;
+        let text = map
+            .get(field)
+            .and_then(Value::as_str)
+            .filter(|text| !text.is_empty())
+            .ok_or_else(|| format!("the object has no {field}"))?;
+        if !text.chars().all(|c| c.is_ascii_alphanumeric() || (field == "apiVersion" && "./-".contains(c))) {
+            return Err(format!("the object's {field} has a character that none can have"));
+        }
     }
     let item_kind = value["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(str::to_owned);
     match item_kind.filter(|_| value["items"].is_array()).map(|kind| (kind, value["items"].take())) {
@@ -262,6 +269,7 @@ mod tests {
             ("a: !!int MARKED".into(), 13, "not valid YAML"),
             ("MARKED".into(), 13, "not a Kubernetes object"),
             ("apiVersion: v1\ndata: MARKED".into(), 13, "has no kind"),
+            ("apiVersion: v1\nkind: 'Pod '".into(), 13, "kind has a character"),
             (format!("a: {}", "[".repeat(5000)), 13, "nests deeper than 100"),
         ] {
             let (at, text) = parse(format!("{TWO}---\n{tail}").as_bytes()).err().unwrap();

@@ -152,9 +152,7 @@ impl Cluster {
     }
 
     pub async fn scale(&self, replicas: usize) -> Result<Vec<Replica>> {
-        // Helm's field manager, or its next upgrade would conflict.
-        let path = format!("/apis/apps/v1/namespaces/{SYSTEM}/deployments/refgate?fieldManager=helm");
-        self.api.patch(&path, json!({"spec": {"replicas": replicas}})).await?;
+        self.upgrade_with(self.helm()?, &[&format!("replicaCount={replicas}")]).await?;
         self.replicas().await
     }
 
