@@ -259,7 +259,7 @@ async fn throttle(cluster: &Cluster, ns: &Namespace) -> Result<()> {
     cluster
         .api
         .post(
-            "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
+            "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations",
             json!({"metadata": {"name": "silent"}, "webhooks": [webhook]}),
         )
         .await?;
