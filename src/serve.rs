@@ -148,6 +148,7 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
         namespaces: namespaces.clone(),
         budget: options.budget,
         job_hold: options.job_hold,
+        last_large: Default::default(),
     };
     parts.spawn(
         Controller { api, checker, namespaces, namespace, service: options.name, replica: options.pod_name }

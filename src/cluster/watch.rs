@@ -5,6 +5,7 @@ use super::{
     api::{self, Call, List, METADATA_LIST, OBJECT_BYTES, Path},
     retry::Retry,
 };
+use crate::model::{Kind, Version};
 use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt, stream};
 use http_body_util::BodyExt;
@@ -86,6 +87,7 @@ pub enum Change {
     Object {
         namespace: String,
         name: String,
+        version: Option<Version>,
         /// The JSON of the object, if it was deleted.
         deleted: Option<Bytes>,
     },
@@ -190,13 +192,14 @@ impl Follower {
         }
         let json = object.get().as_bytes();
         let Meta { namespace, name, resource_version } = api::parse::<Object>(json)?.metadata;
+        let version = resource_version.parse().ok();
         self.version = Some(resource_version);
         let deleted = (kind == "DELETED").then(|| line.slice_ref(json));
-        Ok((kind != "BOOKMARK").then_some(Change::Object { namespace, name, deleted }))
+        Ok((kind != "BOOKMARK").then_some(Change::Object { namespace, name, version, deleted }))
     }
 }
 
 /// Changes to every Secret, or to every ConfigMap.
-pub fn object_changes(api: &Api, kind: crate::model::Kind) -> impl Stream<Item = Change> + Send + use<> {
+pub fn object_changes(api: &Api, kind: Kind) -> impl Stream<Item = Change> + Send + use<> {
     changes(api.clone(), Path::core(None, kind.plural()), None, api::METADATA)
 }

@@ -11,7 +11,7 @@ use crate::{
         workloads::{self, Note},
     },
     model::{
-        Kind, ObjectRef,
+        Kind, ObjectRef, Version,
         subject::{Subject, Workload},
     },
 };
@@ -33,6 +33,7 @@ pub enum Input {
     Changed {
         namespace: String,
         object: ObjectRef,
+        version: Option<Version>,
     },
     /// Any object may have changed.
     Gap,
@@ -52,12 +53,12 @@ pub fn start(controller: &Arc<Controller>, inputs: Sender<Input>) -> JoinSet<()>
         let checker = controller.checker.clone();
         let changes = watch::object_changes(api, kind).map(move |change| match change {
             Change::Gap => Input::Gap,
-            Change::Object { namespace, name, deleted } => {
+            Change::Object { namespace, name, version, deleted } => {
                 let object = ObjectRef::new(kind, name);
                 if let Some(Metadata { metadata }) = deleted.and_then(|json| api::parse(&json).ok()) {
                     checker.note_deleted(&namespace, &object, metadata);
                 }
-                Input::Changed { namespace, object }
+                Input::Changed { namespace, object, version }
             }
         });
         feeds.spawn(forward(changes, inputs.clone()));

@@ -17,6 +17,7 @@ use crate::{
     confirm::Checker,
     telemetry::readiness::Starting,
 };
+use feeds::Input;
 use schedule::Schedule;
 use std::sync::Arc;
 use tokio::{
@@ -51,7 +52,17 @@ impl Controller {
                 starting.done();
             }
             tokio::select! {
-                Some(input) = inputs.recv() => schedule.take(input, Instant::now()),
+                Some(input) = inputs.recv() => {
+                    if let Input::Changed { namespace, object, version: Some(version) } = &input
+                        && schedule.acts_on(namespace, object)
+                    {
+                        // The check will most likely pin this version, so the probes can run beside its read.
+                        for server in controller.checker.servers.to_probe().into_iter().flatten() {
+                            server.want(namespace, object, version);
+                        }
+                    }
+                    schedule.take(input, Instant::now());
+                }
                 Some(result) = running.join_next() => match result {
                     Ok(done) => schedule.finish(done, Instant::now()),
                     Err(_) => return,

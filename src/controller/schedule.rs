@@ -10,7 +10,7 @@ use super::{
 use crate::{
     cluster::recent::Recent,
     model::{
-        Finding, Policy, Reason, Version,
+        Finding, ObjectRef, Policy, Reason, Version,
         finding::leading_reason,
         fingerprint,
         subject::{Subject, Workload},
@@ -27,11 +27,13 @@ use std::{
 use tokio::time::Instant;
 
 /// Checks and releases in flight: in all, and in one namespace.
-const CHECKS: (usize, usize) = (64, 24);
+const CHECKS: (usize, usize) = (64, 16);
 /// Conditions and Events in flight. They go only where no check is queued.
 const CHORES: (usize, usize) = (8, 4);
 /// Two for each of 20,000 Pods released at once. Beyond this, conditions and Events are dropped.
 const MOST_ERRANDS: usize = 40_000;
+/// So that the scheduler has heard of a release before the API server gets the writes that follow it.
+const ERRAND_DELAY: Duration = Duration::from_millis(10);
 const TICK: Duration = Duration::from_secs(1);
 /// The net under the watches: every 30 s, the next 100 in turn. So idle traffic does not grow with what is held.
 const RESYNC: (u32, usize) = (30, 100);
@@ -42,7 +44,8 @@ const PROGRESS_PAUSE: Duration = Duration::from_millis(50);
 
 enum Chore {
     Report(Key),
-    Errand(Errand),
+    /// With the time at which it was queued.
+    Errand(Errand, Instant),
 }
 
 pub struct Schedule {
@@ -88,6 +91,11 @@ impl Schedule {
         self.listed.len() == 2
     }
 
+    /// Whether a change to this object has this replica check something at once.
+    pub fn acts_on(&self, namespace: &str, object: &ObjectRef) -> bool {
+        !self.index.waiting_for(namespace, object).is_empty() && self.peers.goes_first(namespace)
+    }
+
     pub fn next_due(&self) -> Instant {
         self.timers.first().map_or(self.next_tick, |(timer, _)| self.next_tick.min(*timer))
     }
@@ -111,7 +119,7 @@ impl Schedule {
                 }
                 self.listed.insert(kind);
             }
-            Input::Changed { namespace, object } => {
+            Input::Changed { namespace, object, .. } => {
                 self.index.waiting_for(&namespace, &object).iter().for_each(|key| self.wake(key, now))
             }
             Input::Gap => Vec::from_iter(self.index.entries.keys().cloned()).iter().for_each(|key| self.wake(key, now)),
@@ -126,7 +134,7 @@ impl Schedule {
                     self.rearm(&key);
                 }
             }
-            Input::Noticed(note) if self.peers.goes_first(&note.about.namespace) => self.send(Errand::Note(note)),
+            Input::Noticed(note) if self.peers.goes_first(&note.about.namespace) => self.send(Errand::Note(note), now),
             Input::Noticed(_) => {}
         }
     }
@@ -212,13 +220,13 @@ impl Schedule {
         }
     }
 
-    fn send(&mut self, errand: Errand) {
+    fn send(&mut self, errand: Errand, now: Instant) {
         let is_repeat = matches!(&errand, Errand::Note(note) if self.noted.insert(note.fingerprint(), ()).is_some());
         if self.chores.queued() >= MOST_ERRANDS {
             tracing::warn!("too many writes are queued; dropping a condition or an Event");
         } else if !is_repeat {
             let namespace = errand.namespace().to_owned();
-            self.chores.push(&namespace, Chore::Errand(errand));
+            self.chores.push(&namespace, Chore::Errand(errand, now));
         }
     }
 
@@ -267,7 +275,7 @@ impl Schedule {
         loop {
             let (namespace, chore) = self.chores.pop(|namespace| !self.checks.has_queued(namespace))?;
             let key = match chore {
-                Chore::Errand(errand) => return Some(Task::Errand(errand)),
+                Chore::Errand(errand, queued) => return Some(Task::Errand(errand, queued + ERRAND_DELAY)),
                 Chore::Report(key) => key,
             };
             // One that is being checked will ask again. Writing now would make its release conflict.
@@ -293,7 +301,7 @@ impl Schedule {
         } else {
             self.chores.done(&done.namespace)
         }
-        done.errands.into_iter().for_each(|errand| self.send(errand));
+        done.errands.into_iter().for_each(|errand| self.send(errand, now));
         let Some((key, outcome)) = done.outcome else { return };
         let Some(entry) = self.index.entries.get_mut(&key) else { return };
         let State::Busy { again } = entry.state else { return };

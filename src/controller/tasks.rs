@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 pub enum Task {
     Check { key: Key, subject: Arc<Subject>, plan: Plan },
     Report { key: Key, subject: Arc<Subject>, report: Box<Report> },
-    Errand(Errand),
+    Errand(Errand, Instant),
 }
 
 pub struct Plan {
@@ -111,7 +111,8 @@ impl Task {
         let mut errands = Vec::new();
         let was_check = matches!(self, Task::Check { .. });
         let (key, subject, outcome) = match self {
-            Task::Errand(errand) => {
+            Task::Errand(errand, start) => {
+                tokio::time::sleep_until(start).await;
                 let namespace = errand.namespace().to_owned();
                 errand.run(&controller.api).await;
                 return Done { namespace, was_check, outcome: None, errands };

@@ -17,6 +17,7 @@ use crate::{
     telemetry::METRICS,
 };
 use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use parking_lot::Mutex;
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout_at};
 
@@ -26,7 +27,13 @@ pub struct Admission {
     /// Zero means never to call the API from here.
     pub budget: Duration,
     pub job_hold: JobHold,
+    /// When the last check of a Pod with many references began.
+    pub last_large: Mutex<Option<Instant>>,
 }
+
+/// A replica checks one Pod with more references than this each second. The rest of a burst is left to the
+/// controller, which takes them together and reads each object once for many.
+const LARGE: (usize, Duration) = (16, Duration::from_secs(1));
 
 #[derive(Default)]
 pub struct Answer {
@@ -124,7 +131,11 @@ impl Admission {
             }
             return Decision::Ungateable;
         }
-        match self.check(context, &needs, Some(&Placement::of(spec))).await {
+        let outcome = match context.mode {
+            Mode::Enforce if needs.objects.len() > LARGE.0 && self.is_in_burst(context.arrived) => Outcome::Unknown,
+            _ => self.check(context, &needs, Some(&Placement::of(spec))).await,
+        };
+        match outcome {
             Outcome::Confirmed(record) if shape.gate.is_none() => {
                 shape.release(&mut context.answer.edits, Some(&record));
                 Decision::Confirmed
@@ -179,6 +190,12 @@ impl Admission {
             );
         }
         if skipped { Decision::Skipped } else { Decision::Passed }
+    }
+
+    fn is_in_burst(&self, now: Instant) -> bool {
+        let mut last = self.last_large.lock();
+        last.take_if(|last| now > *last + LARGE.1);
+        *last.get_or_insert(now) != now
     }
 
     /// Anyone who can reach this port can ask, so it reads nothing in a namespace that has not opted in.

@@ -8,8 +8,8 @@ use k8s_openapi::{
     api::{batch::v1::JobSpec, core::v1::PodSpec},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{json, value::RawValue};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 
 /// Once all warnings together pass 4096 characters, the API server cuts each to 256 and drops some.
@@ -18,7 +18,7 @@ const WARNING_BYTES: usize = 3500;
 /// Enough of a review to answer it.
 pub struct Review<'a> {
     pub uid: String,
-    request: &'a RawValue,
+    request: Result<Request<'a>, String>,
 }
 
 pub struct Creation {
@@ -36,6 +36,7 @@ pub enum Spec {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Request<'a> {
+    uid: String,
     kind: GroupVersionKind,
     operation: String,
     namespace: String,
@@ -64,40 +65,48 @@ struct Meta {
     owner_references: Option<Vec<OwnerReference>>,
 }
 
-impl<'a> Review<'a> {
-    /// Fails only where there is no review to answer.
-    pub fn parse(body: &'a [u8]) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        struct Envelope<'a> {
-            kind: Option<String>,
-            #[serde(borrow)]
-            request: Option<&'a RawValue>,
-        }
-        #[derive(Deserialize)]
-        struct Identified {
-            uid: String,
-        }
-        let envelope: Envelope<'_> =
+#[derive(Deserialize)]
+struct Envelope<R> {
+    kind: Option<String>,
+    request: Option<R>,
+}
+
+impl<'a, R: Deserialize<'a>> Envelope<R> {
+    fn request(body: &'a [u8]) -> Result<R, String> {
+        let envelope: Self =
             serde_json::from_slice(body).map_err(|error| format!("the body is {}", Unparseable::from(error)))?;
         if envelope.kind.as_deref() != Some("AdmissionReview") {
             return Err("the body's kind is not AdmissionReview".into());
         }
-        let request = envelope.request.ok_or("the AdmissionReview has no request")?;
-        let Identified { uid } =
-            serde_json::from_str(request.get()).map_err(|_| "the AdmissionReview's request has no uid")?;
-        Ok(Self { uid, request })
+        Ok(envelope.request.ok_or("the AdmissionReview has no request")?)
+    }
+}
+
+impl<'a> Review<'a> {
+    /// Fails only where there is no review to answer.
+    pub fn parse(body: &'a [u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Identified {
+            uid: Option<String>,
+        }
+        // One pass over the body does for every review that an API server sends.
+        let why = match Envelope::<Request<'_>>::request(body) {
+            Ok(mut request) => return Ok(Self { uid: std::mem::take(&mut request.uid), request: Ok(request) }),
+            Err(why) => why,
+        };
+        let uid = Envelope::<Identified>::request(body)?.uid.ok_or("the AdmissionReview's request has no uid")?;
+        Ok(Self { uid, request: Err(why) })
     }
 
     pub fn creation(&self) -> Result<Creation, String> {
-        let request: Request<'_> = serde_json::from_str(self.request.get())
-            .map_err(|error| format!("the request is {}", Unparseable::from(error)))?;
+        let request = self.request.as_ref()?;
         let GroupVersionKind { group, version, kind } = &request.kind;
         let workload = match (group.as_str(), version.as_str(), kind.as_str()) {
             ("", "v1", "Pod") => Workload::Pod,
             ("batch", "v1", "Job") => Workload::Job,
             _ => return Err(format!("its kind {} is not a v1 Pod or Job", text::quote(kind))),
         };
-        if request.operation != "CREATE" || request.sub_resource.is_some_and(|name| !name.is_empty()) {
+        if request.operation != "CREATE" || request.sub_resource.as_ref().is_some_and(|name| !name.is_empty()) {
             return Err("it is not a creation".into());
         }
         if !crate::model::object::is_object_name(&request.namespace) {
@@ -109,7 +118,7 @@ impl<'a> Review<'a> {
             Workload::Pod => object(json).map(|(meta, spec)| (meta, Spec::Pod(spec)))?,
             Workload::Job => object(json).map(|(meta, spec)| (meta, Spec::Job(spec)))?,
         };
-        Ok(Creation { namespace: request.namespace, dry_run: request.dry_run == Some(true), meta, spec })
+        Ok(Creation { namespace: request.namespace.clone(), dry_run: request.dry_run == Some(true), meta, spec })
     }
 }
 
@@ -138,17 +147,35 @@ fn object<S: DeserializeOwned>(json: &str) -> Result<(Option<ObjectMeta>, Box<S>
 
 /// There is no way to build one that denies.
 pub fn response(uid: &str, patch: &Patch, warnings: &[String]) -> Vec<u8> {
-    let mut response = json!({"uid": uid, "allowed": true});
-    if !patch.0.is_empty() {
-        response["patchType"] = json!("JSONPatch");
-        response["patch"] = json!(BASE64_STANDARD.encode(serde_json::to_vec(patch).unwrap_or_default()));
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Reply<'a> {
+        api_version: &'a str,
+        kind: &'a str,
+        response: Response<'a>,
     }
-    if !warnings.is_empty() {
-        response["warnings"] = json!(fit(warnings));
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Response<'a> {
+        uid: &'a str,
+        allowed: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        patch_type: Option<&'a str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        patch: Option<String>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        warnings: Vec<String>,
     }
-    let mut review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"});
-    review["response"] = response;
-    serde_json::to_vec(&review).unwrap_or_default()
+    let patch = (!patch.0.is_empty()).then(|| BASE64_STANDARD.encode(serde_json::to_vec(patch).unwrap_or_default()));
+    let response = Response {
+        uid,
+        allowed: true,
+        patch_type: patch.as_ref().map(|_| "JSONPatch"),
+        patch,
+        warnings: fit(warnings),
+    };
+    serde_json::to_vec(&Reply { api_version: "admission.k8s.io/v1", kind: "AdmissionReview", response })
+        .unwrap_or_default()
 }
 
 fn fit(warnings: &[String]) -> Vec<String> {
@@ -171,7 +198,7 @@ mod tests {
     use super::*;
     use crate::model::{Needs, testing::seeded};
     use proptest::prelude::*;
-    use serde_json::Value;
+    use serde_json::{Value, json};
 
     fn review() -> Value {
         let spec = json!({"containers": [{"name": "c", "envFrom": [{"secretRef": {"name": "s"}}]}]});

@@ -6,7 +6,7 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use harness::{Client, Cluster, Metrics};
+use harness::{Client, Cluster, Metrics, Namespace};
 use serde_json::json;
 use std::time::{Duration, Instant};
 
@@ -31,13 +31,32 @@ pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
         let after = Metrics::of(&replicas).await?;
         let made = |operation| requests(&after, operation) - requests(&before, operation);
         report.times(work, &times[0], ("plain", &times[1]), (secrets > 0).then_some(1.6));
-        report.times("The same", &times[0], ("a webhook that does nothing", &times[2]), None);
+        if secrets > 0 {
+            report.row(
+                "Those 3 reads from the store alone, side by side, by a plain client",
+                reads_alone(&spaces[1], ROUNDS).await?,
+                "",
+                "",
+                None,
+            );
+        }
+        report.times(work, &times[0], ("a webhook that does nothing", &times[2]), None);
         match secrets {
             0 => report.row("API requests for those Pods", made(""), "", "0", Some(made("") == 0.0)),
             _ => report.row("Second writes for those Pods", made("patch"), "", "0", Some(made("patch") == 0.0)),
         }
     }
     Ok(())
+}
+
+async fn reads_alone(ns: &Namespace, rounds: usize) -> Result<Samples> {
+    let mut times = Samples::default();
+    for _ in 0..rounds {
+        let began = Instant::now();
+        each(0..3, 3, async |index| ns.get("secrets", &format!("s{index}")).await).await?;
+        times.0.push(began.elapsed());
+    }
+    Ok(times)
 }
 
 pub async fn shared_reads(cluster: &Cluster, report: &mut Report) -> Result<()> {

@@ -25,7 +25,7 @@ async fn time_release(ns: &Namespace, name: &str) -> Result<Duration> {
 pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
     const ROUNDS: usize = 150;
     /// So that neither is timed while the API server is still busy with the other.
-    const PAUSE: Duration = Duration::from_millis(30);
+    const PAUSE: Duration = Duration::from_millis(60);
     let (gated, plain) = (cluster.gated().await?, cluster.plain().await?);
     for name in names(0..ROUNDS) {
         gated.pod(&name, inert([name.clone()])).await?;
