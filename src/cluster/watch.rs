@@ -24,7 +24,8 @@ const WATCH_SECONDS: u32 = 25;
 const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
 
 pub(super) fn config() -> watcher::Config {
-    watcher::Config::default().timeout(WATCH_SECONDS).page_size(200)
+    // kube parses a whole page at once, and a Pod with 50 volumes then takes some 400 kB.
+    watcher::Config::default().timeout(WATCH_SECONDS).page_size(50)
 }
 
 /// kube's watcher, with a deadline on its lists and a back-off that also grows while listing fails.

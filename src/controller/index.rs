@@ -4,8 +4,13 @@ use super::tasks::Report;
 use crate::{
     cluster::retry::Retry,
     confirm::Pins,
-    model::{ObjectRef, Reason, subject::Subject},
+    model::{
+        ObjectRef, Reason,
+        subject::{Subject, Workload},
+    },
+    telemetry::METRICS,
 };
+use jiff::Timestamp;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     hash::{BuildHasher, RandomState},
@@ -109,14 +114,24 @@ impl Index {
             .collect()
     }
 
-    /// How many are held, by kind and by the reason in their condition, on which all replicas agree.
-    pub fn census(&self) -> HashMap<(&'static str, &str), i64> {
+    /// Sets the gauges. They go by the reason in the condition, on which all replicas agree.
+    pub fn publish(&self) {
+        let held = || self.entries.values().map(|entry| &entry.subject).filter(|subject| subject.is_held());
+        let reasons = Reason::ALL.map(Reason::name);
         let mut counts = HashMap::new();
-        for subject in self.entries.values().map(|entry| &entry.subject).filter(|subject| subject.is_held()) {
-            let reason = subject.waiting.as_ref().map_or("", |waiting| &waiting.reason);
-            *counts.entry((subject.id.kind.title(), reason)).or_default() += 1;
+        for subject in held() {
+            let reason =
+                subject.waiting.as_ref().and_then(|waiting| reasons.into_iter().find(|known| *known == waiting.reason));
+            *counts.entry((subject.id.kind, reason)).or_default() += 1;
         }
-        counts
+        for kind in [Workload::Pod, Workload::Job] {
+            for reason in reasons.into_iter().map(Some).chain([None]) {
+                let labels = [("kind", kind.title()), ("reason", reason.unwrap_or("Checking"))];
+                METRICS.held.get_or_create(&labels).set(counts.get(&(kind, reason)).copied().unwrap_or(0));
+            }
+        }
+        let oldest = held().min_by_key(|subject| subject.created).map(|subject| subject.age(Timestamp::now()));
+        METRICS.oldest_hold.set(oldest.unwrap_or_default().as_secs_f64());
     }
 
     fn link(&mut self, key: &Key, subject: &Subject, linked: bool) {

@@ -15,9 +15,7 @@ use crate::{
         fingerprint,
         subject::{Subject, Workload},
     },
-    telemetry::METRICS,
 };
-use jiff::Timestamp;
 use std::{
     collections::{BTreeSet, HashSet},
     ops::Bound,
@@ -377,7 +375,7 @@ impl Schedule {
     fn tick(&mut self, now: Instant) {
         self.next_tick = now + TICK;
         self.ticks = self.ticks.wrapping_add(1);
-        self.publish();
+        self.index.publish();
         if !self.ticks.is_multiple_of(RESYNC.0) {
             return;
         }
@@ -391,19 +389,5 @@ impl Schedule {
             self.wake(&key, now);
             self.resynced = key;
         }
-    }
-
-    fn publish(&self) {
-        let mut census = self.index.census();
-        for kind in [Workload::Pod.title(), Workload::Job.title()] {
-            let gauge = |reason| METRICS.held.get_or_create_owned(&[("kind", kind), ("reason", reason)]);
-            for reason in Reason::ALL.map(Reason::name) {
-                gauge(reason).set(census.remove(&(kind, reason)).unwrap_or(0));
-            }
-            gauge("Checking").set(census.iter().filter(|((other, _), _)| *other == kind).map(|(_, count)| count).sum());
-        }
-        let held = self.index.entries.values().map(|entry| &entry.subject).filter(|subject| subject.is_held());
-        let oldest = held.min_by_key(|subject| subject.created).map(|subject| subject.age(Timestamp::now()));
-        METRICS.oldest_hold.set(oldest.unwrap_or_default().as_secs_f64());
     }
 }

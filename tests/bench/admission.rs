@@ -73,6 +73,8 @@ pub async fn shared_reads(cluster: &Cluster, report: &mut Report) -> Result<()> 
     settled(&replicas).await?;
     ensure!(!ns.list("pods").await?.iter().any(harness::is_gated), "a Pod is still held");
     let count = reads().await? - before;
+    // Listing these large Pods would be the peak of every replica that the memory sections start.
+    ns.delete("pods", "").await?;
     report.row(
         "Secret reads for 100 Pods that share 50 Secrets, from 10 clients",
         count,
