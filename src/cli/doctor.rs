@@ -78,7 +78,7 @@ struct Place {
 
 type Replicas = [(String, Result<String, Error>)];
 
-pub async fn run(options: Options, session: Session) -> anyhow::Result<bool> {
+pub async fn run(options: Options, session: Session, typed_namespace: Option<&str>) -> anyhow::Result<bool> {
     let api = &session.api;
     let mut checks = Vec::new();
     let mut add = |name, result| checks.push(Check { name, result });
@@ -121,11 +121,16 @@ pub async fn run(options: Options, session: Session) -> anyhow::Result<bool> {
     let mut labelled = inspect::labelled_namespaces(api).await;
     add("namespaces", labelled.as_mut().map_or_else(unchecked, |labelled| namespaces(labelled, place.as_ref())));
     let labelled = labelled.unwrap_or_else(|_| vec![(session.namespace.clone(), "true".into())]);
-    let chosen = labelled.iter().max_by_key(|(name, mode)| (*name == session.namespace, mode == "true"));
+    let eligible = labelled.iter().filter(|(name, _)| typed_namespace.is_none_or(|typed| typed == name));
+    let chosen = eligible.max_by_key(|(name, mode)| (*name == session.namespace, mode == "true"));
     add(
         "dry run",
         match chosen {
             Some((namespace, mode)) => dry_run(api, namespace, mode == "audit").await,
+            None if typed_namespace.is_some() => failed(
+                format!("{} has not opted in, so nothing there is gated", session.namespace),
+                format!("kubectl label namespace {} {}=true", session.namespace, names::ENABLED),
+            ),
             None => warning("not tried: it needs a namespace that has opted in", "label one, or run helm test"),
         },
     );
@@ -192,7 +197,12 @@ fn certificate(place: &Place, client: &WebhookClientConfig, replicas: &Replicas)
 }
 
 async fn permissions(api: &Api, Place { namespace, name }: &Place) -> Result<Verdict, Error> {
-    const NEEDED: [(&str, &str, &str); 9] = [
+    /// The chart grants these only with `gate.staleNodes: avoid`.
+    const FOR_STALE_NODES: [&str; 3] = ["list nodes", "get persistentvolumeclaims", "get persistentvolumes"];
+    const NEEDED: [(&str, &str, &str); 12] = [
+        ("", "nodes", "list"),
+        ("", "persistentvolumeclaims", "get"),
+        ("", "persistentvolumes", "get"),
         ("", "secrets", "get list watch"),
         ("", "configmaps", "get list watch"),
         ("", "pods", "get list watch patch"),
@@ -225,6 +235,10 @@ async fn permissions(api: &Api, Place { namespace, name }: &Place) -> Result<Ver
     }
     Ok(match missing.as_slice() {
         [] => ok("its ServiceAccount has what it needs".into()),
+        _ if missing.iter().all(|action| FOR_STALE_NODES.contains(&action.as_str())) => warning(
+            format!("its ServiceAccount may not {}", missing.join(", ")),
+            "nothing, unless gate.staleNodes is avoid; then restore the ClusterRole with helm upgrade",
+        ),
         _ => failed(
             format!("its ServiceAccount may not {}", text::some_of(missing, 6, ", ")),
             "restore the ClusterRole and its binding with helm upgrade",

@@ -79,7 +79,7 @@ async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
     let session = Session::open(&connection);
     match command {
         Command::Check(options) => return check::run(options, &connection).await,
-        Command::Doctor(options) => return doctor::run(options, session.await?).await,
+        Command::Doctor(options) => return doctor::run(options, session.await?, connection.namespace.as_deref()).await,
         Command::SelfTest => return self_test::run(session.await?).await,
         Command::Status(options) => status::run(options, session.await?).await?,
         Command::Explain(options) => explain::run(options, session.await?).await?,

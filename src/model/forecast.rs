@@ -1,13 +1,12 @@
 //! What would be held if a set of manifests were applied.
 
 use super::{
-    Facts, Finding, Hold, Kind, Needs, ObjectRef, Reason,
-    directives::{self, Condition},
+    Facts, Finding, Hold, Kind, Needs, ObjectRef, Policy, Reason,
+    directives::Condition,
     facts::Observed,
     judge::judge,
     manifest::{Manifest, Template},
     needs::Need,
-    policy::OnTimeout,
     text,
 };
 use serde_json::Value;
@@ -49,7 +48,7 @@ impl<'a> Bundle<'a> {
 
     /// `cluster` is what is stored now, or `None` offline.
     pub fn forecast(&self, workload: &Manifest, template: &Template, cluster: Option<&Observed>) -> Forecast {
-        let mut forecast = Forecast { notes: directives::lint(&template.meta), ..Forecast::default() };
+        let mut forecast = Forecast { notes: template.warnings.clone(), ..Forecast::default() };
         if !template.can_be_held() || self.namespace_of(workload) == Some("kube-system") {
             return forecast;
         }
@@ -69,19 +68,17 @@ impl<'a> Bundle<'a> {
                 observed.insert(need.object.clone(), facts.or(stored));
             }
         }
-        let never_gives_up = needs.directives.on_timeout == Some(OnTimeout::Hold);
+        let policy = needs.directives.policy(Policy::default());
         for finding in judge(&needs, &observed) {
             let maker = finding
                 .object
                 .as_ref()
                 .filter(|_| finding.reason == Reason::ObjectMissing)
                 .and_then(|object| self.maker(workload, object));
-            if let Some(why) =
-                finding.object.as_ref().and_then(|object| late.get(object)).filter(|_| finding.hold > Hold::Grace)
-            {
-                forecast.waits.push(format!("{}. It is in the input, but {why}", finding.text));
-            } else if finding.hold == Hold::Grace && !never_gives_up {
+            if !policy.holds(finding.hold, policy.grace) {
                 forecast.notes.push(format!("waits for the grace period at most: {}", finding.text));
+            } else if let Some(why) = finding.object.as_ref().and_then(|object| late.get(object)) {
+                forecast.waits.push(format!("{}. It is in the input, but {why}", finding.text));
             } else if let Some(maker) = maker {
                 forecast.notes.push(format!(
                     "{}, but {} {} appears to create it",
@@ -237,6 +234,22 @@ mod tests {
     }
 
     #[test]
+    fn a_jobs_own_annotations_get_the_webhooks_warnings() {
+        let job = job(json!({"refgate.dev/waitfor": "cm/a", "refgate.dev/job-hold": "suspnd"}));
+        assert_eq!(job.template().unwrap().unwrap().warnings.len(), 2);
+    }
+
+    #[test]
+    fn an_error_in_a_workload_does_not_quote_the_value() {
+        for (env, want) in
+            [(json!("P=MARKED"), "string, expected EnvVar"), (json!({"value": 1234}), "integer, expected a string")]
+        {
+            let pod = manifest("v1", "Pod", "p", json!({"spec": {"containers": [{"env": [env]}]}}));
+            assert_eq!(pod.template().err().unwrap(), format!("in spec: invalid type: {want}"));
+        }
+    }
+
+    #[test]
     fn a_typo_gets_a_suggestion() {
         let plain = job(json!({}));
         assert!(waits(&plain, &[manifest("v1", "Secret", "dbs", json!({}))]).ends_with(r#"Did you mean "dbs"?"#));
@@ -258,6 +271,12 @@ mod tests {
             (json!({"argocd.argoproj.io/hook": "PreSync"}), json!({}), "an Argo CD PreSync hook"),
             (wave("-1"), json!({}), "later Argo CD sync wave"),
             (wave("1"), json!({}), ""),
+            (json!({"argocd.argoproj.io/hook": "Sync"}), wave("1"), "later Argo CD sync wave"),
+            (json!({}), json!({"argocd.argoproj.io/hook": "PostSync"}), "runs later, or not at all"),
+            (json!({}), helm("test", "0"), "runs later, or not at all"),
+            (json!({}), helm("post-install", "0"), ""),
+            (helm("test", "0"), helm("test", "-1"), ""),
+            (json!({"argocd.argoproj.io/hook": "PreSync", "refgate.dev/timeout": "5s"}), json!({}), ""),
         ] {
             let got = waits(&job(hook.clone()), &[manifest("v1", "Secret", "db", annotated(secret))]);
             assert!(got.contains(want) && got.is_empty() == want.is_empty(), "{hook}: {got}");

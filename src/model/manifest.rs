@@ -1,6 +1,12 @@
 //! Reads a Kubernetes object of any kind, as people write it or as it is stored.
 
-use super::{Facts, Kind, ObjectRef, facts::Question, job::JobView, names};
+use super::{
+    Facts, Kind, ObjectRef,
+    directives::lint,
+    facts::Question,
+    job::{JobHold, JobView},
+    names,
+};
 use k8s_openapi::{
     api::{batch::v1::JobSpec, core::v1::PodSpec},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -8,6 +14,19 @@ use k8s_openapi::{
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
+
+const ARGO_HOOK: &str = "argocd.argoproj.io/hook";
+const HELM_HOOK: &str = "helm.sh/hook";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Early,
+    Main,
+    /// Neither waits for the other stages, unless Helm is told to.
+    Unordered,
+    /// Such as a PostSync, test or delete hook.
+    Late,
+}
 
 /// A kind of object that makes Pods.
 #[derive(Debug)]
@@ -47,6 +66,8 @@ impl WorkloadKind {
 pub struct Template {
     pub meta: ObjectMeta,
     pub spec: PodSpec,
+    /// What the webhook would say of its labels and annotations, and a Job's own.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -86,29 +107,27 @@ impl Manifest {
         if kind.title != self.kind() || self.text("/apiVersion") != Some(kind.api_version()) {
             return Err(format!("the API knows this as apiVersion {}, kind {}", kind.api_version(), kind.title));
         }
+        let mut warnings = Vec::new();
         let (meta, spec) = match kind.title {
             "Job" | "CronJob" => {
                 let root = if kind.title == "Job" { "" } else { "/spec/jobTemplate" };
                 let (meta, spec) = self.parts::<JobSpec>(root)?;
-                (JobView::new(Some(&meta), &spec).pod_meta(), spec.template.spec.ok_or("it has no Pod template")?)
+                let job = JobView::new(Some(&meta), &spec);
+                warnings.extend(lint(&meta).into_iter().chain(job.hold(JobHold::Pods).1));
+                (job.pod_meta(), spec.template.spec.ok_or("it has no Pod template")?)
             }
             "Pod" => self.parts("")?,
             _ => self.parts("/spec/template")?,
         };
-        Ok(Some(Template { meta, spec }))
+        warnings.extend(lint(&meta));
+        Ok(Some(Template { meta, spec, warnings }))
     }
 
     fn parts<S: DeserializeOwned>(&self, root: &str) -> Result<(ObjectMeta, S), String> {
         fn typed<T: DeserializeOwned>(mut value: Value, pointer: &str) -> Result<T, String> {
             normalise(&mut value, false);
-            serde_json::from_slice(value.to_string().as_bytes()).map_err(|error| {
-                let cause = error.to_string();
-                format!(
-                    "in {}: {}",
-                    &pointer.replace('/', ".")[1..],
-                    cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause)
-                )
-            })
+            serde_json::from_slice(value.to_string().as_bytes())
+                .map_err(|error| format!("in {}: {}", &pointer.replace('/', ".")[1..], without_value(&error)))
         }
         let (meta, spec) = (format!("{root}/metadata"), format!("{root}/spec"));
         let at = |pointer: &str| self.0.pointer(pointer).filter(|value| !value.is_null()).cloned();
@@ -161,12 +180,12 @@ impl Manifest {
 
     /// The tool that waits for this to finish before it applies the ordinary objects.
     pub fn early_hook(&self) -> Option<&'static str> {
-        if self.has_phase("argocd.argoproj.io/hook", "PreSync") {
+        if self.has_phase(ARGO_HOOK, "PreSync") {
             Some("an Argo CD PreSync hook")
-        } else if self.has_phase("helm.sh/hook", "pre-install") {
+        } else if self.has_phase(HELM_HOOK, "pre-install") {
             Some("a Helm pre-install hook")
         } else {
-            self.has_phase("helm.sh/hook", "pre-upgrade").then_some("a Helm pre-upgrade hook")
+            self.has_phase(HELM_HOOK, "pre-upgrade").then_some("a Helm pre-upgrade hook")
         }
     }
 
@@ -174,23 +193,42 @@ impl Manifest {
         self.annotation(key).is_some_and(|phases| phases.split(',').any(|other| other.trim() == phase))
     }
 
-    /// Why `other` is applied only once this has finished, if that is so on a first install.
+    /// When it is applied. A pre-upgrade hook is not part of a first install, and finds everything there later.
+    fn stage(&self, upgrading: bool) -> Stage {
+        let helm = |phases: &[&str]| phases.iter().any(|phase| self.has_phase(HELM_HOOK, phase));
+        if self.early_hook().is_some_and(|hook| upgrading || !hook.contains("pre-upgrade")) {
+            Stage::Early
+        } else if helm(&["pre-upgrade", "post-install", "post-upgrade"]) {
+            Stage::Unordered
+        } else if self.has_phase(ARGO_HOOK, "Sync")
+            || self.annotation(ARGO_HOOK).or(self.annotation(HELM_HOOK)).is_none()
+        {
+            Stage::Main
+        } else {
+            Stage::Late
+        }
+    }
+
+    /// Why `other` is applied only once this has finished, if that is so.
     pub fn blocks(&self, other: &Manifest, upgrading: bool) -> Option<String> {
-        let is_early =
-            |manifest: &Manifest| manifest.early_hook().is_some_and(|hook| upgrading || !hook.contains("pre-upgrade"));
         let order = |manifest: &Manifest| {
+            let stage = manifest.stage(upgrading);
             let number = |key| manifest.annotation(key).and_then(|text| text.trim().parse::<i64>().ok());
-            let weight = number("helm.sh/hook-weight").filter(|_| is_early(manifest));
-            (!is_early(manifest), number("argocd.argoproj.io/sync-wave").or(weight).unwrap_or(0))
+            let weight = number("helm.sh/hook-weight").filter(|_| stage == Stage::Early);
+            (stage, number("argocd.argoproj.io/sync-wave").or(weight).unwrap_or(0))
         };
-        // Helm waits for a hook only if it is a Job or a Pod, and knows nothing of sync waves.
-        let waits = matches!(self.kind(), "Job" | "Pod") || !is_early(self);
-        let is_other_hook = !is_early(self)
-            && (self.annotation("helm.sh/hook").or(self.annotation("argocd.argoproj.io/hook"))).is_some();
-        (waits && !is_other_hook && order(other) > order(self)).then(|| match self.early_hook() {
-            Some(hook) => format!("this is {hook}, and that is applied only after it has finished"),
-            None => "that is in a later Argo CD sync wave".into(),
-        })
+        let (ours, theirs) = (order(self), order(other));
+        // Helm waits for a hook only if it is a Job or a Pod. Argo CD waits for any.
+        let is_waited_for = matches!(self.kind(), "Job" | "Pod") || self.annotation(ARGO_HOOK).is_some();
+        match (ours.0, theirs.0) {
+            _ if theirs <= ours => None,
+            (Stage::Early, _) if is_waited_for => {
+                Some(format!("this is {}, and that is applied only after it has finished", self.early_hook()?))
+            }
+            (Stage::Main, Stage::Main) => Some("that is in a later Argo CD sync wave".into()),
+            (Stage::Main, Stage::Late) => Some("that is a hook that runs later, or not at all".into()),
+            _ => None,
+        }
     }
 
     /// Every word in a workload's containers and volumes, to tell whether it knows of a name.
@@ -220,6 +258,14 @@ impl Template {
     pub fn can_be_held(&self) -> bool {
         !names::skipped(&self.meta) && self.spec.node_name.as_deref().unwrap_or_default().is_empty()
     }
+}
+
+/// serde's message without the value that it quotes, which may be a credential, and without its position.
+fn without_value(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    let message = message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message);
+    let (found, expected) = message.rsplit_once(", expected ").unwrap_or((message, "something else"));
+    format!("{}, expected {expected}", found.split(['"', '`']).next().unwrap_or_default().trim_end())
 }
 
 /// The API takes nulls anywhere, and a number where a quantity goes. The typed structs take neither.

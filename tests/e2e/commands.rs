@@ -261,6 +261,8 @@ async fn doctor_passes_a_healthy_installation_and_finds_a_webhook_that_is_not_re
     });
     assert_has(healthy.await?, &["2 are ready", "2 of 2 live API servers", "valid until", "reaches the webhook"]);
     assert!(ns.list("pods").await?.is_empty());
+    let elsewhere = cluster.refgate("doctor -n default").await?;
+    assert!(elsewhere.code == Some(1) && elsewhere.stdout.contains("default has not opted in"), "{elsewhere:?}");
 
     let port = async |port: u16| {
         cluster

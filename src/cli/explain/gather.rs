@@ -6,7 +6,7 @@ use crate::{
     cluster::{api::parse, inspect},
     confirm::{Check, Checker, Pins, Verdict},
     model::{
-        Facts, Finding, Needs, ObjectRef, Reason, Record, directives,
+        Facts, Finding, Needs, ObjectRef, Reason, Record,
         manifest::{Manifest, Template, WORKLOAD_KINDS},
         names,
         needs::Need,
@@ -66,7 +66,7 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
     // What this user cannot read says nothing about what refgate can.
     findings.retain(|finding| finding.reason != Reason::ApiError && !finding.text.contains("cannot be confirmed"));
     problems.extend(findings.iter().filter(|finding| finding.object.is_none()).map(|finding| finding.text.clone()));
-    problems.extend(directives::lint(&template.meta));
+    problems.extend(template.warnings.clone());
 
     let mount_failed = match &pod {
         Some(pod) if node.is_some() => has_mount_errors(session, pod).await,
