@@ -207,15 +207,26 @@ async fn a_server_that_is_behind_is_never_given_up_on_but_an_unreachable_one_is(
 async fn refusals_hold_pods_until_they_end(cluster: &Cluster) -> Result<()> {
     let ns = with_held_pods(cluster).await?;
     hold(&ns, "throttled").await?;
-    let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/refgate";
-    let rules = cluster.api.get(role).await?["rules"].take();
-    cluster.api.patch(role, json!([{"op": "remove", "path": "/rules/0"}])).await?;
+    const ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/clusterroles/refgate";
+    let mut role = cluster.api.get(ROLE).await?;
+    let rules = role["rules"].as_array().cloned().unwrap_or_default();
+    role["metadata"] = json!({"name": "refgate", "labels": role["metadata"]["labels"], "annotations": role["metadata"]["annotations"]});
+    // As Helm applies it, or a later upgrade that changes the rules would conflict.
+    let grant = async |rules: &[Value]| {
+        let role = harness::merged(role.clone(), json!({"rules": rules})).to_string();
+        cluster
+            .api
+            .send("PATCH", &format!("{ROLE}?fieldManager=helm&force=true"), "application/apply-patch+yaml", role)
+            .await?
+            .json()
+    };
+    grant(&rules[1..]).await?;
     let doctor =
         async || Ok(Some(cluster.refgate("doctor").await?.stdout).filter(|said| said.contains("may not get secrets")));
     until("the doctor to see it", doctor).await?;
     ns.secret("p", "new").await?;
     ns.held_for("p", "cannot be read: the API server answered 403").await?;
-    cluster.api.patch(role, json!({"rules": rules})).await?;
+    grant(&rules).await?;
     ns.released("p").await?;
 
     let throttled = async {

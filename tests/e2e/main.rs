@@ -4,11 +4,8 @@ use anyhow::Result;
 use futures::future::LocalBoxFuture;
 use harness::{Cluster, Options, isolate, tools::Tool};
 use libtest_mimic::{Arguments, Trial};
-use std::{
-    path::Path,
-    sync::{OnceLock, RwLock},
-    time::Duration,
-};
+use parking_lot::RwLock;
+use std::{path::Path, sync::OnceLock, time::Duration};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
@@ -66,6 +63,7 @@ const VALUES: &[&str] = &[
 ];
 
 static CLUSTER: OnceLock<Cluster> = OnceLock::new();
+/// parking_lot's is fair, so the tests that run alone do so in their order.
 static TURNS: RwLock<()> = RwLock::new(());
 
 fn main() -> Result<()> {
