@@ -10,7 +10,7 @@ use crate::{
         store::Store,
     },
     model::{
-        Facts, Finding, Hold, Kind, Needs, ObjectRef, Policy, Reason, Record,
+        Facts, Finding, Hold, Kind, Needs, ObjectRef, Policy, Reason, Record, Version,
         facts::Observed,
         judge::judge,
         needs::Need,
@@ -20,8 +20,8 @@ use crate::{
     },
 };
 use futures::{StreamExt, future::join_all, stream};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// One Pod with many references leaves half of the store's connections to the others.
@@ -47,6 +47,15 @@ pub struct Check<'a> {
     pub fresh: Instant,
     /// How long to wait for a cache before reporting that it is behind.
     pub patience: Duration,
+}
+
+/// A new object that a check is about to read, and will most likely pass with.
+pub struct Arrival {
+    pub namespace: String,
+    pub object: ObjectRef,
+    pub version: Version,
+    /// Whether the check will look for nodes with a stale copy of it.
+    pub for_a_kubelet: bool,
 }
 
 /// One pass over the store.
@@ -76,11 +85,22 @@ impl Checker {
     }
 
     /// Takes what a watch saw being deleted. It only ever adds to what a check can tell.
-    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, metadata: ObjectMeta) {
-        if let Some(version) = metadata.resource_version.as_ref().and_then(|version| version.parse().ok()) {
+    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, version: Option<Version>, json: &[u8]) {
+        if let Some(version) = version {
             self.store.note_deleted(namespace, object, version);
         }
-        self.holders.note_deleted(namespace, object, metadata);
+        self.holders.note_deleted(namespace, object, json);
+    }
+
+    /// Starts the requests that follow the read of a new object, so that they run beside it. A check takes their
+    /// answers by its usual rules, or asks again.
+    pub fn anticipate(&self, Arrival { namespace, object, version, for_a_kubelet }: &Arrival) {
+        for server in self.servers.to_probe().into_iter().flatten() {
+            server.want(namespace, object, version);
+        }
+        if *for_a_kubelet && self.stale_nodes != StaleNodes::Off {
+            self.holders.start_listing(namespace);
+        }
     }
 
     pub async fn check(&self, check: Check<'_>, pins: Option<Arc<Pins>>) -> Verdict {
@@ -98,7 +118,7 @@ impl Checker {
         let keep_pins = !lagging.is_empty();
         findings.extend(lagging);
         let (stale, Steering { avoid, blocked }) = stale.unwrap_or_else(|error| {
-            findings.push(failure(format!("cannot look for nodes with a stale copy: {error}")));
+            findings.push(failure("cannot look for nodes with a stale copy", error));
             Default::default()
         });
         findings.extend(blocked);
@@ -127,7 +147,7 @@ impl Checker {
             match result {
                 Ok(facts) => drop(observed.insert(object.clone(), facts)),
                 Err(error) => {
-                    failures.push(failure(format!("{} cannot be read: {error}", object.titled())).about(object))
+                    failures.push(failure(&format!("{} cannot be read", object.titled()), error).about(object))
                 }
             }
         }
@@ -154,7 +174,8 @@ impl Checker {
         }
         let Some(servers) = self.servers.to_probe() else {
             return vec![failure(
-                "the API servers are not known yet: the EndpointSlice default/kubernetes has not been read".into(),
+                "the API servers are not known yet",
+                "the EndpointSlice default/kubernetes has not been read",
             )];
         };
         let pairs = servers.iter().flat_map(|server| targets.iter().map(move |target| (server, *target)));
@@ -174,18 +195,22 @@ impl Checker {
             Some(facts) => server.reach(check.namespace, object, &facts.version, check.fresh, check.patience).await,
             None => self.probe_absence(check, server, object).await,
         };
-        let (name, title) = (&server.name, object.titled());
-        let text = match (result.err()?, facts) {
-            (Unconfirmed::Behind, Some(_)) => format!("{title} has not reached the cache of API server {name} yet"),
+        let (unconfirmed, name, title) = (result.err()?, &server.name, object.titled());
+        let finding = |text| Finding::new(Reason::CacheBehind, Hold::Resolved, text).about(object);
+        Some(match (unconfirmed, facts) {
+            (Unconfirmed::Behind, Some(_)) => {
+                finding(format!("{title} has not reached the cache of API server {name} yet"))
+            }
             (Unconfirmed::Behind, None) => {
-                format!("{title} was deleted, but is still in the cache of API server {name}")
+                finding(format!("{title} was deleted, but is still in the cache of API server {name}"))
             }
             (Unconfirmed::Failed(error), _) if error.is_unanswered() => {
-                format!("{title} cannot be confirmed: API server {name} does not answer")
+                finding(format!("{title} cannot be confirmed: API server {name} does not answer")).caused_by(error)
             }
-            (Unconfirmed::Failed(error), _) => format!("{title} cannot be confirmed on {name}: {error}"),
-        };
-        Some(Finding::new(Reason::CacheBehind, Hold::Resolved, text).about(object))
+            (Unconfirmed::Failed(error), _) => {
+                finding(format!("{title} cannot be confirmed on {name}: {error}")).caused_by(error)
+            }
+        })
     }
 
     async fn probe_absence(
@@ -231,6 +256,6 @@ impl Checker {
     }
 }
 
-fn failure(text: String) -> Finding {
-    Finding::new(Reason::ApiError, Hold::Resolved, text)
+fn failure(what: &str, error: impl Display) -> Finding {
+    Finding::new(Reason::ApiError, Hold::Resolved, format!("{what}: {error}")).caused_by(error)
 }

@@ -22,6 +22,10 @@ mod serve;
 mod telemetry;
 mod webhook;
 
+/// With glibc's allocator a review takes about a quarter longer.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
     // kube builds its TLS configuration from the default provider. This fails only if there is one already.
     let _ = certificates::pem::provider().install_default();

@@ -62,8 +62,8 @@ pub fn main() -> ExitCode {
     let is_plugin = std::path::Path::new(&program).file_stem().is_some_and(|stem| stem == "kubectl-refgate");
     let matches = Cli::command().bin_name(if is_plugin { "kubectl refgate" } else { "refgate" }).get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    // The work is waiting on the API. More threads would only add memory on a node with many cores.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    // The work is waiting on the API. With more threads, waking one another costs more than they save.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(cli))) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,

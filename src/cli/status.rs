@@ -21,6 +21,10 @@ use std::{
     io::IsTerminal,
     time::Duration,
 };
+use tokio::time::{Instant, sleep_until};
+
+/// Changes that come within this time are shown together.
+const GATHER: Duration = Duration::from_millis(250);
 
 const EXAMPLES: &str = "Examples:
   refgate status                       in the current namespace
@@ -76,7 +80,7 @@ pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
     if options.watch {
         return watch(options.output, &session, namespace, held).await;
     }
-    output::print(&render(options.output, namespace, &held)?)?;
+    output::print(&render(options.output, namespace, &group(&held))?)?;
     Ok(())
 }
 
@@ -87,24 +91,20 @@ async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut h
         .map(|event| (Workload::Job, reduce(event, Subject::from_job)));
     let mut events = stream::select(pods, jobs).boxed();
     let redraws = output.is_for_people() && std::io::stdout().is_terminal();
-    let (mut ticks, mut shown, mut listed) =
-        (tokio::time::interval(Duration::from_millis(250)), String::new(), BTreeSet::new());
+    let (mut shown, mut listed, mut due) = (String::new(), BTreeSet::new(), Some(Instant::now()));
     loop {
         tokio::select! {
-            Some((kind, event)) = events.next() => match event {
-                Event::Init => listed.retain(|(other, _)| *other != kind),
-                Event::InitDone => held.retain(|key, _| key.0 != kind || listed.remove(key)),
-                Event::InitApply((uid, Some(subject))) => {
-                    listed.insert((kind, uid.clone()));
-                    held.insert((kind, uid), subject);
-                }
-                Event::Apply((uid, Some(subject))) => drop(held.insert((kind, uid), subject)),
-                Event::InitApply((uid, None)) | Event::Apply((uid, None)) | Event::Delete((uid, _)) => drop(held.remove(&(kind, uid))),
-            },
-            _ = ticks.tick() => {
-                // In a pipe, ages that tick on are no reason to print again.
-                let text = render(output, namespace, &held)?;
-                let state = if redraws { text.clone() } else { serde_json::to_string(&group(&held))? };
+            Some((kind, event)) = events.next() => {
+                apply(&mut held, &mut listed, kind, event);
+                let soon = Instant::now() + GATHER;
+                due = Some(due.map_or(soon, |due| due.min(soon)));
+            }
+            () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
+                // On a terminal the ages tick on. In a pipe that is no reason to print again.
+                due = redraws.then(|| Instant::now() + Duration::from_secs(1));
+                let status = group(&held);
+                let text = render(output, namespace, &status)?;
+                let state = if redraws { text.clone() } else { serde_json::to_string(&status)? };
                 if std::mem::replace(&mut shown, state) == shown {
                     continue;
                 }
@@ -116,6 +116,27 @@ async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut h
                     return Ok(());
                 }
             }
+        }
+    }
+}
+
+/// `listed` is what has been seen since a list began.
+fn apply(
+    held: &mut Held,
+    listed: &mut BTreeSet<(Workload, String)>,
+    kind: Workload,
+    event: Event<(String, Option<Subject>)>,
+) {
+    match event {
+        Event::Init => listed.retain(|(other, _)| *other != kind),
+        Event::InitDone => held.retain(|key, _| key.0 != kind || listed.remove(key)),
+        Event::InitApply((uid, Some(subject))) => {
+            listed.insert((kind, uid.clone()));
+            held.insert((kind, uid), subject);
+        }
+        Event::Apply((uid, Some(subject))) => drop(held.insert((kind, uid), subject)),
+        Event::InitApply((uid, None)) | Event::Apply((uid, None)) | Event::Delete((uid, _)) => {
+            drop(held.remove(&(kind, uid)))
         }
     }
 }
@@ -157,9 +178,8 @@ fn group(held: &Held) -> Status {
     Status { groups: groups.into_values().collect() }
 }
 
-fn render(output: Output, namespace: Option<&str>, held: &Held) -> anyhow::Result<String> {
-    let status = group(held);
-    output.render(&status, |wide| {
+fn render(output: Output, namespace: Option<&str>, status: &Status) -> anyhow::Result<String> {
+    output.render(status, |wide| {
         if status.groups.is_empty() {
             return format!(
                 "Nothing is held in {}.\n",

@@ -3,7 +3,7 @@
 //! kube's typed calls have neither limit, retry for minutes, and quote a response that they cannot parse.
 
 use crate::{
-    model::{facts::Unparseable, text},
+    model::{facts::Unparseable, meta::Meta, text},
     telemetry::METRICS,
 };
 use bytes::Bytes;
@@ -179,6 +179,7 @@ impl Call {
 
 #[derive(Deserialize)]
 pub struct Metadata {
+    #[serde(with = "Meta")]
     pub metadata: ObjectMeta,
 }
 

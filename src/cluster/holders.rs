@@ -9,11 +9,12 @@ use super::{
 };
 use crate::model::{
     Facts, ObjectRef,
+    pod::Pod,
     stale::{Holder, Predecessor, Staleness},
 };
 use futures::StreamExt;
 use jiff::Timestamp;
-use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+
 use parking_lot::Mutex;
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 use tokio::time::Instant;
@@ -68,8 +69,7 @@ impl Holders {
         if objects.is_empty() {
             return Ok(Vec::new());
         }
-        let running =
-            self.lists.get(namespace.to_owned(), fresh, || running(self.api.clone(), namespace.to_owned())).await?;
+        let running = self.running(namespace, fresh).await?;
         let mut memory = self.memory.lock();
         memory.departed.retain(|(until, ..)| *until > now);
         Ok(objects
@@ -78,16 +78,24 @@ impl Holders {
             .collect())
     }
 
-    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, metadata: ObjectMeta) {
-        let (Some(uid), Some(created)) = (metadata.uid, metadata.creation_timestamp) else { return };
-        // Metadata has no `immutable`, but managedFields names every field that was ever set.
-        let mut fields = metadata.managed_fields.into_iter().flatten().filter_map(|entry| entry.fields_v1).peekable();
-        let surely_mutable = fields.peek().is_some() && fields.all(|fields| fields.0.get("f:immutable").is_none());
+    /// Starts the list that [`Holders::stale`] will ask for, if it is given a `fresh` from before now.
+    pub fn start_listing(self: &Arc<Self>, namespace: &str) {
+        let (holders, namespace, now) = (self.clone(), namespace.to_owned(), Instant::now());
+        tokio::spawn(async move { holders.running(&namespace, now).await });
+    }
+
+    async fn running(&self, namespace: &str, fresh: Instant) -> Result<Arc<Vec<Holder>>, Error> {
+        self.lists.get(namespace.to_owned(), fresh, || running(self.api.clone(), namespace.to_owned())).await
+    }
+
+    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, json: &[u8]) {
+        let Some(mut predecessor) = Predecessor::parse(json) else { return };
         let key = (namespace.to_owned(), object.clone());
         let mut memory = self.memory.lock();
-        let mut predecessor = Predecessor { uid, created: created.0, surely_mutable };
+
         // After several deletions a Pod may have read any of the objects.
-        if let Some(earlier) = memory.predecessors.get(&key).filter(|earlier| earlier.surely_mutable == surely_mutable)
+        if let Some(earlier) =
+            memory.predecessors.get(&key).filter(|earlier| earlier.surely_mutable == predecessor.surely_mutable)
         {
             predecessor.created = earlier.created;
         }

@@ -3,7 +3,7 @@
 use super::{
     Api, Error,
     api::{self, Call, JSON, METADATA_LIST, Metadata, Path},
-    servers, tls, workloads,
+    servers, tls,
 };
 use crate::model::{
     Kind,
@@ -15,7 +15,7 @@ use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     authorization::v1::{ResourceAttributes, SubjectAccessReview},
     coordination::v1::Lease,
-    core::v1::{Event, Pod},
+    core::v1::Event,
     discovery::v1::EndpointSlice,
 };
 use serde_json::{Value, json};
@@ -24,14 +24,6 @@ pub async fn workload(api: &Api, kind: &WorkloadKind, namespace: &str, name: &st
     api.json(Call::get("inspect", Path::new(kind.prefix, Some(namespace), &kind.plural()).join(name)))
         .await
         .map(Manifest)
-}
-
-pub async fn gated_pods(api: &Api, namespace: &str) -> Result<Vec<Pod>, Error> {
-    let is_gated = |pod: &Pod| {
-        pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten()).any(|gate| gate.name == names::GATE)
-    };
-    let path = Path::core(Some(namespace), "pods").query("fieldSelector", workloads::UNSCHEDULED);
-    api.list("inspect", path, JSON, |pod| Some(pod).filter(is_gated)).await
 }
 
 pub async fn object_names(api: &Api, namespace: &str, kind: Kind) -> Result<Vec<String>, Error> {

@@ -6,7 +6,7 @@ use super::{
     shared::Shared,
 };
 use crate::model::placement::{NodeFacts, Placement};
-use k8s_openapi::api::core::v1::{NodeSelector, NodeSpec, PersistentVolume, PersistentVolumeClaim, Taint};
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSpec, PersistentVolumeClaimSpec, PersistentVolumeSpec, Taint};
 use serde::Deserialize;
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -42,12 +42,17 @@ impl Nodes {
 
     async fn volume_affinity(&self, namespace: &str, claim: &str) -> Result<Option<NodeSelector>, Error> {
         let call = Call::get("read_volume", Path::core(Some(namespace), "persistentvolumeclaims").join(claim));
-        let claim: Option<PersistentVolumeClaim> = api::optional(self.api.json(call).await)?;
+        let claim: Option<OnlySpec<PersistentVolumeClaimSpec>> = api::optional(self.api.json(call).await)?;
         let Some(name) = claim.and_then(|claim| claim.spec?.volume_name) else { return Ok(None) };
         let call = Call::get("read_volume", Path::core(None, "persistentvolumes").join(&name));
-        let volume: Option<PersistentVolume> = api::optional(self.api.json(call).await)?;
+        let volume: Option<OnlySpec<PersistentVolumeSpec>> = api::optional(self.api.json(call).await)?;
         Ok(volume.and_then(|volume| volume.spec?.node_affinity?.required))
     }
+}
+
+#[derive(Deserialize)]
+struct OnlySpec<S> {
+    spec: Option<S>,
 }
 
 /// A Node without its status, which is most of it.

@@ -24,7 +24,7 @@ const WATCH_SECONDS: u32 = 25;
 const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
 
 pub(super) fn config() -> watcher::Config {
-    // kube parses a whole page at once, and a Pod with 50 volumes then takes some 400 kB.
+    // kube holds a whole page in memory, both as text and parsed.
     watcher::Config::default().timeout(WATCH_SECONDS).page_size(50)
 }
 

@@ -7,18 +7,19 @@ use super::{
 };
 use crate::model::{
     Version, fingerprint, names,
+    pod::{Job, Pod},
     subject::{Identity, Subject, Workload},
     text,
 };
 use futures::Stream;
 use http::{Method, StatusCode};
 use json_patch::Patch;
-use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
+
 use serde::Deserialize;
 use serde_json::json;
 
 /// A gated Pod cannot be on a node. Unlike the label, nobody can take that away.
-pub(super) const UNSCHEDULED: &str = "spec.nodeName=";
+const UNSCHEDULED: &str = "spec.nodeName=";
 
 pub fn collection(kind: Workload, namespace: Option<&str>) -> Path {
     match kind {
@@ -43,16 +44,22 @@ pub fn watch_held_jobs(api: &Api, namespace: Option<&str>) -> impl Stream<Item =
 
 /// Everything of one kind that is held, with or without its label.
 pub async fn list_held(api: &Api, kind: Workload, namespace: Option<&str>) -> Result<Vec<Subject>, Error> {
-    let path = collection(kind, namespace);
     match kind {
-        Workload::Pod => {
-            let keep = |pod: Pod| Subject::from_pod(&pod).filter(Subject::is_held);
-            api.list("list_pods", path.query("fieldSelector", UNSCHEDULED), JSON, keep).await
-        }
+        Workload::Pod => held_pods(api, namespace, |_| true).await,
         Workload::Job => {
-            api.list("list_jobs", path, JSON, |job: Job| Subject::from_job(&job).filter(Subject::is_held)).await
+            let keep = |job: Job| Subject::from_job(&job).filter(Subject::is_held);
+            api.list("list_jobs", collection(kind, namespace), JSON, keep).await
         }
     }
+}
+
+pub async fn held_pods(
+    api: &Api,
+    namespace: Option<&str>,
+    wanted: impl Fn(&Pod) -> bool,
+) -> Result<Vec<Subject>, Error> {
+    let path = collection(Workload::Pod, namespace).query("fieldSelector", UNSCHEDULED);
+    api.list("list_pods", path, JSON, |pod| Subject::from_pod(&pod).filter(|held| held.is_held() && wanted(&pod))).await
 }
 
 /// `None` where it has none of refgate's marks.

@@ -4,7 +4,6 @@ use super::{Controller, oversight::Oversight};
 use crate::{
     cluster::{
         Api,
-        api::{self, Metadata},
         retry::Retry,
         servers,
         watch::{self, Change, Event},
@@ -33,6 +32,7 @@ pub enum Input {
     Changed {
         namespace: String,
         object: ObjectRef,
+        /// `None` where it was deleted.
         version: Option<Version>,
     },
     /// Any object may have changed.
@@ -53,10 +53,10 @@ pub fn start(controller: &Arc<Controller>, inputs: Sender<Input>) -> JoinSet<()>
         let checker = controller.checker.clone();
         let changes = watch::object_changes(api, kind).map(move |change| match change {
             Change::Gap => Input::Gap,
-            Change::Object { namespace, name, version, deleted } => {
+            Change::Object { namespace, name, mut version, deleted } => {
                 let object = ObjectRef::new(kind, name);
-                if let Some(Metadata { metadata }) = deleted.and_then(|json| api::parse(&json).ok()) {
-                    checker.note_deleted(&namespace, &object, metadata);
+                if let Some(json) = deleted {
+                    checker.note_deleted(&namespace, &object, version.take(), &json);
                 }
                 Input::Changed { namespace, object, version }
             }

@@ -37,6 +37,8 @@ pub struct Entry {
     pub said: Option<u64>,
     /// Why the last check held it.
     pub reason: Option<Reason>,
+    /// A hash of the object, where the absence of one was the only reason.
+    pub lacks_only: Option<u64>,
     pub retry: Option<Box<Retry>>,
     /// Whether it has been seen since the current list began.
     pub listed: bool,
@@ -81,6 +83,7 @@ impl Index {
             report: None,
             said: None,
             reason: None,
+            lacks_only: None,
             retry: None,
             listed: true,
         };

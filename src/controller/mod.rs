@@ -17,7 +17,7 @@ use crate::{
     confirm::Checker,
     telemetry::readiness::Starting,
 };
-use feeds::Input;
+
 use schedule::Schedule;
 use std::sync::Arc;
 use tokio::{
@@ -53,15 +53,14 @@ impl Controller {
             }
             tokio::select! {
                 Some(input) = inputs.recv() => {
-                    if let Input::Changed { namespace, object, version: Some(version) } = &input
-                        && schedule.acts_on(namespace, object)
-                    {
-                        // The check will most likely pin this version, so the probes can run beside its read.
-                        for server in controller.checker.servers.to_probe().into_iter().flatten() {
-                            server.want(namespace, object, version);
-                        }
+                    if let Some(arrival) = schedule.take(input, Instant::now()) {
+                        let checker = controller.checker.clone();
+                        tokio::spawn(async move {
+                            // The check's own read takes longest, so it goes out first.
+                            tokio::task::yield_now().await;
+                            checker.anticipate(&arrival);
+                        });
                     }
-                    schedule.take(input, Instant::now());
                 }
                 Some(result) = running.join_next() => match result {
                     Ok(done) => schedule.finish(done, Instant::now()),

@@ -11,12 +11,13 @@ use crate::{
         Needs, Record, names,
         patch::PodShape,
         placement::Placement,
+        pod::Pod,
         subject::{Identity, Workload},
         text,
     },
     telemetry::METRICS,
 };
-use k8s_openapi::api::core::v1::Pod;
+
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
@@ -61,14 +62,10 @@ impl Oversight {
     }
 
     fn unchecked(&mut self, id: &Identity, pod: &Pod, record: Option<&Record>) -> Option<Note> {
-        let (meta, spec) = (&pod.metadata, pod.spec.as_ref()?);
+        let (meta, spec) = (&pod.metadata, &pod.spec);
         let (_, since) = self.namespaces.get(&id.namespace).filter(|(mode, _)| *mode == Mode::Enforce)?;
         let shape = PodShape::of(Some(meta), spec);
-        let has_condition = pod
-            .status
-            .iter()
-            .flat_map(|status| status.conditions.iter().flatten())
-            .any(|c| c.type_ == names::CONDITION);
+        let has_condition = pod.status.conditions.iter().any(|c| c.type_ == names::CONDITION);
         let is_new =
             self.accounted_for.insert(id.uid.clone(), ()).is_none() && meta.creation_timestamp.as_ref()?.0 > since;
         if !is_new || shape.gate.is_some() || shape.meta.held || has_condition || names::skipped(meta) {
@@ -93,11 +90,11 @@ impl Oversight {
 }
 
 fn blocked_by_exclusion(id: &Identity, pod: &Pod, record: &Record) -> Option<Note> {
-    let conditions = pod.status.as_ref()?.conditions.as_ref()?;
-    conditions
+    pod.status
+        .conditions
         .iter()
         .find(|condition| condition.type_ == "PodScheduled" && condition.reason.as_deref() == Some("Unschedulable"))?;
-    let placement = Placement::of(pod.spec.as_ref()?);
+    let placement = Placement::of(&pod.spec);
     let stale = record.objects.values().flatten().flat_map(|pin| &pin.stale_on);
     let excluded: BTreeSet<_> =
         stale.filter(|node| placement.excludes(node)).map(|node| text::printable(node)).collect();

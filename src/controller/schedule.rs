@@ -9,10 +9,12 @@ use super::{
 };
 use crate::{
     cluster::recent::Recent,
+    confirm::Arrival,
     model::{
         Finding, ObjectRef, Policy, Reason, Version,
         finding::leading_reason,
         fingerprint,
+        needs::Need,
         subject::{Subject, Workload},
     },
 };
@@ -89,16 +91,12 @@ impl Schedule {
         self.listed.len() == 2
     }
 
-    /// Whether a change to this object has this replica check something at once.
-    pub fn acts_on(&self, namespace: &str, object: &ObjectRef) -> bool {
-        !self.index.waiting_for(namespace, object).is_empty() && self.peers.goes_first(namespace)
-    }
-
     pub fn next_due(&self) -> Instant {
         self.timers.first().map_or(self.next_tick, |(timer, _)| self.next_tick.min(*timer))
     }
 
-    pub fn take(&mut self, input: Input, now: Instant) {
+    /// Returns an object that has arrived, where it is the last that something lacked and this replica goes first.
+    pub fn take(&mut self, input: Input, now: Instant) -> Option<Arrival> {
         match input {
             Input::Seen(subject) => self.seen(*subject, now),
             Input::Gone { uid, released } => self.gone(&uid, released, now),
@@ -117,8 +115,10 @@ impl Schedule {
                 }
                 self.listed.insert(kind);
             }
-            Input::Changed { namespace, object, .. } => {
-                self.index.waiting_for(&namespace, &object).iter().for_each(|key| self.wake(key, now))
+            Input::Changed { namespace, object, version } => {
+                let waiters = self.index.waiting_for(&namespace, &object);
+                waiters.iter().for_each(|key| self.wake(key, now));
+                return self.arrival(&waiters, namespace, object, version?);
             }
             Input::Gap => Vec::from_iter(self.index.entries.keys().cloned()).iter().for_each(|key| self.wake(key, now)),
             Input::Progress => {
@@ -135,6 +135,18 @@ impl Schedule {
             Input::Noticed(note) if self.peers.goes_first(&note.about.namespace) => self.send(Errand::Note(note), now),
             Input::Noticed(_) => {}
         }
+        None
+    }
+
+    fn arrival(&self, waiters: &[Key], namespace: String, object: ObjectRef, version: Version) -> Option<Arrival> {
+        let this = Some(fingerprint(&object));
+        let entries = waiters.iter().filter_map(|key| self.index.entries.get(key));
+        let mut completed = entries.filter(|entry| entry.lacks_only == this).map(|entry| &entry.subject).peekable();
+        completed.peek().filter(|_| self.peers.goes_first(&namespace))?;
+        let is_cached = |need: &Need| need.object == object && need.is_cached_by_kubelet();
+        let for_a_kubelet =
+            completed.any(|subject| subject.placement().is_some() && subject.needs.objects.iter().any(is_cached));
+        Some(Arrival { namespace, object, version, for_a_kubelet })
     }
 
     fn seen(&mut self, subject: Subject, now: Instant) {
@@ -346,6 +358,10 @@ impl Schedule {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         let policy = entry.subject.needs.directives.policy(self.defaults);
         entry.reason = leading_reason(findings);
+        entry.lacks_only = match findings {
+            [Finding { reason: Reason::ObjectMissing, object: Some(object), .. }] => Some(fingerprint(object)),
+            _ => None,
+        };
         let report = Report::new(findings, &policy, age);
         let saying = Some(fingerprint(&report.waiting));
         if entry.subject.waiting.as_ref().is_some_and(|stored| *stored == report.waiting || entry.said == saying) {
@@ -388,6 +404,50 @@ impl Schedule {
         for key in ours.take(RESYNC.1).map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             self.wake(&key, now);
             self.resynced = key;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        Kind,
+        judge::judge,
+        names,
+        testing::{from, stored},
+    };
+    use serde_json::json;
+
+    #[test]
+    fn only_the_last_object_to_arrive_is_worth_anticipating() {
+        let (now, secret) = (Instant::now(), |name| ObjectRef::new(Kind::Secret, name));
+        let subject = Subject::from_pod(&from(json!({
+            "metadata": {
+                "namespace": "n", "name": "p", "uid": "u", "resourceVersion": "1",
+                "creationTimestamp": "2026-01-01T00:00:00Z", "annotations": {names::WAIT_FOR: "secret/awaited"},
+            },
+            "spec": {"schedulingGates": [{"name": names::GATE}], "containers": [{"envFrom": [{"secretRef": {"name": "used"}}]}]},
+        })))
+        .unwrap();
+        for (absent, changed, version, first, for_a_kubelet) in [
+            ("used", "used", Some("9"), "me", Some(true)),
+            ("awaited", "awaited", Some("9"), "me", Some(false)),
+            ("used", "used", None, "me", None),
+            ("used", "used", Some("9"), "other", None),
+            ("used", "awaited", Some("9"), "me", None),
+            ("used awaited", "used", Some("9"), "me", None),
+        ] {
+            let mut schedule = Schedule::new("me".into(), Policy::default(), now);
+            schedule.take(Input::Peers(vec![first.into()]), now);
+            schedule.take(Input::Seen(Box::new(subject.clone())), now);
+            let observed = ["used", "awaited"]
+                .map(|name| (secret(name), (!absent.contains(name)).then(|| stored(json!({}), &[]))));
+            schedule.held(&"u".into(), &judge(&subject.needs, &observed.into()), (now, Duration::ZERO), now);
+            let version = version.map(|version| version.parse().unwrap());
+            let arrival =
+                schedule.take(Input::Changed { namespace: "n".into(), object: secret(changed), version }, now);
+            assert_eq!(arrival.map(|arrival| arrival.for_a_kubelet), for_a_kubelet, "{absent}; {changed}; {first}");
         }
     }
 }

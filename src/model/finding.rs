@@ -56,17 +56,23 @@ pub struct Finding {
     pub object: Option<ObjectRef>,
     /// The key that is missing, where that is the trouble.
     pub key: Option<String>,
+    /// Why the API could not tell, where that is the trouble and not the object.
+    pub error: Option<String>,
     /// A sentence without a full stop. It holds nothing that changes by itself, so that replicas agree on it.
     pub text: String,
 }
 
 impl Finding {
     pub fn new(reason: Reason, hold: Hold, text: String) -> Self {
-        Self { reason, hold, object: None, key: None, text }
+        Self { reason, hold, object: None, key: None, error: None, text }
     }
 
     pub fn about(self, object: &ObjectRef) -> Self {
         Self { object: Some(object.clone()), ..self }
+    }
+
+    pub fn caused_by(self, error: impl ToString) -> Self {
+        Self { error: Some(error.to_string()), ..self }
     }
 }
 

@@ -3,9 +3,10 @@
 use super::{
     names,
     patch::{Edits, Shape},
+    pod::JobSpec,
     text::quote,
 };
-use k8s_openapi::{api::batch::v1::JobSpec, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
 use std::str::FromStr;
 
@@ -56,7 +57,7 @@ impl<'a> JobView<'a> {
     }
 
     fn template(&self) -> Option<&'a ObjectMeta> {
-        self.spec.template.metadata.as_ref()
+        self.spec.template.metadata.as_ref().map(|meta| &meta.0)
     }
 
     /// The metadata that the Job's Pods get: the template's, and what is carried over from the Job.
@@ -87,7 +88,7 @@ impl<'a> JobView<'a> {
     }
 
     pub fn may_be_resumed(&self) -> bool {
-        self.spec.suspend == Some(true) && self.other_controller().is_none()
+        self.spec.suspend && self.other_controller().is_none()
     }
 
     /// Whether the Job's Pods may run in another cluster, with objects that are not in this one.
@@ -134,7 +135,7 @@ impl<'a> JobView<'a> {
         }
         let obstacle = match self.other_controller() {
             Some(other) => format!("{other} controls this Job"),
-            None if self.spec.suspend == Some(true) => "this Job is already suspended".into(),
+            None if self.spec.suspend => "this Job is already suspended".into(),
             None if !Shape::of(self.meta).has_room_for(names::SUSPENDED, "true") => {
                 "its annotations are too large".into()
             }

@@ -30,7 +30,7 @@ pub fn judge(needs: &Needs, observed: &Observed) -> Vec<Finding> {
         }
         findings.extend(shortfalls.0.into_iter().map(|((reason, problem, key), (hold, places))| {
             let text = format!("{} {problem} ({})", need.object.titled(), text::some_of(places, 5, "; "));
-            Finding { reason, hold, object: Some(need.object.clone()), key, text }
+            Finding { reason, hold, object: Some(need.object.clone()), key, error: None, text }
         }));
     }
     findings

@@ -6,9 +6,10 @@ use super::{
     facts::Question,
     job::{JobHold, JobView},
     names,
+    pod::{JobSpec, PodSpec},
 };
 use k8s_openapi::{
-    api::{batch::v1::JobSpec, core::v1::PodSpec},
+    api::{batch::v1 as batch, core::v1 as core},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::de::DeserializeOwned;
@@ -111,19 +112,20 @@ impl Manifest {
         let (meta, spec) = match kind.title {
             "Job" | "CronJob" => {
                 let root = if kind.title == "Job" { "" } else { "/spec/jobTemplate" };
-                let (meta, spec) = self.parts::<JobSpec>(root)?;
+                let (meta, spec) = self.parts::<JobSpec, batch::JobSpec>(root)?;
                 let job = JobView::new(Some(&meta), &spec);
                 warnings.extend(lint(&meta).into_iter().chain(job.hold(JobHold::Pods).1));
-                (job.pod_meta(), spec.template.spec.ok_or("it has no Pod template")?)
+                (job.pod_meta(), *spec.template.spec.ok_or("it has no Pod template")?)
             }
-            "Pod" => self.parts("")?,
-            _ => self.parts("/spec/template")?,
+            "Pod" => self.parts::<_, core::PodSpec>("")?,
+            _ => self.parts::<_, core::PodSpec>("/spec/template")?,
         };
         warnings.extend(lint(&meta));
         Ok(Some(Template { meta, spec, warnings }))
     }
 
-    fn parts<S: DeserializeOwned>(&self, root: &str) -> Result<(ObjectMeta, S), String> {
+    /// The spec has to be a valid `Whole` too: the API would refuse a mistake in a field that refgate does not read.
+    fn parts<S: DeserializeOwned, Whole: DeserializeOwned>(&self, root: &str) -> Result<(ObjectMeta, S), String> {
         fn typed<T: DeserializeOwned>(mut value: Value, pointer: &str) -> Result<T, String> {
             normalise(&mut value, false);
             serde_json::from_slice(value.to_string().as_bytes())
@@ -132,6 +134,7 @@ impl Manifest {
         let (meta, spec) = (format!("{root}/metadata"), format!("{root}/spec"));
         let at = |pointer: &str| self.0.pointer(pointer).filter(|value| !value.is_null()).cloned();
         let spec_value = at(&spec).ok_or_else(|| format!("it has no {}", &spec.replace('/', ".")[1..]))?;
+        typed::<Whole>(spec_value.clone(), &spec)?;
         Ok((typed(at(&meta).unwrap_or(json!({})), &meta)?, typed(spec_value, &spec)?))
     }
 
@@ -256,7 +259,7 @@ impl Manifest {
 
 impl Template {
     pub fn can_be_held(&self) -> bool {
-        !names::skipped(&self.meta) && self.spec.node_name.as_deref().unwrap_or_default().is_empty()
+        !names::skipped(&self.meta) && self.spec.node().is_none()
     }
 }
 

@@ -4,9 +4,10 @@ use super::{
     Directives, ObjectRef,
     directives::Condition,
     facts::Question,
+    pod::PodSpec,
     references::{self, Place, Use},
 };
-use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::collections::{BTreeMap, HashSet};
 
 /// The most distinct objects that refgate checks for one Pod. A kubelet opens a watch for each.

@@ -3,11 +3,11 @@
 //! An admission patch that does not apply fails the creation whatever the `failurePolicy`, so every operation is
 //! built from a [`Shape`] that says which parents exist.
 
-use super::{Record, Version, names};
+use super::{Record, Version, names, pod::PodSpec};
 use json_patch::{
     AddOperation, Patch, PatchOperation, RemoveOperation, ReplaceOperation, TestOperation, jsonptr::PointerBuf,
 };
-use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 /// The API refuses an object whose annotations, keys and values together, are larger than this.

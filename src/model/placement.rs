@@ -3,8 +3,8 @@
 //! This covers what does not change by itself: selector, affinity, taints and a volume's node. It leaves free
 //! resources and other Pods to the scheduler.
 
-use super::patch::Edits;
-use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration};
+use super::{patch::Edits, pod::PodSpec};
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,11 +32,11 @@ impl Placement {
         let affinity = spec.affinity.as_ref();
         let node = affinity.and_then(|affinity| affinity.node_affinity.as_ref());
         let required = node.and_then(|node| node.required_during_scheduling_ignored_during_execution.as_ref());
-        let claims = spec.volumes.iter().flatten().filter_map(|volume| volume.persistent_volume_claim.as_ref());
+        let claims = spec.volumes.iter().filter_map(|volume| volume.persistent_volume_claim.as_ref());
         // Every Pod gets two tolerations with a time limit, for nodes that are not ready. Those are no place to go.
-        let lasting = spec.tolerations.iter().flatten().filter(|toleration| toleration.toleration_seconds.is_none());
+        let lasting = spec.tolerations.iter().filter(|toleration| toleration.toleration_seconds.is_none());
         Self {
-            selector: spec.node_selector.clone().into_iter().flatten().collect(),
+            selector: spec.node_selector.clone().into_iter().collect(),
             depth: usize::from(affinity.is_some()) + usize::from(node.is_some()) + usize::from(required.is_some()),
             terms: required.map(|required| required.node_selector_terms.clone()).unwrap_or_default(),
             tolerations: lasting.cloned().collect(),

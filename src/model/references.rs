@@ -1,7 +1,11 @@
 //! Finds every Secret and ConfigMap that a PodSpec names, and how the kubelet will use it.
 
-use super::{Hold, Kind, ObjectRef, text};
-use k8s_openapi::api::core::v1::{Container, KeyToPath, PodSpec, Volume, VolumeMount};
+use super::{
+    Hold, Kind, ObjectRef,
+    pod::{Container, Mount, PodSpec, Projection, Volume},
+    text,
+};
+use k8s_openapi::api::core::v1::KeyToPath;
 use std::{collections::HashMap, fmt, sync::Arc};
 
 const SECRETS_STORE_DRIVER: &str = "secrets-store.csi.k8s.io";
@@ -76,23 +80,20 @@ pub struct References {
 
 pub fn find(spec: &PodSpec) -> References {
     let mut found = References::default();
-    let mut mounts: HashMap<&str, Vec<(&Container, Option<&VolumeMount>)>> = HashMap::new();
-    let init = spec.init_containers.as_deref().unwrap_or_default();
+    let mut mounts: HashMap<&str, Vec<(&Container, &Mount)>> = HashMap::new();
+    let init = &spec.init_containers;
     for (position, container) in init.iter().chain(&spec.containers).enumerate() {
         let after_an_init_container = position > 0 && !init.is_empty();
         found.environment(container, if after_an_init_container { Hold::Grace } else { Hold::Timeout });
-        for mount in container.volume_mounts.iter().flatten() {
-            mounts.entry(&mount.name).or_default().push((container, Some(mount)));
-        }
-        for device in container.volume_devices.iter().flatten() {
-            mounts.entry(&device.name).or_default().push((container, None));
+        for mount in container.volume_mounts.iter().chain(&container.volume_devices) {
+            mounts.entry(&mount.name).or_default().push((container, mount));
         }
     }
-    for volume in spec.volumes.iter().flatten() {
+    for volume in &spec.volumes {
         // Taking the mounts keeps the work linear where a Pod, not yet validated, repeats a volume's name.
         found.volume(volume, &mounts.remove(volume.name.as_str()).unwrap_or_default());
     }
-    for secret in spec.image_pull_secrets.iter().flatten() {
+    for secret in &spec.image_pull_secrets {
         found.add(Kind::Secret, &secret.name, Place::PullSecret, None, None);
     }
     found
@@ -121,15 +122,15 @@ impl References {
         let unless = |optional: Option<bool>| (optional != Some(true)).then_some(hold);
         // Bounded, because it is copied for each variable and has not been validated yet.
         let name = || text::shorten(&container.name, 64);
-        for from in container.env_from.iter().flatten() {
+        for from in &container.env_from {
             let secret = from.secret_ref.as_ref().map(|r| (Kind::Secret, &r.name, r.optional));
             let config_map = from.config_map_ref.as_ref().map(|r| (Kind::ConfigMap, &r.name, r.optional));
             for (kind, object, optional) in secret.into_iter().chain(config_map) {
                 self.add(kind, object, Place::EnvFrom { container: name() }, None, unless(optional));
             }
         }
-        for variable in container.env.iter().flatten() {
-            let Some(from) = &variable.value_from else { continue };
+        for variable in &container.env {
+            let from = &variable.value_from;
             let secret = from.secret_key_ref.as_ref().map(|r| (Kind::Secret, &r.name, &r.key, r.optional));
             let config_map = from.config_map_key_ref.as_ref().map(|r| (Kind::ConfigMap, &r.name, &r.key, r.optional));
             for (kind, object, key, optional) in secret.into_iter().chain(config_map) {
@@ -139,7 +140,7 @@ impl References {
         }
     }
 
-    fn volume(&mut self, volume: &Volume, mounts: &[(&Container, Option<&VolumeMount>)]) {
+    fn volume(&mut self, volume: &Volume, mounts: &[(&Container, &Mount)]) {
         let sources = sources(volume);
         let name = text::shorten(&volume.name, 64);
         for source in &sources {
@@ -169,9 +170,12 @@ impl References {
     }
 
     /// A `subPath` names a key only where a source has no `items`, and nothing else in the volume makes that path.
-    fn sub_paths(&mut self, volume: &Volume, sources: &[Source<'_>], mounts: &[(&Container, Option<&VolumeMount>)]) {
+    fn sub_paths(&mut self, volume: &Volume, sources: &[Source<'_>], mounts: &[(&Container, &Mount)]) {
         /// Each use is judged against every source, so a bound here keeps the work linear.
         const MOST_SOURCES: usize = 8;
+        if mounts.iter().all(|(_, mount)| mount.sub_path.is_empty()) {
+            return;
+        }
         let whole: Vec<_> = sources.iter().filter(|source| source.items.is_empty()).collect();
         let usable = |source: &&Source<'_>| !source.optional && super::object::is_object_name(source.name);
         let Some((first, rest)) = whole.split_first() else { return };
@@ -181,8 +185,7 @@ impl References {
         let others: Arc<[_]> = rest.iter().map(|source| ObjectRef::new(source.kind, source.name)).collect();
         let named_paths = named_paths(volume, sources);
         for (container, mount) in mounts {
-            let Some(path) = mount.and_then(|mount| mount.sub_path.as_deref()) else { continue };
-            let key = path.trim_start_matches("./").trim_end_matches('/');
+            let key = mount.sub_path.trim_start_matches("./").trim_end_matches('/');
             if matches!(key, "" | ".") || key.contains('/') || key.starts_with("..") || named_paths.contains(key) {
                 continue;
             }
@@ -196,13 +199,17 @@ impl References {
     }
 }
 
+fn projections(volume: &Volume) -> &[Projection] {
+    volume.projected.as_ref().map_or(&[], |projected| &projected.sources)
+}
+
 fn sources(volume: &Volume) -> Vec<Source<'_>> {
     let mut sources = Vec::new();
     if let Some(s) = &volume.secret {
         sources.push(source(Kind::Secret, s.secret_name.as_deref().unwrap_or_default(), &s.items, s.optional));
     }
     sources.extend(volume.config_map.iter().map(|c| source(Kind::ConfigMap, &c.name, &c.items, c.optional)));
-    for part in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
+    for part in projections(volume) {
         sources.extend(part.secret.iter().map(|s| source(Kind::Secret, &s.name, &s.items, s.optional)));
         sources.extend(part.config_map.iter().map(|c| source(Kind::ConfigMap, &c.name, &c.items, c.optional)));
     }
@@ -212,10 +219,9 @@ fn sources(volume: &Volume) -> Vec<Source<'_>> {
 /// The first component of each path that the volume spells out.
 fn named_paths<'a>(volume: &'a Volume, sources: &[Source<'a>]) -> std::collections::HashSet<&'a str> {
     let mut paths: Vec<&String> = sources.iter().flat_map(|source| source.items).map(|item| &item.path).collect();
-    for part in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
-        paths.extend(part.service_account_token.iter().map(|token| &token.path));
-        paths.extend(part.cluster_trust_bundle.iter().map(|bundle| &bundle.path));
-        paths.extend(part.downward_api.iter().flat_map(|api| api.items.iter().flatten()).map(|item| &item.path));
+    for part in projections(volume) {
+        let files = part.service_account_token.iter().chain(&part.cluster_trust_bundle).chain(&part.downward_api.items);
+        paths.extend(files.map(|file| &file.path));
     }
     paths.into_iter().filter_map(|path| path.trim_start_matches("./").split('/').next()).collect()
 }
@@ -228,18 +234,12 @@ fn is_injected(volume: &Volume, source: &Source<'_>) -> bool {
 }
 
 fn driver_secret(volume: &Volume) -> Option<&str> {
-    let references = [
-        volume.csi.as_ref().and_then(|v| v.node_publish_secret_ref.as_ref()),
-        volume.cephfs.as_ref().and_then(|v| v.secret_ref.as_ref()),
-        volume.cinder.as_ref().and_then(|v| v.secret_ref.as_ref()),
-        volume.flex_volume.as_ref().and_then(|v| v.secret_ref.as_ref()),
-        volume.iscsi.as_ref().and_then(|v| v.secret_ref.as_ref()),
-        volume.rbd.as_ref().and_then(|v| v.secret_ref.as_ref()),
-        volume.scale_io.as_ref().map(|v| &v.secret_ref),
-        volume.storageos.as_ref().and_then(|v| v.secret_ref.as_ref()),
-    ];
-    let named = references.into_iter().flatten().map(|reference| reference.name.as_str()).next();
-    named.or(volume.azure_file.as_ref().map(|v| v.secret_name.as_str()))
+    let Volume { azure_file, cephfs, cinder, csi, flex_volume, iscsi, rbd, scale_io, storageos, .. } = volume;
+    let drivers = [azure_file, cephfs, cinder, csi, flex_volume, iscsi, rbd, scale_io, storageos];
+    drivers.into_iter().flatten().find_map(|driver| {
+        let reference = driver.secret_ref.as_ref().or(driver.node_publish_secret_ref.as_ref());
+        reference.map(|reference| reference.name.as_str()).or(driver.secret_name.as_deref())
+    })
 }
 
 #[cfg(test)]

@@ -5,12 +5,14 @@
 
 use super::{
     Facts, Finding, Hold, ObjectRef, Reason, Record,
+    pod::{Pod, PodStatus},
     record::Pin,
     references::{self, Place, Use},
     text,
 };
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerState, Pod, PodStatus};
+use k8s_openapi::{api::core::v1::ContainerState, apimachinery::pkg::apis::meta::v1::Time};
+use serde::{Deserialize, de::IgnoredAny};
 use std::{
     collections::{BTreeMap, BTreeSet},
     str::FromStr,
@@ -46,6 +48,7 @@ pub struct Holder {
     pub departed: bool,
     created: Option<Timestamp>,
     scheduled: Option<Timestamp>,
+    /// Sorted by object.
     copies: Vec<Copy>,
 }
 
@@ -65,10 +68,41 @@ pub struct Predecessor {
     pub surely_mutable: bool,
 }
 
+impl Predecessor {
+    /// From an object's metadata. That has no `immutable`, but managedFields names every field that was ever set.
+    pub fn parse(json: &[u8]) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Object {
+            metadata: Meta,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Meta {
+            uid: String,
+            creation_timestamp: Time,
+            managed_fields: Option<Vec<Manager>>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Manager {
+            fields_v1: Option<Fields>,
+        }
+        #[derive(Deserialize)]
+        struct Fields {
+            #[serde(rename = "f:immutable")]
+            immutable: Option<IgnoredAny>,
+        }
+        let Object { metadata } = serde_json::from_slice(json).ok()?;
+        let mut fields = metadata.managed_fields.into_iter().flatten().filter_map(|entry| entry.fields_v1).peekable();
+        let surely_mutable = fields.peek().is_some() && fields.all(|fields| fields.immutable.is_none());
+        Some(Self { uid: metadata.uid, created: metadata.creation_timestamp.0, surely_mutable })
+    }
+}
+
 impl Holder {
     pub fn of(pod: &Pod) -> Option<Self> {
-        let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
-        if matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")) {
+        let (spec, status) = (&pod.spec, &pod.status);
+        if matches!(status.phase.as_str(), "Succeeded" | "Failed") {
             return None;
         }
         let record = Record::read(&pod.metadata);
@@ -87,7 +121,7 @@ impl Holder {
         Some(Self {
             name: pod.metadata.name.clone()?,
             uid: pod.metadata.uid.clone()?,
-            node: spec.node_name.clone().filter(|node| !node.is_empty())?,
+            node: spec.node()?.into(),
             departed: false,
             created: pod.metadata.creation_timestamp.as_ref().map(|time| time.0),
             scheduled: true_since(status, "PodScheduled"),
@@ -96,7 +130,7 @@ impl Holder {
     }
 
     fn copy(&self, object: &ObjectRef) -> Option<&Copy> {
-        self.copies.iter().find(|copy| copy.object == *object)
+        self.copies.binary_search_by(|copy| copy.object.cmp(object)).ok().map(|index| &self.copies[index])
     }
 
     /// How long to hold for this Pod's copy: [`Hold::Resolved`] where the old object was immutable or presumably so,
@@ -129,7 +163,7 @@ impl Holder {
 }
 
 fn true_since(status: &PodStatus, condition: &str) -> Option<Timestamp> {
-    let found = status.conditions.iter().flatten().find(|c| c.type_ == condition && c.status == "True")?;
+    let found = status.conditions.iter().find(|c| c.type_ == condition && c.status == "True")?;
     found.last_transition_time.as_ref().map(|time| time.0)
 }
 
@@ -140,10 +174,10 @@ fn read_by(used: &Use, status: &PodStatus) -> Option<Timestamp> {
         Place::Env { container, .. } | Place::EnvFrom { container } => (Some(container), None),
         _ => (None, true_since(status, "PodReadyToStartContainers")),
     };
-    let statuses = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    let states = statuses
+    let states = status
+        .containers()
         .filter(|s| container.is_none_or(|name| *name == s.name))
-        .flat_map(|s| s.state.iter().chain(&s.last_state));
+        .flat_map(|s| [&s.state, &s.last_state]);
     let started = |state: &ContainerState| {
         let running = state.running.as_ref().and_then(|running| running.started_at.as_ref());
         // A container that failed to start reports the epoch.
@@ -298,6 +332,18 @@ mod tests {
         let facts = stored(json!({"metadata": metadata, "immutable": immutable}), &[]);
         let holders: Vec<_> = pods.iter().filter_map(|pod| Holder::of(&from(pod.clone()))).collect();
         Staleness::find(&ObjectRef::new(Kind::Secret, "s"), &facts, holders.iter(), predecessor.as_ref(), earlier)
+    }
+
+    #[test]
+    fn a_deleted_object_was_surely_mutable_only_if_its_managers_say_so() {
+        let (data, immutable) = (json!({"fieldsV1": {"f:data": {}}}), json!({"fieldsV1": {"f:immutable": {}}}));
+        for (managers, want) in
+            [(json!([data]), true), (json!([data, immutable]), false), (json!([{}]), false), (Value::Null, false)]
+        {
+            let object =
+                json!({"metadata": {"uid": "u", "creationTimestamp": at(0).to_string(), "managedFields": managers}});
+            assert_eq!(Predecessor::parse(object.to_string().as_bytes()).unwrap().surely_mutable, want, "{managers}");
+        }
     }
 
     #[test]

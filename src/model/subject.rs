@@ -6,16 +6,11 @@ use super::{
     names,
     patch::{Edits, PodShape, Shape},
     placement::Placement,
+    pod::{Job, JobSpec, Pod},
 };
 use jiff::Timestamp;
 use json_patch::Patch;
-use k8s_openapi::{
-    api::{
-        batch::v1::{Job, JobSpec},
-        core::v1::Pod,
-    },
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::{collections::BTreeSet, time::Duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -84,12 +79,12 @@ pub struct Clearance {
 impl Subject {
     /// `None` unless the Pod has refgate's gate or label. A Pod that is being deleted needs no release.
     pub fn from_pod(pod: &Pod) -> Option<Self> {
-        let (meta, spec) = (&pod.metadata, pod.spec.as_ref()?);
+        let (meta, spec) = (&pod.metadata, &pod.spec);
         let shape = PodShape::of(Some(meta), spec);
         if shape.gate.is_none() && !shape.meta.held {
             return None;
         }
-        let waiting = Waiting::of_pod(pod);
+        let waiting = waiting(pod.status.conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
         let owner =
             meta.owner_references.iter().flatten().find(|owner| owner.kind == "Job" && owner.api_version == "batch/v1");
         let mut subject =
@@ -103,19 +98,18 @@ impl Subject {
 
     /// `None` unless the Job has refgate's mark.
     pub fn from_job(job: &Job) -> Option<Self> {
-        let spec = job.spec.as_ref()?;
+        let spec = &job.spec;
         let view = JobView::new(Some(&job.metadata), spec);
         if !view.is_marked() && !Shape::of(Some(&job.metadata)).held {
             return None;
         }
         let pod_meta = view.pod_meta();
         let needs = Needs::of(&pod_meta, spec.template.spec.as_ref()?);
-        let conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let waiting = waiting(conditions.map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
+        let waiting = waiting(job.status.conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
         let mut spec = Box::new(spec.clone());
         spec.template.spec = None;
-        let meta = Box::new(ObjectMeta { managed_fields: None, ..job.metadata.clone() });
-        let started = job.status.as_ref().is_some_and(|status| status.start_time.is_some());
+        let meta = Box::new(job.metadata.clone());
+        let started = job.status.start_time.is_some();
         let subject = Self::new(Workload::Job, &job.metadata, needs, Form::Job { meta, spec, started })?;
         Some(Self { waiting, skipped: names::skipped(&pod_meta), ..subject })
     }
@@ -204,11 +198,6 @@ fn resumed(clearance: Option<&Clearance>) -> Resumed {
 }
 
 impl Waiting {
-    pub fn of_pod(pod: &Pod) -> Option<Self> {
-        let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        waiting(conditions.map(|c| (&c.type_, &c.status, &c.reason, &c.message)))
-    }
-
     /// The message without the places in brackets, so that Pods that wait for the same thing say the same.
     pub fn gist(&self) -> String {
         let (mut gist, mut depth, mut quoted, mut escaped) = (String::new(), 0usize, false, false);

@@ -12,11 +12,12 @@ use crate::{
         names,
         patch::{Edits, PodShape, Shape},
         placement::Placement,
+        pod::PodSpec,
         text,
     },
     telemetry::METRICS,
 };
-use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use parking_lot::Mutex;
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout_at};
@@ -74,7 +75,7 @@ impl Admission {
         let (kind, decision) = match &creation.spec {
             Spec::Pod(spec) => ("Pod", self.pod(&mut context, meta, spec).await),
             Spec::Job(spec) => {
-                ("Job", self.job(&mut context, meta, JobView::new(meta, spec), spec.template.spec.as_ref()).await)
+                ("Job", self.job(&mut context, meta, JobView::new(meta, spec), spec.template.spec.as_deref()).await)
             }
         };
         let mut answer = context.answer;
@@ -117,8 +118,7 @@ impl Admission {
         }
         context.answer.warnings.extend(directives::lint(meta));
         let needs = Needs::of(meta, spec);
-        let is_bound = spec.node_name.as_ref().is_some_and(|node| !node.is_empty());
-        if is_bound || names::annotation(meta, "kubernetes.io/config.mirror").is_some() {
+        if spec.node().is_some() || names::annotation(meta, "kubernetes.io/config.mirror").is_some() {
             // A later webhook may have set nodeName since the first invocation. The API refuses both together.
             if shape.gate.is_some() {
                 shape.release(&mut context.answer.edits, None);
@@ -208,7 +208,8 @@ impl Admission {
         let check =
             Check { namespace, needs, placement, age: Duration::ZERO, fresh: arrived, patience: self.budget / 2 };
         let verdict = if needs.objects.is_empty() || self.may_read(namespace) {
-            timeout_at(arrived + self.budget, self.checker.check(check, None)).await.ok()
+            // Boxed, or every review would carry, and copy, this large future.
+            timeout_at(arrived + self.budget, Box::pin(self.checker.check(check, None))).await.ok()
         } else {
             None
         };

@@ -1,10 +1,9 @@
 //! Bounds on what one review may cost.
 //!
 //! The API server calls mutating webhooks before it validates, so any user can have it send a Pod with a million
-//! empty containers: 3 bytes each as JSON, and more than 1 kB each once parsed. The size is estimated first.
+//! empty containers: 3 bytes each as JSON, and 40 times that once parsed. The size is estimated first.
 
-use crate::model::subject::Workload;
-use k8s_openapi::api::core::v1::{EnvVar, Volume};
+use crate::model::pod::Volume;
 
 /// The API server takes 3 MiB, which grows where protobuf becomes JSON and managedFields are added.
 pub const BODY_BYTES: usize = 16 << 20;
@@ -14,15 +13,18 @@ pub const BUFFERED_BYTES: usize = 48 << 20;
 pub const NESTING: usize = 64;
 const PARSED_BYTES: usize = 48 << 20;
 
-/// The largest element of an array directly in a PodSpec, and of one further down.
-const LARGE_ELEMENT: usize = size_of::<Volume>();
-const ELEMENT: usize = size_of::<EnvVar>();
+/// The largest element of any array that is read.
+const ELEMENT: usize = size_of::<Volume>();
 const MEMBER: usize = 64;
+/// Up to this size even a body of nothing but commas stays within the limit, so it needs no estimate.
+const SMALL_BYTES: usize = 128 << 10;
+const _: () = assert!(SMALL_BYTES * ELEMENT <= PARSED_BYTES);
 
-/// Checks an object, which is known to be valid JSON, before it is parsed.
-pub fn check(json: &str, kind: Workload) -> Result<(), String> {
-    // Containers and volumes are in arrays directly under the PodSpec.
-    let large_depth = if kind == Workload::Pod { 3 } else { 5 };
+/// Checks a body before it is parsed.
+pub fn check(json: &str) -> Result<(), String> {
+    if json.len() <= SMALL_BYTES {
+        return Ok(());
+    }
     let (mut open, mut estimate) = (Vec::new(), 0);
     let mut bytes = json.bytes();
     while let Some(byte) = bytes.next() {
@@ -39,11 +41,7 @@ pub fn check(json: &str, kind: Workload) -> Result<(), String> {
                 if byte != b',' {
                     open.push(byte);
                 }
-                estimate += match open.last() {
-                    Some(b'[') if open.len() <= large_depth => LARGE_ELEMENT,
-                    Some(b'[') => ELEMENT,
-                    _ => MEMBER,
-                };
+                estimate += if open.last() == Some(&b'[') { ELEMENT } else { MEMBER };
             }
             b'}' | b']' => drop(open.pop()),
             _ => {}
@@ -64,9 +62,9 @@ mod tests {
     fn the_largest_pod_that_etcd_stores_passes_and_a_bomb_does_not() {
         let variable = json!({"name": "A", "valueFrom": {"secretKeyRef": {"name": "s", "key": "[[\"{"}}});
         let large = json!({"spec": {"containers": [{"env": vec![variable; 50_000]}]}}).to_string();
-        assert_eq!(check(&large, Workload::Pod), Ok(()));
-        let bomb = json!({"spec": {"containers": vec![json!({}); 100_000]}}).to_string();
-        assert!(check(&bomb, Workload::Pod).unwrap_err().contains("so many parts"));
-        assert!(check(&("[".repeat(65) + &"]".repeat(65)), Workload::Pod).unwrap_err().contains("nests deeper"));
+        assert_eq!(check(&large), Ok(()));
+        let bomb = json!({"spec": {"containers": vec![json!({}); 200_000]}}).to_string();
+        assert!(check(&bomb).unwrap_err().contains("so many parts"));
+        assert!(check(&("[".repeat(65) + &" ".repeat(SMALL_BYTES))).unwrap_err().contains("nests deeper"));
     }
 }

@@ -1,24 +1,27 @@
 //! The AdmissionReview wire format, with only the fields that refgate needs.
 
 use super::limits;
-use crate::model::{facts::Unparseable, subject::Workload, text};
+use crate::model::{
+    facts::Unparseable,
+    meta::Lean,
+    object::is_object_name,
+    pod::{JobSpec, PodSpec},
+    text,
+};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use json_patch::Patch;
-use k8s_openapi::{
-    api::{batch::v1::JobSpec, core::v1::PodSpec},
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
-};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::value::RawValue;
-use std::collections::BTreeMap;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use serde_json::{from_slice, from_str};
 
 /// Once all warnings together pass 4096 characters, the API server cuts each to 256 and drops some.
 const WARNING_BYTES: usize = 3500;
 
 /// Enough of a review to answer it.
-pub struct Review<'a> {
+pub struct Review {
     pub uid: String,
-    request: Result<Request<'a>, String>,
+    /// An error says why it is not understood.
+    pub creation: Result<Creation, String>,
 }
 
 pub struct Creation {
@@ -35,15 +38,14 @@ pub enum Spec {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Request<'a> {
+struct Request<S> {
     uid: String,
     kind: GroupVersionKind,
     operation: String,
     namespace: String,
     sub_resource: Option<String>,
     dry_run: Option<bool>,
-    #[serde(borrow)]
-    object: &'a RawValue,
+    object: Option<Object<S>>,
 }
 
 #[derive(Deserialize)]
@@ -54,15 +56,10 @@ struct GroupVersionKind {
     kind: String,
 }
 
-/// Without managedFields, which are the larger half of a new Pod.
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Meta {
-    name: Option<String>,
-    generate_name: Option<String>,
-    labels: Option<BTreeMap<String, String>>,
-    annotations: Option<BTreeMap<String, String>>,
-    owner_references: Option<Vec<OwnerReference>>,
+struct Object<S> {
+    metadata: Option<Lean>,
+    spec: Box<S>,
 }
 
 #[derive(Deserialize)]
@@ -71,78 +68,63 @@ struct Envelope<R> {
     request: Option<R>,
 }
 
-impl<'a, R: Deserialize<'a>> Envelope<R> {
-    fn request(body: &'a [u8]) -> Result<R, String> {
-        let envelope: Self =
-            serde_json::from_slice(body).map_err(|error| format!("the body is {}", Unparseable::from(error)))?;
-        if envelope.kind.as_deref() != Some("AdmissionReview") {
-            return Err("the body's kind is not AdmissionReview".into());
-        }
-        Ok(envelope.request.ok_or("the AdmissionReview has no request")?)
+fn request<R>(parsed: serde_json::Result<Envelope<R>>) -> Result<R, String> {
+    let envelope = parsed.map_err(|error| format!("the body is {}", Unparseable::from(error)))?;
+    if envelope.kind.as_deref() != Some("AdmissionReview") {
+        return Err("the body's kind is not AdmissionReview".into());
     }
+    Ok(envelope.request.ok_or("the AdmissionReview has no request")?)
 }
 
-impl<'a> Review<'a> {
+impl Review {
     /// Fails only where there is no review to answer.
-    pub fn parse(body: &'a [u8]) -> Result<Self, String> {
+    pub fn parse(body: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Identified {
             uid: Option<String>,
         }
-        // One pass over the body does for every review that an API server sends.
-        let why = match Envelope::<Request<'_>>::request(body) {
-            Ok(mut request) => return Ok(Self { uid: std::mem::take(&mut request.uid), request: Ok(request) }),
-            Err(why) => why,
-        };
-        let uid = Envelope::<Identified>::request(body)?.uid.ok_or("the AdmissionReview's request has no uid")?;
-        Ok(Self { uid, request: Err(why) })
+
+        Self::understand(body).or_else(|why| {
+            let uid = request::<Identified>(from_slice(body))?.uid.ok_or("the AdmissionReview's request has no uid")?;
+            Ok(Self { uid, creation: Err(why) })
+        })
     }
 
-    pub fn creation(&self) -> Result<Creation, String> {
-        let request = self.request.as_ref()?;
-        let GroupVersionKind { group, version, kind } = &request.kind;
-        let workload = match (group.as_str(), version.as_str(), kind.as_str()) {
-            ("", "v1", "Pod") => Workload::Pod,
-            ("batch", "v1", "Job") => Workload::Job,
-            _ => return Err(format!("its kind {} is not a v1 Pod or Job", text::quote(kind))),
-        };
-        if request.operation != "CREATE" || request.sub_resource.as_ref().is_some_and(|name| !name.is_empty()) {
-            return Err("it is not a creation".into());
+    /// Nearly every review is of a Pod, and takes one pass over the body. A Job takes a second.
+    fn understand(body: &[u8]) -> Result<Self, String> {
+        let body =
+            str::from_utf8(body).map_err(|error| format!("the body is not UTF-8 at byte {}", error.valid_up_to()))?;
+        limits::check(body)?;
+        let as_pod = request::<Request<PodSpec>>(from_str(body))?;
+        let GroupVersionKind { group, version, kind } = &as_pod.kind;
+        match (group.as_str(), version.as_str(), kind.as_str()) {
+            ("", "v1", "Pod") => as_pod.into_review(Spec::Pod),
+            ("batch", "v1", "Job") => {
+                drop(as_pod);
+                request::<Request<JobSpec>>(from_str(body))?.into_review(Spec::Job)
+            }
+            _ => Err(format!("its kind {} is not a v1 Pod or Job", text::quote(kind))),
         }
-        if !crate::model::object::is_object_name(&request.namespace) {
-            return Err(format!("its namespace {} is not a valid name", text::quote(&request.namespace)));
-        }
-        let json = request.object.get();
-        limits::check(json, workload)?;
-        let (meta, spec) = match workload {
-            Workload::Pod => object(json).map(|(meta, spec)| (meta, Spec::Pod(spec)))?,
-            Workload::Job => object(json).map(|(meta, spec)| (meta, Spec::Job(spec)))?,
-        };
-        Ok(Creation { namespace: request.namespace.clone(), dry_run: request.dry_run == Some(true), meta, spec })
     }
 }
 
-fn object<S: DeserializeOwned>(json: &str) -> Result<(Option<ObjectMeta>, Box<S>), String> {
-    #[derive(Deserialize)]
-    struct Object<S> {
-        metadata: Option<Meta>,
-        spec: Box<S>,
+impl<S> Request<S> {
+    fn into_review(self, spec: fn(Box<S>) -> Spec) -> Result<Review, String> {
+        if self.operation != "CREATE" || self.sub_resource.is_some_and(|name| !name.is_empty()) {
+            return Err("it is not a creation".into());
+        }
+        if !is_object_name(&self.namespace) {
+            return Err(format!("its namespace {} is not a valid name", text::quote(&self.namespace)));
+        }
+        let object = self.object.ok_or("it has no object")?;
+        let creation = Creation {
+            namespace: self.namespace,
+            dry_run: self.dry_run == Some(true),
+            meta: object.metadata.map(|Lean(meta)| meta),
+            spec: spec(object.spec),
+        };
+        Ok(Review { uid: self.uid, creation: Ok(creation) })
     }
-    // serde would read an array as a struct too, and a patch would then not apply.
-    if !json.starts_with('{') {
-        return Err("it has no object".into());
-    }
-    let object: Object<S> =
-        serde_json::from_str(json).map_err(|error| format!("its object is {}", Unparseable::from(error)))?;
-    let meta = |Meta { name, generate_name, labels, annotations, owner_references }| ObjectMeta {
-        name,
-        generate_name,
-        labels,
-        annotations,
-        owner_references,
-        ..ObjectMeta::default()
-    };
-    Ok((object.metadata.map(meta), object.spec))
 }
 
 /// There is no way to build one that denies.
@@ -226,13 +208,17 @@ mod tests {
             ("/request/operation", json!("UPDATE"), "not a creation"),
             ("/request/namespace", json!("../x"), "not a valid name"),
             ("/request/object", json!(null), "no object"),
-            ("/request/object/spec/containers", json!("MARKED"), "its object is not the expected JSON"),
+            ("/request/object/spec/containers", json!("MARKED"), "is not the expected JSON"),
         ] {
             let mut body = review();
             *body.pointer_mut(pointer).unwrap() = value;
-            let error = Review::parse(body.to_string().as_bytes()).unwrap().creation().err().unwrap();
+            let error = Review::parse(body.to_string().as_bytes()).unwrap().creation.err().unwrap();
             assert!(error.contains(why) && !error.contains("MARKED"), "{error}");
         }
+        let mut body = review().to_string().into_bytes();
+        let inside_a_string = body.iter().position(|byte| *byte == b'=').unwrap();
+        body[inside_a_string] = 0xff;
+        assert!(Review::parse(&body).unwrap().creation.err().unwrap().contains("not UTF-8"));
     }
 
     #[test]
@@ -252,7 +238,7 @@ mod tests {
             for (index, byte) in damage {
                 *index.get_mut(&mut body) = byte;
             }
-            match Review::parse(&body).and_then(|review| review.creation()) {
+            match Review::parse(&body).and_then(|review| review.creation) {
                 Ok(Creation { meta, spec: Spec::Pod(spec), .. }) => {
                     prop_assert!(Needs::of(&meta.unwrap_or_default(), &spec).objects.len() <= 2);
                 }

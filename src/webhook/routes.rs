@@ -66,8 +66,8 @@ async fn answer(
         |_| (StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {} s", BODY_DEADLINE.as_secs()));
     let (body, _reserved) = timeout(BODY_DEADLINE, read(body, buffers)).await.map_err(too_slow)??;
     let review = Review::parse(&body).map_err(|why| (StatusCode::BAD_REQUEST, why))?;
-    let answer = match review.creation() {
-        Ok(creation) => admission.admit(&creation, mode, arrived).await,
+    let answer = match &review.creation {
+        Ok(creation) => admission.admit(creation, mode, arrived).await,
         Err(why) => {
             tracing::warn!(why, "admitted something unchecked");
             METRICS.admissions.get_or_create(&[("kind", "Unknown"), ("decision", "not_understood")]).inc();

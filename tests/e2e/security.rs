@@ -186,6 +186,14 @@ async fn what_is_past_a_limit_gets_a_clear_answer_in_bounded_memory(cluster: &Cl
         );
         assert!(status != 200 || response.json()?["response"]["allowed"] == true);
     }
+    // As a tree of values, these 3 MB would take hundreds.
+    let branch = (0..50).fold(json!(0), |inner, _| json!({"": inner})).to_string();
+    let mut job =
+        review(&ns.name, json!({"template": {"metadata": {"managedFields": [{"fieldsV1": {"a": ["TREE"]}}]}}}));
+    job["request"]["kind"] = json!({"group": "batch", "version": "v1", "kind": "Job"});
+    let job = job.to_string().replace("\"TREE\"", &vec![branch; 12_000].join(","));
+    let answer = webhook.send("POST", "/mutate", "application/json", job).await?.json()?;
+    assert_eq!(answer["response"], json!({"uid": "u", "allowed": true}));
     let mut many = parked("s", Via::EnvFrom);
     many["containers"][0]["envFrom"] =
         (0..2001).map(|index| json!({"secretRef": {"name": format!("s{index}")}})).collect();

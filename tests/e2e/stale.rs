@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 tests! {
     Nodes:
         a_pod_is_steered_off_a_stale_node_within_its_own_affinity,
+        a_pod_that_waited_for_the_new_object_is_steered_too,
         where_only_a_stale_node_fits_every_pod_that_keeps_it_stale_must_go,
         a_pod_that_was_force_deleted_a_moment_ago_still_counts,
         a_daemon_set_rolls_without_help,
@@ -60,6 +61,19 @@ async fn a_pod_is_steered_off_a_stale_node_within_its_own_affinity(cluster: &Clu
     .await?;
     ns.pod("p", preferring_node_0()).await?;
     assert_eq!([ns.saw("control").await?, ns.saw("p").await?], ["old", "new"]);
+    assert_has(ns.event("p", "AvoidingStaleNodes").await?, &["node-0"]);
+    Ok(())
+}
+
+async fn a_pod_that_waited_for_the_new_object_is_steered_too(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    immutable_secret(&ns, "s", "old").await?;
+    run_holder(&ns, json!({})).await?;
+    ns.delete("secrets", "s").await?;
+    ns.pod("p", preferring_node_0()).await?;
+    ns.held_for("p", "does not exist").await?;
+    ns.secret("s", "new").await?;
+    assert_eq!(ns.saw("p").await?, "new");
     assert_has(ns.event("p", "AvoidingStaleNodes").await?, &["node-0"]);
     Ok(())
 }

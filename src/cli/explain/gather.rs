@@ -3,21 +3,22 @@
 use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored, advice::Advisor};
 use crate::{
     cli::{connection::Session, output, target::Target},
-    cluster::{api::parse, inspect},
+    cluster::{api::parse, inspect, workloads},
     confirm::{Check, Checker, Pins, Verdict},
     model::{
-        Facts, Finding, Needs, ObjectRef, Reason, Record,
+        Facts, Finding, Needs, ObjectRef, Record,
         manifest::{Manifest, Template, WORKLOAD_KINDS},
         names,
         needs::Need,
         placement::Placement,
-        subject::{Subject, Waiting},
+        pod::Pod,
+        subject::Subject,
     },
 };
 use anyhow::{Context, anyhow};
 use jiff::Timestamp;
-use k8s_openapi::api::{authorization::v1::ResourceAttributes, core::v1::Pod};
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use k8s_openapi::api::authorization::v1::ResourceAttributes;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explanation> {
@@ -50,7 +51,7 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
     let (needs, placement, fresh) =
         (Needs::of(&template.meta, &template.spec), Placement::of(&template.spec), Instant::now());
     let pins = Arc::new(checker.pin(namespace, &needs, fresh).await);
-    let node = template.spec.node_name.as_deref().filter(|node| !node.is_empty());
+    let node = template.spec.node();
     let check = Check {
         namespace,
         needs: &needs,
@@ -64,7 +65,7 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
         Verdict::Release { clearance, stale } => (clearance.waived, stale),
     };
     // What this user cannot read says nothing about what refgate can.
-    findings.retain(|finding| finding.reason != Reason::ApiError && !finding.text.contains("cannot be confirmed"));
+    findings.retain(|finding| finding.error.is_none());
     problems.extend(findings.iter().filter(|finding| finding.object.is_none()).map(|finding| finding.text.clone()));
     problems.extend(template.warnings.clone());
 
@@ -117,25 +118,23 @@ fn pod_state(template: &Template, record: Option<&Record>) -> (State, String, Ve
 }
 
 async fn workload_state(session: &Session, workload: &Manifest) -> (State, String, Vec<String>) {
-    let Ok(gated) = inspect::gated_pods(&session.api, &session.namespace).await else {
-        return (State::Unchecked, "its Pods cannot be listed".into(), Vec::new());
-    };
     // A Deployment's ReplicaSets and a CronJob's Jobs are named after it, with one more part.
     let (middle, uid) = ([("Deployment", "ReplicaSet"), ("CronJob", "Job")], workload.text("/metadata/uid"));
-    let is_its = |pod: &&Pod| {
+    let is_its = |pod: &Pod| {
         pod.metadata.owner_references.iter().flatten().any(|owner| {
             let is_child = middle.contains(&(workload.kind(), &owner.kind))
                 && owner.name.rsplit_once('-').is_some_and(|(stem, _)| stem == workload.name());
             is_child || Some(owner.uid.as_str()) == uid
         })
     };
-    let mut messages: BTreeMap<Option<String>, usize> = BTreeMap::new();
-    for pod in gated.iter().filter(is_its) {
-        *messages.entry(Waiting::of_pod(pod).map(|waiting| waiting.message)).or_default() += 1;
-    }
-    match messages.values().sum() {
-        0 => (State::NotHeld, "no Pod is held".into(), Vec::new()),
-        held => (State::Held, format!("{} held", output::count(held, "Pod")), messages.into_keys().flatten().collect()),
+    match workloads::held_pods(&session.api, Some(&session.namespace), is_its).await {
+        Err(_) => (State::Unchecked, "its Pods cannot be listed".into(), Vec::new()),
+        Ok(held) if held.is_empty() => (State::NotHeld, "no Pod is held".into(), Vec::new()),
+        Ok(held) => {
+            let summary = format!("{} held", output::count(held.len(), "Pod"));
+            let messages: BTreeSet<_> = held.into_iter().filter_map(|pod| Some(pod.waiting?.message)).collect();
+            (State::Held, summary, messages.into_iter().collect())
+        }
     }
 }
 
@@ -151,11 +150,11 @@ async fn hook(session: &Session, manifest: &Manifest) -> Option<&'static str> {
 }
 
 async fn has_mount_errors(session: &Session, pod: &Pod) -> bool {
-    let Some(status) = pod.status.as_ref().filter(|status| status.phase.as_deref() == Some("Pending")) else {
+    if pod.status.phase != "Pending" {
         return false;
-    };
-    let containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    let mut reasons = containers.filter_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
+    }
+    let mut reasons =
+        pod.status.containers().filter_map(|container| container.state.waiting.as_ref()?.reason.as_deref());
     let events =
         inspect::events(&session.api, &session.namespace, pod.metadata.uid.as_deref().unwrap_or_default()).await;
     events.iter().flatten().any(|event| event.reason.as_deref() == Some("FailedMount"))
@@ -191,10 +190,7 @@ fn stored(pins: &Pins, object: &ObjectRef) -> Stored {
         Some(None) => Stored::Absent,
         None => {
             let failure = pins.findings.iter().find(|finding| finding.object.as_ref() == Some(object));
-            let error = failure
-                .and_then(|finding| finding.text.split_once("cannot be read: "))
-                .map(|(_, error)| error.to_owned());
-            Stored::Unreadable { error: error.unwrap_or_default() }
+            Stored::Unreadable { error: failure.and_then(|finding| finding.error.clone()).unwrap_or_default() }
         }
     }
 }
