@@ -6,57 +6,120 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use harness::{Client, Cluster, Metrics, Namespace};
-use serde_json::json;
+use futures::future::try_join_all;
+use harness::{Client, Cluster, Metrics, Namespace, SYSTEM, until};
+use serde_json::{Value, json};
 use std::time::{Duration, Instant};
 
-pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
+/// A namespace with a webhook that writes an annotation, as refgate writes its record. With `reads` it first reads
+/// each Secret from the store, side by side, which is the least that could keep the promise.
+async fn annotating(cluster: &Cluster, reads: bool) -> Result<Namespace> {
+    let ns = cluster.plain().await?;
+    let own = ns.clone();
+    let patch = move |pod: Value| {
+        let ns = own.clone();
+        async move {
+            let volumes = pod["spec"]["volumes"].as_array().into_iter().flatten().filter(|_| reads);
+            let paths: Vec<_> = volumes
+                .filter_map(|volume| Some(ns.path("secrets", volume["secret"]["secretName"].as_str()?)))
+                .collect();
+            let responses =
+                try_join_all(paths.iter().map(|path| ns.api.send("GET", path, "application/json", ""))).await?;
+            ensure!(responses.iter().all(|response| response.status == 200), "a read failed");
+            Ok(json!([{"op": "add", "path": "/metadata/annotations", "value": {"example.com/seen": "true"}}]))
+        }
+    };
+    cluster.add_async_webhook(&ns, patch).await?;
+    Ok(ns)
+}
+
+/// Creates a Pod with this many Secrets in each namespace in turn, over and over.
+async fn create_in_turns(spaces: &[&Namespace], secrets: usize) -> Result<Vec<Samples>> {
     const WARM_UP: usize = 30;
     const ROUNDS: usize = 400;
-    let spaces = [cluster.gated().await?, cluster.plain().await?, cluster.plain().await?];
-    cluster.add_webhook(&spaces[2], |_| json!([])).await?;
-    for ns in &spaces {
+    let (mut times, mut order) =
+        (Vec::from_iter(spaces.iter().map(|_| Samples::default())), Vec::from_iter(0..spaces.len()));
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..WARM_UP + ROUNDS {
+        // The API server is still busy with the Pod before, so each has to follow each as often.
+        random.shuffle(&mut order);
+        for &turn in &order {
+            let (spec, began) = (inert(names(0..secrets)), Instant::now());
+            spaces[turn].pod(&format!("p{secrets}-{round}"), spec).await?;
+            times[turn].0.extend((round >= WARM_UP).then(|| began.elapsed()));
+        }
+    }
+    Ok(times)
+}
+
+pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
+    let (gated, plain, idle) = (cluster.gated().await?, cluster.plain().await?, cluster.plain().await?);
+    cluster.add_webhook(&idle, |_| json!([])).await?;
+    let (writing, reading) = (annotating(cluster, false).await?, annotating(cluster, true).await?);
+    let spaces = [&gated, &plain, &idle, &writing, &reading];
+    let baselines = [
+        "plain",
+        "a webhook that does nothing",
+        "a webhook that adds an annotation",
+        "a webhook that reads the Secrets and adds an annotation",
+    ];
+    for ns in spaces {
         each(0..3, 1, async |index| ns.secret(&format!("s{index}"), "value").await).await?;
     }
     let replicas = cluster.replicas().await?;
-    for (secrets, work) in [(3, "Create a Pod with 3 ready Secrets"), (0, "Create a Pod with no references")] {
-        let (mut times, before) = (<[Samples; 3]>::default(), Metrics::of(&replicas).await?);
-        for round in 0..WARM_UP + ROUNDS {
-            for turn in (round..round + 3).map(|turn| turn % 3) {
-                let (spec, began) = (inert(names(0..secrets)), Instant::now());
-                spaces[turn].pod(&format!("p{secrets}-{round}"), spec).await?;
-                times[turn].0.extend((round >= WARM_UP).then(|| began.elapsed()));
-            }
-        }
+    for (secrets, work, spaces) in
+        [(3, "Create a Pod with 3 ready Secrets", &spaces[..]), (0, "Create a Pod with no references", &spaces[..4])]
+    {
+        let before = Metrics::of(&replicas).await?;
+        let times = create_in_turns(spaces, secrets).await?;
         let after = Metrics::of(&replicas).await?;
+        let confirmed = |metrics: &Metrics| metrics.sum("refgate_admissions_total", &["decision=\"confirmed\""]);
+        let (confirmed, timed) = (confirmed(&after) - confirmed(&before), times[0].0.len());
+        ensure!(confirmed >= timed as f64, "refgate confirmed only {confirmed} Pods, and {timed} were timed");
+        for (name, baseline) in baselines.into_iter().zip(&times[1..]) {
+            report.times(work, &times[0], (name, baseline), (secrets > 0 && name == "plain").then_some(1.6));
+        }
         let made = |operation| requests(&after, operation) - requests(&before, operation);
-        report.times(work, &times[0], ("plain", &times[1]), (secrets > 0).then_some(1.6));
-        if secrets > 0 {
-            report.row(
-                "Those 3 reads from the store alone, side by side, by a plain client",
-                reads_alone(&spaces[1], ROUNDS).await?,
-                "",
-                "",
-                None,
-            );
-        }
-        report.times(work, &times[0], ("a webhook that does nothing", &times[2]), None);
-        match secrets {
-            0 => report.row("API requests for those Pods", made(""), "", "0", Some(made("") == 0.0)),
-            _ => report.row("Second writes for those Pods", made("patch"), "", "0", Some(made("patch") == 0.0)),
-        }
+        let (what, made) = match secrets {
+            0 => ("API requests for those Pods", made("")),
+            _ => ("Second writes for those Pods", made("patch")),
+        };
+        report.row(what, made, "", "0", Some(made == 0.0));
     }
     Ok(())
 }
 
-async fn reads_alone(ns: &Namespace, rounds: usize) -> Result<Samples> {
-    let mut times = Samples::default();
-    for _ in 0..rounds {
-        let began = Instant::now();
-        each(0..3, 3, async |index| ns.get("secrets", &format!("s{index}")).await).await?;
-        times.0.push(began.elapsed());
+/// The chart's admission policy cannot select by user, so the API server looks at every update of a Pod for it.
+pub async fn update(cluster: &Cluster, report: &mut Report) -> Result<()> {
+    const BINDINGS: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
+    let ns = cluster.plain().await?;
+    ns.pod("p", inert(names(0..3))).await?;
+    let path = ns.path("pods", "p");
+    let refgate = cluster.api.with_header("impersonate-user", &format!("system:serviceaccount:{SYSTEM}:refgate"));
+    let change = |turn: usize, round: usize| json!({"metadata": {"labels": {"round": format!("{turn}-{round}")}}});
+    let mut binding = cluster.api.get(&format!("{BINDINGS}/refgate")).await?;
+    binding["metadata"]["resourceVersion"].take();
+    let mut times = <[Samples; 2]>::default();
+    for turn in 0..20 {
+        let bound = turn % 2 == 1;
+        if bound {
+            cluster.api.post(BINDINGS, binding.clone()).await?;
+        } else {
+            cluster.api.delete(&format!("{BINDINGS}/refgate")).await?;
+        }
+        until("the API server to notice", async || {
+            let response = refgate.call("PATCH", &format!("{path}?dryRun=All"), &change(turn, 0)).await?;
+            Ok((bound == (response.status != 200)).then_some(()))
+        })
+        .await?;
+        for round in 0..40 {
+            let began = Instant::now();
+            cluster.api.patch(&path, change(turn, round)).await?;
+            times[usize::from(bound)].0.push(began.elapsed());
+        }
     }
-    Ok(times)
+    report.times("Update any Pod, as anyone else", &times[1], ("without the admission policy", &times[0]), None);
+    Ok(())
 }
 
 pub async fn shared_reads(cluster: &Cluster, report: &mut Report) -> Result<()> {
@@ -110,9 +173,7 @@ pub async fn throughput(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let mut rates = [Vec::new(), Vec::new()];
     for _ in 0..5 {
         for (path, rates) in ["/mutate", "/healthz"].into_iter().zip(&mut rates) {
-            let all =
-                futures::future::try_join_all((0..CONNECTIONS).map(|_| hammer(webhook.clone(), path, body.clone())))
-                    .await?;
+            let all = try_join_all((0..CONNECTIONS).map(|_| hammer(webhook.clone(), path, body.clone()))).await?;
             rates.push(all.iter().sum::<f64>());
         }
     }

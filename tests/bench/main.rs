@@ -1,4 +1,4 @@
-//! `make bench`: measures refgate beside its floors, on the throwaway cluster with the chart's own values.
+//! `make bench`: measures refgate beside its floors, on the throwaway cluster with the chart installed.
 //!
 //! Arguments choose sections: `cargo bench --bench bench -- create wake`.
 
@@ -15,8 +15,18 @@ use report::Report;
 use std::path::Path;
 
 /// Those that leave the most behind in the cluster come last.
-const SECTIONS: [&str; 10] =
-    ["create", "wake", "shared", "frozen", "throughput", "late", "authorizer", "mass", "held", "secrets"];
+const SECTIONS: [&str; 11] =
+    ["create", "update", "wake", "shared", "frozen", "throughput", "late", "authorizer", "mass", "held", "secrets"];
+
+/// kube-proxy gets a packet from the Service's address to an API server inside the kernel. The test cluster has a relay
+/// process for that, whose delay the baselines would not share, so refgate is given the server's own address.
+const NO_RELAY: [&str; 4] = [
+    "extraEnv[0].name=KUBERNETES_SERVICE_HOST",
+    "extraEnv[0].value=10.88.0.10",
+    "extraEnv[1].name=KUBERNETES_SERVICE_PORT",
+    // The zero keeps Helm from making it a number.
+    "extraEnv[1].value=06443",
+];
 
 fn main() -> Result<()> {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
@@ -26,7 +36,7 @@ fn main() -> Result<()> {
     let sandbox = isolate(&[])?;
     ensure!(sandbox.no_nodes.is_none(), "the benchmark cannot run, because {}", sandbox.no_nodes.unwrap_or_default());
     let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench");
-    let options = Options { binary: env!("CARGO_BIN_EXE_refgate").into(), logs, values: &[] };
+    let options = Options { binary: env!("CARGO_BIN_EXE_refgate").into(), logs, values: &NO_RELAY };
     tokio::runtime::Runtime::new()?.block_on(async {
         let cluster = &Cluster::start(sandbox, options).await?;
         cluster.install().await?;
@@ -38,6 +48,7 @@ fn main() -> Result<()> {
         {
             match section {
                 "create" => admission::create(cluster, report).await?,
+                "update" => admission::update(cluster, report).await?,
                 "shared" => admission::shared_reads(cluster, report).await?,
                 "throughput" => admission::throughput(cluster, report).await?,
                 "wake" => release::wake(cluster, report).await?,

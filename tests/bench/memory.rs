@@ -2,7 +2,7 @@
 
 use crate::{report::Report, support::*};
 use anyhow::Result;
-use harness::{Cluster, Metrics, Replica};
+use harness::{Cluster, Metrics, Replica, within};
 use std::time::Duration;
 
 async fn restart(cluster: &Cluster, mark: &str) -> Result<Vec<Replica>> {
@@ -16,8 +16,8 @@ fn peak(replicas: &[Replica]) -> Result<f64> {
 }
 
 pub async fn held_pods(cluster: &Cluster, report: &mut Report) -> Result<()> {
-    /// Two turns of the resync.
-    const IDLE: Duration = Duration::from_secs(60);
+    /// The time between two resyncs of the replica that follows.
+    const IDLE: Duration = Duration::from_secs(120);
     let (replicas, ns) = (restart(cluster, "held").await?, cluster.gated().await?);
     let mut idle = Vec::new();
     for range in [0..1000, 1000..10_000] {
@@ -28,17 +28,18 @@ pub async fn held_pods(cluster: &Cluster, report: &mut Report) -> Result<()> {
         tokio::time::sleep(IDLE).await;
         idle.push(requests(&Metrics::of(&replicas).await?, "") - requests(&before, ""));
     }
-    let memory = peak(&replicas)?;
-    report.row("Memory with 10000 held Pods", format!("{memory:.1} MiB"), "", "64 MiB or less", Some(memory <= 64.0));
-    // The follower's resync of 100 falls in one minute out of two.
-    let met = idle[1] <= idle[0] + 100.0;
-    report.row(
-        "API requests in an idle minute with 10000 held Pods",
-        idle[1],
-        &format!("with 1000: {}", idle[0]),
-        "no growth",
-        Some(met),
-    );
+    let (work, baseline) = ("API requests in 2 idle minutes with 10000 held Pods", format!("with 1000: {}", idle[0]));
+    report.row(work, idle[1], &baseline, "no growth", Some(idle[1] <= idle[0]));
+    let row =
+        |work, memory: f64| report.row(work, format!("{memory:.1} MiB"), "", "64 MiB or less", Some(memory <= 64.0));
+    row("Memory with 10000 held Pods", peak(&replicas)?);
+    let replicas = restart(cluster, "while-held").await?;
+    within(Duration::from_secs(300), "the new replicas to check every Pod", async || {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        Ok((requests(&Metrics::of(&replicas).await?, "read") >= 20_000.0).then_some(()))
+    })
+    .await?;
+    row("The same, in replicas that start while they are held", peak(&replicas)?);
     cluster.refgate(&format!("release --all -n {}", ns.name)).await?.success().map(drop)
 }
 

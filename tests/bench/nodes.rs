@@ -64,7 +64,8 @@ pub async fn authorizer(cluster: &Cluster, report: &mut Report) -> Result<()> {
         each(0..50, 8, async |index| ns.secret(&format!("s{index}"), "value").await).await?;
     }
     for round in 0..ROUNDS {
-        for ns in &spaces {
+        // Each goes first in one round.
+        for ns in [&spaces[(round + 1) % 2], &spaces[round % 2]] {
             each(0..PODS, 10, async |index| ns.pod(&format!("p{round}-{index}"), mounting(names(0..50))).await).await?;
             let pending = format!("{}?fieldSelector=status.phase!=Running&limit=1", ns.path("pods", ""));
             within(LIMIT, "every Pod to run", async || sleep_then(ns.api.list(&pending).await?.is_empty()).await)

@@ -23,29 +23,33 @@ async fn time_release(ns: &Namespace, name: &str) -> Result<Duration> {
 }
 
 pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
+    const BATCHES: usize = 3;
     const ROUNDS: usize = 150;
     /// So that neither is timed while the API server is still busy with the other.
     const PAUSE: Duration = Duration::from_millis(60);
-    let (gated, plain) = (cluster.gated().await?, cluster.plain().await?);
-    for name in names(0..ROUNDS) {
-        gated.pod(&name, inert([name.clone()])).await?;
-        gated_by_hand(&plain, &name, inert([name.clone()])).await?;
-    }
-    settled(&cluster.replicas().await?).await?;
     let (mut ours, mut floor) = (Samples::default(), Samples::default());
-    let (mut by_refgate, mut by_hand) = (releases(&gated, HELD).await?, releases(&plain, "example.com/held").await?);
-    for name in names(0..ROUNDS) {
-        tokio::time::sleep(PAUSE).await;
-        let began = Instant::now();
-        gated.secret(&name, "value").await?;
-        take(&mut by_refgate, 1).await?;
-        ours.0.push(began.elapsed());
+    for _ in 0..BATCHES {
+        let (gated, plain) = (cluster.gated().await?, cluster.plain().await?);
+        for name in names(0..ROUNDS) {
+            gated.pod(&name, inert([name.clone()])).await?;
+            gated_by_hand(&plain, &name, inert([name.clone()])).await?;
+        }
+        settled(&cluster.replicas().await?).await?;
+        let (mut by_refgate, mut by_hand) =
+            (releases(&gated, HELD).await?, releases(&plain, "example.com/held").await?);
+        for name in names(0..ROUNDS) {
+            tokio::time::sleep(PAUSE).await;
+            let began = Instant::now();
+            gated.secret(&name, "value").await?;
+            take(&mut by_refgate, 1).await?;
+            ours.0.push(began.elapsed());
 
-        tokio::time::sleep(PAUSE).await;
-        let began = Instant::now();
-        plain.secret(&name, "value").await?;
-        let seen = async { take(&mut by_hand, 1).await.map(|()| began.elapsed()) };
-        floor.0.push(tokio::try_join!(ungate_by_hand(&plain, &name), seen)?.1);
+            tokio::time::sleep(PAUSE).await;
+            let began = Instant::now();
+            plain.secret(&name, "value").await?;
+            let seen = async { take(&mut by_hand, 1).await.map(|()| began.elapsed()) };
+            floor.0.push(tokio::try_join!(ungate_by_hand(&plain, &name), seen)?.1);
+        }
     }
     report.times(
         "From creating a Secret to seeing the gate gone",

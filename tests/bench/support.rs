@@ -63,10 +63,10 @@ pub async fn take(releases: &mut (impl Stream<Item = Value> + Unpin), count: usi
     Ok(())
 }
 
-/// Without the pings that go to each API server every 2 s, whatever happens.
+/// With no `operation`, all but those that go by the clock: pings, and looking at the certificate.
 pub fn requests(metrics: &Metrics, operation: &str) -> f64 {
     let count = |operation: &str| metrics.sum("refgate_api_requests_total", &[operation]);
-    count(operation) - if operation.is_empty() { count("ping") } else { 0.0 }
+    count(operation) - if operation.is_empty() { count("ping") + count("certificate") } else { 0.0 }
 }
 
 /// Waits until refgate has written the conditions and Events that it owes.

@@ -20,6 +20,14 @@ use tokio_rustls::{
 impl Cluster {
     /// Has `patch` turn each new Pod in a namespace into a JSON Patch. It runs after refgate, and again if need be.
     pub async fn add_webhook(&self, namespace: &Namespace, patch: fn(&Value) -> Value) -> Result<()> {
+        self.add_async_webhook(namespace, move |pod| std::future::ready(Ok(patch(&pod)))).await
+    }
+
+    pub async fn add_async_webhook<F: Future<Output = Result<Value>> + Send>(
+        &self,
+        namespace: &Namespace,
+        patch: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
+    ) -> Result<()> {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
         let key = PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
         let config =
@@ -40,12 +48,12 @@ impl Cluster {
         let seen = called.clone();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                let (acceptor, seen) = (acceptor.clone(), seen.clone());
+                let (acceptor, seen, patch) = (acceptor.clone(), seen.clone(), patch.clone());
                 tokio::spawn(async move {
                     stream.set_nodelay(true)?;
                     let service = service_fn(|request| {
                         seen.store(true, Ordering::Relaxed);
-                        answer(request, patch)
+                        answer(request, patch.clone())
                     });
                     anyhow::Ok(
                         http1::Builder::new()
@@ -70,10 +78,13 @@ fn bytes(text: String) -> Value {
     json!(text.into_bytes())
 }
 
-async fn answer(request: http::Request<Incoming>, patch: fn(&Value) -> Value) -> Result<http::Response<Full<Bytes>>> {
-    let review: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
+async fn answer<F: Future<Output = Result<Value>>>(
+    request: http::Request<Incoming>,
+    patch: impl Fn(Value) -> F,
+) -> Result<http::Response<Full<Bytes>>> {
+    let mut review: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
     let mut response = json!({"uid": review["request"]["uid"], "allowed": true});
-    let patch = patch(&review["request"]["object"]);
+    let patch = patch(review["request"]["object"].take()).await?;
     if !patch.as_array().context("a patch is an array")?.is_empty() {
         response["patchType"] = json!("JSONPatch");
         response["patch"] = bytes(patch.to_string());
