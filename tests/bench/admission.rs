@@ -150,7 +150,8 @@ pub async fn shared_reads(cluster: &Cluster, report: &mut Report) -> Result<()> 
 
 pub async fn throughput(cluster: &Cluster, report: &mut Report) -> Result<()> {
     const CONNECTIONS: usize = 8;
-    const TURN: Duration = Duration::from_secs(2);
+    /// Short, because a shared machine's speed changes from one second to the next.
+    const TURN: Duration = Duration::from_millis(200);
     cluster.upgrade(&["webhook.budget=0"]).await?;
     // A Pod as the API server makes it, with its defaults and managedFields.
     let pod = cluster.plain().await?.dry_run(json!({"spec": inert(names(0..3))})).await?.json()?;
@@ -171,7 +172,7 @@ pub async fn throughput(cluster: &Cluster, report: &mut Report) -> Result<()> {
         Ok(count / began.elapsed().as_secs_f64())
     }
     let mut rates = [Vec::new(), Vec::new()];
-    for _ in 0..5 {
+    for _ in 0..100 {
         for (path, rates) in ["/mutate", "/healthz"].into_iter().zip(&mut rates) {
             let all = try_join_all((0..CONNECTIONS).map(|_| hammer(webhook.clone(), path, body.clone()))).await?;
             rates.push(all.iter().sum::<f64>());

@@ -18,6 +18,9 @@ use std::path::Path;
 const SECTIONS: [&str; 11] =
     ["create", "update", "wake", "shared", "frozen", "throughput", "late", "authorizer", "mass", "held", "secrets"];
 
+/// A run that includes all of these redraws the chart.
+const CHARTED: [&str; 5] = ["create", "wake", "throughput", "late", "mass"];
+
 /// kube-proxy gets a packet from the Service's address to an API server inside the kernel. The test cluster has a relay
 /// process for that, whose delay the baselines would not share, so refgate is given the server's own address.
 const NO_RELAY: [&str; 4] = [
@@ -43,9 +46,8 @@ fn main() -> Result<()> {
         let version = cluster.api.get("/version").await?["gitVersion"].take();
         println!("Kubernetes {version}, {} cores shared by the whole cluster\n", std::thread::available_parallelism()?);
         let report = &mut Report::start();
-        for section in
-            SECTIONS.into_iter().filter(|section| chosen.is_empty() || chosen.iter().any(|name| name == section))
-        {
+        let is_chosen = |section: &&str| chosen.is_empty() || chosen.iter().any(|name| name == section);
+        for section in SECTIONS.into_iter().filter(is_chosen) {
             match section {
                 "create" => admission::create(cluster, report).await?,
                 "update" => admission::update(cluster, report).await?,
@@ -60,7 +62,7 @@ fn main() -> Result<()> {
                 _ => memory::secrets(cluster, report).await?,
             }
         }
-        if chosen.is_empty() {
+        if CHARTED.iter().all(is_chosen) {
             std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.svg"), report.chart())?;
         }
         Ok(())

@@ -83,9 +83,9 @@ pub async fn frozen(cluster: &Cluster, report: &mut Report) -> Result<()> {
 pub async fn mass(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let (replicas, elsewhere) = (cluster.replicas().await?, cluster.gated().await?);
     let mut per_pod = Vec::new();
-    for (count, rounds) in [(500, 3), (5000, 1)] {
+    for count in [500, 5000] {
         let (mut ours, mut floor, mut bystander) = <(Samples, Samples, Samples)>::default();
-        for round in 0..rounds {
+        for round in 0..3 {
             let (gated, plain, other) = (cluster.gated().await?, cluster.plain().await?, format!("s{count}-{round}"));
             each(0..count, 16, async |index| gated.pod(&format!("p{index}"), inert(names(0..1))).await).await?;
             each(0..count, 16, async |index| gated_by_hand(&plain, &format!("p{index}"), inert(names(0..1))).await)
@@ -109,6 +109,10 @@ pub async fn mass(cluster: &Cluster, report: &mut Report) -> Result<()> {
             ours.0.push(all);
             bystander.0.push(one);
             settled(&replicas).await?;
+            // So that each round finds the cluster as the first did.
+            for ns in [&gated, &plain] {
+                each(0..count, 16, async |index| ns.delete("pods", &format!("p{index}")).await).await?;
+            }
         }
         report.times(
             &format!("Release {count} Pods held for one Secret"),
