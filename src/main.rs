@@ -22,7 +22,7 @@ mod serve;
 mod telemetry;
 mod webhook;
 
-/// With glibc's allocator a review takes about a quarter longer.
+/// A review makes many small allocations, at which glibc's allocator is measurably slower.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

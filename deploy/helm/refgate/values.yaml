@@ -110,7 +110,7 @@ priorityClassName: ""
 hostNetwork: false
 # docs/performance.md has the measurements behind these.
 resources:
-  requests: {cpu: 50m, memory: 64Mi}
+  requests: {cpu: 100m, memory: 48Mi}
   limits: {memory: 384Mi}
 # For every Pod of the chart.
 nodeSelector: {kubernetes.io/os: linux}
