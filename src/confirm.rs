@@ -20,7 +20,6 @@ use crate::{
     },
 };
 use futures::{StreamExt, future::join_all, stream};
-
 use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
 use tokio::time::Instant;
 

@@ -9,7 +9,6 @@ mod release;
 mod self_test;
 mod status;
 mod target;
-
 use crate::{model::text, serve};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use connection::{Connection, Session};

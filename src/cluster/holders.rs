@@ -14,7 +14,6 @@ use crate::model::{
 };
 use futures::StreamExt;
 use jiff::Timestamp;
-
 use parking_lot::Mutex;
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 use tokio::time::Instant;
@@ -92,7 +91,6 @@ impl Holders {
         let Some(mut predecessor) = Predecessor::parse(json) else { return };
         let key = (namespace.to_owned(), object.clone());
         let mut memory = self.memory.lock();
-
         // After several deletions a Pod may have read any of the objects.
         if let Some(earlier) =
             memory.predecessors.get(&key).filter(|earlier| earlier.surely_mutable == predecessor.surely_mutable)

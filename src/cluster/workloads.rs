@@ -14,7 +14,6 @@ use crate::model::{
 use futures::Stream;
 use http::{Method, StatusCode};
 use json_patch::Patch;
-
 use serde::Deserialize;
 use serde_json::json;
 

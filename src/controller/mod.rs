@@ -17,7 +17,6 @@ use crate::{
     confirm::Checker,
     telemetry::readiness::Starting,
 };
-
 use schedule::Schedule;
 use std::sync::Arc;
 use tokio::{

@@ -17,7 +17,6 @@ use crate::{
     },
     telemetry::METRICS,
 };
-
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,

@@ -83,7 +83,6 @@ impl Review {
         struct Identified {
             uid: Option<String>,
         }
-
         Self::understand(body).or_else(|why| {
             let uid = request::<Identified>(from_slice(body))?.uid.ok_or("the AdmissionReview's request has no uid")?;
             Ok(Self { uid, creation: Err(why) })
