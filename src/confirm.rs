@@ -3,20 +3,22 @@
 use crate::{
     cluster::{
         Api, Error,
-        caches::{Server, Unconfirmed},
-        holders::Holders,
-        nodes::Nodes,
-        servers::Servers,
-        store::Store,
+        read::{data::Store, holders::Holders, nodes::Nodes},
+        servers::{
+            cache::{Server, Unconfirmed},
+            discovery::Servers,
+        },
     },
     model::{
         Facts, Finding, Hold, Kind, Needs, ObjectRef, Policy, Reason, Record, Version,
-        facts::Observed,
-        judge::judge,
+        check::{
+            data::judge,
+            facts::Observed,
+            placement::Placement,
+            stale::{StaleNodes, Staleness, Steering, steer},
+        },
+        hold::workload::Clearance,
         needs::Need,
-        placement::Placement,
-        stale::{StaleNodes, Staleness, Steering, steer},
-        subject::Clearance,
     },
 };
 use futures::{StreamExt, future::join_all, stream};

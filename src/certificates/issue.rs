@@ -1,6 +1,6 @@
 //! Makes a CA and one certificate signed by it. The CA's key is then dropped, so there is none to steal.
 
-use crate::cluster::tls::Material;
+use crate::cluster::write::tls::Material;
 use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,

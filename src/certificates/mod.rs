@@ -10,8 +10,8 @@ pub mod pem;
 use crate::{
     cluster::{
         self,
-        retry::Retry,
-        tls::{Material, TlsObjects},
+        client::retry::Retry,
+        write::tls::{Material, TlsObjects},
     },
     telemetry::{METRICS, readiness::Starting},
 };

@@ -1,6 +1,6 @@
 //! Reads certificates, and works out what the `caBundle` should be.
 
-use crate::cluster::tls::Material;
+use crate::cluster::write::tls::Material;
 use anyhow::{Context, anyhow};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;

@@ -1,9 +1,9 @@
 //! Finds the cluster as kubectl does.
 
 use crate::{
-    cluster::{Api, servers::Servers},
+    cluster::{Api, servers::discovery::Servers},
     confirm::Checker,
-    model::{Policy, object::is_object_name, stale::StaleNodes, text},
+    model::{Policy, check::stale::StaleNodes, text, wire::refs::is_object_name},
 };
 use anyhow::{Context, anyhow, bail};
 use kube::{

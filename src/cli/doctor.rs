@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     certificates::pem,
-    cluster::{Api, Error, inspect},
+    cluster::{Api, Error, read::inspect},
     model::{names, text},
 };
 use anyhow::Context;

@@ -3,10 +3,13 @@
 use super::{connection::Session, output, target};
 use crate::{
     cluster::{
-        Api, Error, tls,
-        workloads::{self, Condition, Note},
+        Api, Error,
+        write::{
+            tls,
+            workloads::{self, Condition, Note},
+        },
     },
-    model::subject::{Identity, Subject, Workload},
+    model::hold::workload::{Identity, Subject, Workload},
 };
 use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, stream};

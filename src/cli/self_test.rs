@@ -5,10 +5,10 @@ use super::{
     output::{self, BAD, GOOD, paint},
 };
 use crate::{
-    cluster::{inspect, retry::Retry, workloads},
+    cluster::{client::retry::Retry, read::inspect, write::workloads},
     model::{
+        hold::workload::{Subject, Workload},
         names,
-        subject::{Subject, Workload},
     },
 };
 use anyhow::Context;

@@ -5,9 +5,9 @@ use super::{
     output::{self, Format, Output},
 };
 use crate::{
-    cluster::{watch::Event, workloads},
+    cluster::{client::watch::Event, write::workloads},
     model::{
-        subject::{Subject, Waiting, Workload},
+        hold::workload::{Subject, Waiting, Workload},
         text,
     },
 };

@@ -1,9 +1,9 @@
 //! Reads `KIND/NAME`, and kubectl's other form, `KIND NAME...`.
 
 use crate::model::{
-    manifest::{WORKLOAD_KINDS, WorkloadKind},
-    object::is_object_name,
+    offline::manifest::{WORKLOAD_KINDS, WorkloadKind},
     text::quote,
+    wire::refs::is_object_name,
 };
 use anyhow::{Context, ensure};
 

@@ -1,18 +1,9 @@
 //! The only code that calls the Kubernetes API.
 
-pub mod api;
-pub mod caches;
-pub mod holders;
-pub mod inspect;
-pub mod namespaces;
-pub mod nodes;
-pub mod recent;
-pub mod retry;
+pub mod client;
+pub mod read;
+pub mod scope;
 pub mod servers;
-mod shared;
-pub mod store;
-pub mod tls;
-pub mod watch;
-pub mod workloads;
+pub mod write;
 
-pub use api::{Api, Error};
+pub use client::api::{Api, Error};

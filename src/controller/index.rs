@@ -2,11 +2,11 @@
 
 use super::tasks::Report;
 use crate::{
-    cluster::retry::Retry,
+    cluster::client::retry::Retry,
     confirm::Pins,
     model::{
         ObjectRef, Reason,
-        subject::{Subject, Workload},
+        hold::workload::{Subject, Workload},
     },
     telemetry::METRICS,
 };

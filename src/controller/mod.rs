@@ -5,15 +5,15 @@
 //! cluster, and every write is guarded, so any replica can take any Pod and a restart loses nothing.
 
 mod fair;
-mod feeds;
 mod index;
-mod oversight;
 mod peers;
 mod schedule;
 mod tasks;
+mod unheld;
+mod watches;
 
 use crate::{
-    cluster::{Api, namespaces::Namespaces},
+    cluster::{Api, scope::Namespaces},
     confirm::Checker,
     telemetry::readiness::Starting,
 };
@@ -40,7 +40,7 @@ impl Controller {
     pub async fn run(self, starting: Starting) {
         let controller = Arc::new(self);
         let (sender, mut inputs) = mpsc::channel(256);
-        let mut feeds = feeds::start(&controller, sender);
+        let mut feeds = watches::start(&controller, sender);
         let mut schedule = Schedule::new(controller.replica.clone(), controller.checker.defaults, Instant::now());
         let mut running = JoinSet::new();
         loop {

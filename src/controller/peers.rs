@@ -2,7 +2,7 @@
 //!
 //! Turns go by namespace, because Pods that can share a read are in one namespace.
 
-use crate::{cluster::recent::Recent, model::fingerprint};
+use crate::{cluster::client::bounded_map::Recent, model::fingerprint};
 use std::time::Duration;
 use tokio::time::Instant;
 

@@ -2,20 +2,20 @@
 
 use super::{
     fair::FairQueue,
-    feeds::Input,
     index::{Index, Key, State},
     peers::Peers,
     tasks::{Done, Errand, Outcome, Plan, Report, Task},
+    watches::Input,
 };
 use crate::{
-    cluster::recent::Recent,
+    cluster::client::bounded_map::Recent,
     confirm::Arrival,
     model::{
         Finding, ObjectRef, Policy, Reason, Version,
-        finding::leading_reason,
+        check::finding::leading_reason,
         fingerprint,
+        hold::workload::{Subject, Workload},
         needs::Need,
-        subject::{Subject, Workload},
     },
 };
 use std::{
@@ -413,7 +413,7 @@ mod tests {
     use super::*;
     use crate::model::{
         Kind,
-        judge::judge,
+        check::data::judge,
         names,
         testing::{from, stored},
     };

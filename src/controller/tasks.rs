@@ -4,15 +4,14 @@ use super::{Controller, index::Key};
 use crate::{
     cluster::{
         Api, Error,
-        workloads::{self, Condition, Note},
+        write::workloads::{self, Condition, Note},
     },
     confirm::{Check, Pins, Verdict},
     model::{
         Finding, Hold, Policy, Reason, Version,
-        finding::{leading_reason, message},
-        names,
-        subject::{Clearance, Identity, Subject, Waiting},
-        text,
+        check::finding::{leading_reason, message},
+        hold::workload::{Clearance, Identity, Subject, Waiting},
+        names, text,
     },
     telemetry::METRICS,
 };

@@ -4,37 +4,24 @@
 //! object gives [`Facts`]. Judging needs against facts gives [`Finding`]s, and a [`Policy`] says how long each one
 //! holds. What passed is written down as a [`Record`], by one of the patches in [`patch`] and [`job`].
 
-pub mod directives;
-pub mod facts;
-pub mod finding;
-pub mod forecast;
-pub mod job;
-pub mod judge;
-pub mod manifest;
-pub mod meta;
+pub mod check;
+pub mod hold;
 pub mod names;
 pub mod needs;
-pub mod object;
-pub mod patch;
-pub mod placement;
-pub mod pod;
-pub mod policy;
-pub mod record;
-pub mod references;
-pub mod stale;
-pub mod subject;
+pub mod offline;
 pub mod text;
+pub mod wire;
 
 #[cfg(test)]
 pub mod testing;
 
-pub use directives::Directives;
-pub use facts::Facts;
-pub use finding::{Finding, Reason};
+pub use check::facts::Facts;
+pub use check::finding::{Finding, Reason};
+pub use hold::record::Record;
 pub use needs::Needs;
-pub use object::{Kind, ObjectRef, Version};
-pub use policy::{Hold, Policy};
-pub use record::Record;
+pub use needs::annotations::Directives;
+pub use needs::policy::{Hold, Policy};
+pub use wire::refs::{Kind, ObjectRef, Version};
 
 /// A hash on which all replicas of one release agree.
 pub fn fingerprint(value: impl std::hash::Hash) -> u64 {

@@ -1,6 +1,6 @@
 //! Builders and strategies for unit tests.
 
-use super::{Facts, facts::Question, names, patch::Edits};
+use crate::model::{Facts, check::facts::Question, hold::patch::Edits, names};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde::de::DeserializeOwned;

@@ -2,18 +2,19 @@
 
 use super::review::{Creation, Spec};
 use crate::{
-    cluster::namespaces::{Mode, Namespaces},
+    cluster::scope::{Mode, Namespaces},
     confirm::{Check, Checker, Verdict},
     model::{
-        Finding, Needs, Record, directives,
-        facts::Observed,
-        job::{JobHold, JobView},
-        judge::judge,
+        Finding, Needs, Record,
+        check::{data::judge, facts::Observed, placement::Placement},
+        hold::{
+            job::{JobHold, JobView},
+            patch::{Edits, PodShape, Shape},
+        },
         names,
-        patch::{Edits, PodShape, Shape},
-        placement::Placement,
-        pod::PodSpec,
+        needs::annotations,
         text,
+        wire::pod::PodSpec,
     },
     telemetry::METRICS,
 };
@@ -116,7 +117,7 @@ impl Admission {
         if names::skipped(meta) {
             return Decision::Skipped;
         }
-        context.answer.warnings.extend(directives::lint(meta));
+        context.answer.warnings.extend(annotations::lint(meta));
         let needs = Needs::of(meta, spec);
         if spec.node().is_some() || names::annotation(meta, "kubernetes.io/config.mirror").is_some() {
             // A later webhook may have set nodeName since the first invocation. The API refuses both together.
@@ -167,7 +168,7 @@ impl Admission {
             context
                 .answer
                 .warnings
-                .extend(meta.into_iter().chain([&pod_meta]).flat_map(directives::lint).chain(warning));
+                .extend(meta.into_iter().chain([&pod_meta]).flat_map(annotations::lint).chain(warning));
             let needs = Needs::of(&pod_meta, spec);
             if hold == JobHold::Suspend {
                 let outcome = self.check(context, &needs, None).await;

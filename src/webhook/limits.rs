@@ -3,7 +3,7 @@
 //! The API server calls mutating webhooks before it validates, so any user can have it send a Pod with a million
 //! empty containers: 3 bytes each as JSON, and 40 times that once parsed. The size is estimated first.
 
-use crate::model::pod::Volume;
+use crate::model::wire::pod::Volume;
 
 /// The API server takes 3 MiB, which grows where protobuf becomes JSON and managedFields are added.
 pub const BODY_BYTES: usize = 16 << 20;

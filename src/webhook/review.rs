@@ -2,11 +2,13 @@
 
 use super::limits;
 use crate::model::{
-    facts::Unparseable,
-    meta::Lean,
-    object::is_object_name,
-    pod::{JobSpec, PodSpec},
+    check::facts::Unparseable,
     text,
+    wire::{
+        meta::Lean,
+        pod::{JobSpec, PodSpec},
+        refs::is_object_name,
+    },
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use json_patch::Patch;

@@ -7,7 +7,7 @@ use super::{
     review::{self, Review},
 };
 use crate::{
-    cluster::namespaces::Mode,
+    cluster::scope::Mode,
     telemetry::{METRICS, readiness::Readiness},
 };
 use bytes::{Buf, BufMut};

@@ -1,6 +1,6 @@
 //! Reads whatever `kubectl apply -f` reads. No error quotes the input, which may hold Secrets.
 
-use crate::model::manifest::Manifest;
+use crate::model::offline::manifest::Manifest;
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, budget, options};

@@ -6,7 +6,7 @@ use super::{
     connection::{Connection, Session},
     output::{self, BAD, BOLD, CAUTION, GOOD, Output, PLAIN, count, paint},
 };
-use crate::model::{Needs, Reason, forecast::Bundle, object::is_object_name, text::quote};
+use crate::model::{Needs, Reason, offline::forecast::Bundle, text::quote, wire::refs::is_object_name};
 use anyhow::{anyhow, bail, ensure};
 use serde::Serialize;
 use std::path::PathBuf;

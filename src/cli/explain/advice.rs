@@ -3,7 +3,7 @@
 use super::{Change, Explanation, Reference, State, Stored};
 use crate::{
     cli::{connection::Session, target::Target},
-    cluster::inspect,
+    cluster::read::inspect,
     model::{
         Facts, Finding, Kind, ObjectRef, Reason, names,
         needs::Need,

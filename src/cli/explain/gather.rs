@@ -3,16 +3,16 @@
 use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored, advice::Advisor};
 use crate::{
     cli::{connection::Session, output, target::Target},
-    cluster::{api::parse, inspect, workloads},
+    cluster::{client::api::parse, read::inspect, write::workloads},
     confirm::{Check, Checker, Pins, Verdict},
     model::{
         Facts, Finding, Needs, ObjectRef, Record,
-        manifest::{Manifest, Template, WORKLOAD_KINDS},
+        check::placement::Placement,
+        hold::workload::Subject,
         names,
         needs::Need,
-        placement::Placement,
-        pod::Pod,
-        subject::Subject,
+        offline::manifest::{Manifest, Template, WORKLOAD_KINDS},
+        wire::pod::Pod,
     },
 };
 use anyhow::{Context, anyhow};
@@ -171,7 +171,7 @@ async fn node_may_read(session: &Session, node: Option<&str>, object: &ObjectRef
 }
 
 fn used_by(need: &Need) -> Vec<String> {
-    let describe = |used: &crate::model::references::Use| {
+    let describe = |used: &crate::model::needs::references::Use| {
         let key = used.key.as_ref().map(|key| format!(", key {}", crate::model::text::quote(key)));
         format!("{}{}{}", used.place, key.unwrap_or_default(), if used.hold.is_none() { " (optional)" } else { "" })
     };

@@ -9,7 +9,7 @@ use super::{
     output::{self, Output},
     target,
 };
-use crate::model::{Version, record::Pin};
+use crate::model::{Version, hold::record::Pin};
 use anyhow::bail;
 use serde::Serialize;
 

@@ -1,0 +1,351 @@
+//! Requests with a deadline and a size limit, and errors that cannot hold a Secret's value.
+//!
+//! kube's typed calls have neither limit, retry for minutes, and quote a response that they cannot parse.
+
+use crate::{
+    model::{check::facts::Unparseable, text, wire::meta::Meta},
+    telemetry::METRICS,
+};
+use bytes::Bytes;
+use http::{Method, Response, StatusCode, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{
+    Client, Config,
+    client::{Body, ConfigExt},
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::{fmt::Write, time::Duration};
+use tower::{BoxError, ServiceBuilder};
+
+pub const JSON: &str = "application/json";
+pub const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+pub const JSON_PATCH: &str = "application/json-patch+json";
+
+/// A probe of a cache that is behind takes 3 s to say so.
+const READ_DEADLINE: Duration = Duration::from_secs(5);
+/// A write passes through other admission webhooks, whose default timeout is 10 s.
+const SLOW_DEADLINE: Duration = Duration::from_secs(15);
+/// An object is at most 1.5 MiB in etcd, and JSON's escapes can make that six times as large.
+pub const OBJECT_BYTES: usize = 10 << 20;
+const PAGE_BYTES: usize = 32 << 20;
+const PAGE_ITEMS: usize = 200;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot reach the API server: {0}")]
+    Unreachable(String),
+    #[error("the API server did not answer in time")]
+    TimedOut,
+    #[error("the API server answered {code}{}", message.as_ref().map(|text| format!(": {text}")).unwrap_or_default())]
+    Refused { code: StatusCode, message: Option<String> },
+    #[error("the API server's answer is too large")]
+    TooLarge,
+    #[error("the API server's answer is {0}")]
+    Unparseable(String),
+}
+
+impl Error {
+    pub fn is(&self, status: StatusCode) -> bool {
+        matches!(self, Error::Refused { code, .. } if *code == status)
+    }
+
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self, Error::Unreachable(_) | Error::TimedOut)
+    }
+
+    pub(in crate::cluster) fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
+        let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+        Error::Unreachable(text::printable(&text::shorten(&root.to_string(), 512)))
+    }
+}
+
+impl From<Unparseable> for Error {
+    fn from(error: Unparseable) -> Self {
+        Error::Unparseable(error.to_string())
+    }
+}
+
+pub fn parse<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, Error> {
+    Ok(serde_json::from_slice(json).map_err(Unparseable::from)?)
+}
+
+/// Turns "not found" into `None`.
+pub fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.is(StatusCode::NOT_FOUND) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// A URL path and query. Everything but the prefix is percent-encoded, so users' text stays one component.
+#[derive(Clone, Debug)]
+pub struct Path(String);
+
+impl Path {
+    /// `prefix` is a group and version, such as `/api/v1`. Without a namespace it is every namespace, or none.
+    pub fn new(prefix: &'static str, namespace: Option<&str>, plural: &str) -> Self {
+        let root = Self(prefix.into());
+        namespace.map_or(root.clone(), |namespace| root.join("namespaces").join(namespace)).join(plural)
+    }
+
+    pub fn core(namespace: Option<&str>, plural: &str) -> Self {
+        Self::new("/api/v1", namespace, plural)
+    }
+
+    pub fn join(mut self, component: &str) -> Self {
+        self.0.push('/');
+        self.push_encoded(component)
+    }
+
+    pub fn query(mut self, name: &'static str, value: impl ToString) -> Self {
+        let separator = if self.0.contains('?') { "&" } else { "?" };
+        self.0.extend([separator, name, "="]);
+        self.push_encoded(&value.to_string())
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        self.query("fieldSelector", format_args!("metadata.name={name}"))
+    }
+
+    fn push_encoded(mut self, text: &str) -> Self {
+        for byte in text.bytes() {
+            if byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte) {
+                self.0.push(byte.into());
+            } else {
+                let _ = write!(self.0, "%{byte:02X}");
+            }
+        }
+        self
+    }
+}
+
+pub struct Call {
+    /// A metric label.
+    operation: &'static str,
+    method: Method,
+    path: Path,
+    accept: &'static str,
+    body: Option<(&'static str, Vec<u8>)>,
+    deadline: Duration,
+    limit: usize,
+}
+
+impl Call {
+    pub fn get(operation: &'static str, path: Path) -> Self {
+        Self {
+            operation,
+            method: Method::GET,
+            path,
+            accept: JSON,
+            body: None,
+            deadline: READ_DEADLINE,
+            limit: OBJECT_BYTES,
+        }
+    }
+
+    pub fn post(operation: &'static str, path: Path, body: &impl Serialize) -> Self {
+        Self::write(operation, Method::POST, path, JSON, body)
+    }
+
+    pub fn write(
+        operation: &'static str,
+        method: Method,
+        path: Path,
+        content_type: &'static str,
+        body: &impl Serialize,
+    ) -> Self {
+        let body = Some((content_type, serde_json::to_vec(body).unwrap_or_default()));
+        Self { method, body, deadline: SLOW_DEADLINE, ..Self::get(operation, path) }
+    }
+
+    pub fn accept(self, accept: &'static str) -> Self {
+        Self { accept, ..self }
+    }
+
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    pub fn limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Metadata {
+    #[serde(with = "Meta")]
+    pub metadata: ObjectMeta,
+}
+
+#[derive(Deserialize)]
+pub struct List<T> {
+    pub metadata: ListMeta,
+    pub items: Option<Vec<T>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListMeta {
+    #[serde(default)]
+    pub resource_version: String,
+    #[serde(default, rename = "continue")]
+    next: String,
+}
+
+#[derive(Clone)]
+pub struct Api {
+    client: Client,
+}
+
+impl Api {
+    pub fn connect(mut config: Config) -> Result<Self, kube::Error> {
+        config.default_retry = false;
+        if config.proxy_url.is_some() {
+            return Ok(Self { client: config.try_into()? });
+        }
+        // kube's own connector sets none of these. They find a connection that has died in about 10 s.
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(READ_DEADLINE));
+        tcp.set_keepalive(Some(Duration::from_secs(4)));
+        tcp.set_keepalive_interval(Some(Duration::from_secs(2)));
+        tcp.set_keepalive_retries(Some(3));
+        let https = config.rustls_https_connector_with_connector(tcp)?;
+        let mut pool = legacy::Client::builder(TokioExecutor::new());
+        let pool = pool.pool_timer(TokioTimer::new()).pool_max_idle_per_host(64).build::<_, Body>(https);
+        let service = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .option_layer(config.auth_layer()?)
+            .layer(config.extra_headers_layer()?)
+            .map_err(BoxError::from)
+            .service(pool);
+        Ok(Self { client: Client::new(service, config.default_namespace) })
+    }
+
+    pub(in crate::cluster) fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    /// A successful response whose body has not been read. The caller sets the limits.
+    pub(in crate::cluster) async fn open(&self, call: Call) -> Result<Response<Body>, Error> {
+        let about_secrets = call.path.0.contains("/secrets");
+        let mut request = http::Request::builder().method(call.method).uri(call.path.0);
+        request = request
+            .header(header::ACCEPT, call.accept)
+            .header(header::USER_AGENT, concat!("refgate/", env!("CARGO_PKG_VERSION")));
+        if let Some((content_type, _)) = call.body {
+            request = request.header(header::CONTENT_TYPE, content_type);
+        }
+        let request = request
+            .body(call.body.map_or(Body::empty(), |(_, body)| body.into()))
+            .map_err(|error| Error::unreachable(&error))?;
+        let response = self.client.send(request).await.map_err(|error| Error::unreachable(&error))?;
+        let code = response.status();
+        if code.is_success() {
+            return Ok(response);
+        }
+        #[derive(Deserialize)]
+        struct Status {
+            message: String,
+        }
+        let body = collect(response.into_body(), OBJECT_BYTES).await.unwrap_or_default();
+        let status = parse::<Status>(&body).ok().filter(|_| !about_secrets);
+        Err(Error::Refused {
+            code,
+            message: status.map(|status| text::printable(&text::shorten(&status.message, 1024))),
+        })
+    }
+
+    pub async fn respond(&self, call: Call) -> Result<Response<Bytes>, Error> {
+        let (operation, deadline, limit) = (call.operation, call.deadline, call.limit);
+        let exchange = async {
+            let (head, body) = self.open(call).await?.into_parts();
+            Ok(Response::from_parts(head, collect(body, limit).await?))
+        };
+        let result = tokio::time::timeout(deadline, exchange).await.unwrap_or(Err(Error::TimedOut));
+        let outcome = match &result {
+            Ok(_) => "ok",
+            Err(error) if error.is(StatusCode::NOT_FOUND) => "not_found",
+            Err(error) if error.is(StatusCode::CONFLICT) => "conflict",
+            Err(error) if error.is_unanswered() => "unanswered",
+            Err(_) => "error",
+        };
+        METRICS.api_requests.get_or_create(&[("operation", operation), ("outcome", outcome)]).inc();
+        result
+    }
+
+    pub async fn send(&self, call: Call) -> Result<Bytes, Error> {
+        self.respond(call).await.map(Response::into_body)
+    }
+
+    pub async fn json<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
+        parse(&self.send(call).await?)
+    }
+
+    /// A consistent list, a page at a time, of which only what `keep` returns stays in memory.
+    pub async fn list<T: DeserializeOwned, U>(
+        &self,
+        operation: &'static str,
+        path: Path,
+        accept: &'static str,
+        mut keep: impl FnMut(T) -> Option<U>,
+    ) -> Result<Vec<U>, Error> {
+        let (mut kept, mut next, mut size) = (Vec::new(), String::new(), PAGE_ITEMS);
+        loop {
+            let path = path.clone().query("limit", size).query("continue", &next);
+            let page = match self
+                .send(Call::get(operation, path).accept(accept).deadline(SLOW_DEADLINE).limit(PAGE_BYTES))
+                .await
+            {
+                Err(Error::TooLarge) if size > 1 => {
+                    size = size.div_ceil(8);
+                    continue;
+                }
+                other => other?,
+            };
+            next = reduce(&page, &mut kept, &mut keep)?;
+            if next.is_empty() {
+                return Ok(kept);
+            }
+        }
+    }
+}
+
+/// Parses a list's items one at a time, and returns its token for the next page.
+pub(in crate::cluster) fn reduce<T: DeserializeOwned, U>(
+    page: &[u8],
+    kept: &mut Vec<U>,
+    mut keep: impl FnMut(T) -> Option<U>,
+) -> Result<String, Error> {
+    let list: List<&serde_json::value::RawValue> = parse(page)?;
+    for item in list.items.into_iter().flatten() {
+        kept.extend(keep(parse(item.get().as_bytes())?));
+    }
+    Ok(list.metadata.next)
+}
+
+async fn collect(body: Body, limit: usize) -> Result<Bytes, Error> {
+    match Limited::new(body, limit).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(Error::TooLarge),
+        Err(error) => Err(Error::unreachable(&*error)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn users_text_stays_one_component() {
+        let path = Path::core(Some("a/b"), "pods").join("x?watch=1#").named("y&z");
+        assert_eq!(path.0, "/api/v1/namespaces/a%2Fb/pods/x%3Fwatch%3D1%23?fieldSelector=metadata.name%3Dy%26z");
+    }
+}

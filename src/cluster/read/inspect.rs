@@ -1,0 +1,115 @@
+//! The calls that only the commands for people make.
+
+use crate::{
+    cluster::{
+        Api, Error,
+        client::api::{self, Call, JSON, METADATA_LIST, Metadata, Path},
+        servers::discovery,
+        write::tls,
+    },
+    model::{
+        Kind, names,
+        offline::manifest::{Manifest, WorkloadKind},
+    },
+};
+use http::{Method, header};
+use k8s_openapi::api::{
+    admissionregistration::v1::MutatingWebhookConfiguration,
+    authorization::v1::{ResourceAttributes, SubjectAccessReview},
+    coordination::v1::Lease,
+    core::v1::Event,
+    discovery::v1::EndpointSlice,
+};
+use serde_json::{Value, json};
+
+pub async fn workload(api: &Api, kind: &WorkloadKind, namespace: &str, name: &str) -> Result<Manifest, Error> {
+    api.json(Call::get("inspect", Path::new(kind.prefix, Some(namespace), &kind.plural()).join(name)))
+        .await
+        .map(Manifest)
+}
+
+pub async fn object_names(api: &Api, namespace: &str, kind: Kind) -> Result<Vec<String>, Error> {
+    api.list("inspect", Path::core(Some(namespace), kind.plural()), METADATA_LIST, |item: Metadata| item.metadata.name)
+        .await
+}
+
+pub async fn events(api: &Api, namespace: &str, uid: &str) -> Result<Vec<Event>, Error> {
+    let path = Path::core(Some(namespace), "events").query("fieldSelector", format_args!("involvedObject.uid={uid}"));
+    api.list("inspect", path, JSON, Some).await
+}
+
+/// Each namespace that has refgate's label, with the label's value.
+pub async fn labelled_namespaces(api: &Api) -> Result<Vec<(String, String)>, Error> {
+    let entry = |Metadata { metadata }| {
+        let value = names::label(&metadata, names::ENABLED)?.to_owned();
+        metadata.name.filter(|_| metadata.deletion_timestamp.is_none()).map(|name| (name, value))
+    };
+    api.list("inspect", Path::core(None, "namespaces").query("labelSelector", names::ENABLED), METADATA_LIST, entry)
+        .await
+}
+
+pub async fn may(api: &Api, user: &str, groups: &[&str], action: ResourceAttributes) -> Result<bool, Error> {
+    let path = Path::new("/apis/authorization.k8s.io/v1", None, "subjectaccessreviews");
+    let review = json!({"spec": {"user": user, "groups": groups, "resourceAttributes": action}});
+    let review: SubjectAccessReview = api.json(Call::post("inspect", path, &review)).await?;
+    Ok(review.status.is_some_and(|status| status.allowed))
+}
+
+pub async fn installations(api: &Api) -> Result<Vec<MutatingWebhookConfiguration>, Error> {
+    let is_ours = |configuration: &MutatingWebhookConfiguration| {
+        configuration.webhooks.iter().flatten().any(|webhook| webhook.name == "pods.refgate.dev")
+    };
+    api.list("inspect", tls::configurations(), JSON, |configuration| Some(configuration).filter(is_ours)).await
+}
+
+/// The ready Pods behind refgate's Service, each with its metrics if they can be read through the API's proxy.
+pub async fn replicas(
+    api: &Api,
+    namespace: &str,
+    service: &str,
+) -> Result<Vec<(String, Result<String, Error>)>, Error> {
+    let slices: Vec<EndpointSlice> = discovery::list_endpoint_slices(api, namespace, service).await?;
+    let mut ports = slices.iter().flat_map(|slice| slice.ports.iter().flatten());
+    let port = ports.find(|port| port.name.as_deref() == Some("metrics")).and_then(|port| port.port).unwrap_or(8080);
+    let mut replicas = Vec::new();
+    for pod in discovery::ready_pods(&slices) {
+        let path = Path::core(Some(namespace), "pods").join(&format!("{pod}:{port}")).join("proxy").join("metrics");
+        let metrics = api.send(Call::get("inspect", path).accept("*/*")).await;
+        replicas.push((pod, metrics.map(|body| String::from_utf8_lossy(&body).into_owned())));
+    }
+    Ok(replicas)
+}
+
+/// How many API servers are alive, by their identity Leases. Those last an hour, but are renewed every 10 s.
+pub async fn live_api_servers(api: &Api) -> Result<usize, Error> {
+    let path = Path::new("/apis/coordination.k8s.io/v1", Some("kube-system"), "leases");
+    let path = path.query("labelSelector", "apiserver.kubernetes.io/identity=kube-apiserver");
+    let renewals = api.list("inspect", path, JSON, |lease: Lease| Some(lease.spec?.renew_time?.0.as_second())).await?;
+    // Against the newest renewal, so that this machine's clock does not matter.
+    let newest = renewals.iter().copied().max().unwrap_or_default();
+    Ok(renewals.iter().filter(|renewed| newest - **renewed < 40).count())
+}
+
+/// The object as the API would store it, and the warnings that came with it.
+pub async fn create(
+    api: &Api,
+    namespace: &str,
+    plural: &str,
+    object: &Value,
+    dry_run: bool,
+) -> Result<(Value, Vec<String>), Error> {
+    let path = Path::core(Some(namespace), plural);
+    let response =
+        api.respond(Call::post("inspect", if dry_run { path.query("dryRun", "All") } else { path }, object)).await?;
+    let warnings = response
+        .headers()
+        .get_all(header::WARNING)
+        .iter()
+        .map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
+    Ok((api::parse(response.body())?, warnings.collect()))
+}
+
+pub async fn delete(api: &Api, namespace: &str, plural: &str, name: &str) -> Result<(), Error> {
+    let call = Call::write("inspect", Method::DELETE, Path::core(Some(namespace), plural).join(name), JSON, &json!({}));
+    api::optional(api.send(call).await).map(drop)
+}

@@ -1,0 +1,6 @@
+//! Reads.
+
+pub mod data;
+pub mod holders;
+pub mod inspect;
+pub mod nodes;

@@ -1,0 +1,4 @@
+//! The API servers.
+
+pub mod cache;
+pub mod discovery;

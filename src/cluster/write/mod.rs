@@ -1,0 +1,4 @@
+//! Writes.
+
+pub mod tls;
+pub mod workloads;

@@ -1,0 +1,169 @@
+//! What refgate knows about a Secret or ConfigMap. There is no field that could hold a value.
+
+use crate::model::{ObjectRef, Version};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::{Deserialize, Deserializer, de};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
+
+const REPLICATE_FROM: &str = "replicator.v1.mittwald.de/replicate-from";
+const REPLICATED_VERSION: &str = "replicator.v1.mittwald.de/replicated-from-version";
+
+/// An annotation and the value that is expected of it.
+pub type Question = (String, String);
+
+/// What one pass over the store found. `None` is "absent"; an object that could not be read is left out.
+pub type Observed = BTreeMap<ObjectRef, Option<Arc<Facts>>>;
+
+#[derive(Clone, Debug)]
+pub struct Facts {
+    pub uid: String,
+    pub version: Version,
+    pub created: Option<Timestamp>,
+    pub deleting: bool,
+    pub immutable: bool,
+    pub keys: BTreeMap<String, Key>,
+    pub placeholder: Option<Placeholder>,
+    /// The questions that came out true. Annotations can hold a copy of the data, so they are not kept.
+    pub answered: BTreeSet<Question>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Key {
+    pub empty: bool,
+    /// In a ConfigMap's `binaryData`, which volumes read and env does not.
+    pub binary: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placeholder {
+    UnfilledReplica,
+    BlankKey(&'static str),
+}
+
+/// Says where, and not what: serde's own messages quote the input.
+#[derive(Debug, thiserror::Error)]
+#[error("not the expected JSON at line {line}, column {column}")]
+pub struct Unparseable {
+    line: usize,
+    column: usize,
+}
+
+impl From<serde_json::Error> for Unparseable {
+    fn from(error: serde_json::Error) -> Self {
+        Self { line: error.line(), column: error.column() }
+    }
+}
+
+impl Facts {
+    pub fn parse(json: &[u8], questions: &[Question]) -> Result<Facts, Unparseable> {
+        let Wire { metadata, secret_type, immutable, data, binary_data } = serde_json::from_slice(json)?;
+        let keys_of = |map: Option<BTreeMap<String, IsEmpty>>, binary| {
+            map.into_iter().flatten().map(move |(name, IsEmpty(empty))| (name, Key { empty, binary }))
+        };
+        let keys: BTreeMap<_, _> = keys_of(binary_data, true).chain(keys_of(data, false)).collect();
+        let annotations = metadata.annotations.unwrap_or_default();
+        let standard_keys: &[&str] = match secret_type.as_deref() {
+            Some("kubernetes.io/tls") => &["tls.crt", "tls.key"],
+            Some("kubernetes.io/service-account-token") => &["token"],
+            _ => &[],
+        };
+        let placeholder = if annotations.contains_key(REPLICATE_FROM) && !annotations.contains_key(REPLICATED_VERSION) {
+            Some(Placeholder::UnfilledReplica)
+        } else {
+            standard_keys
+                .iter()
+                .find(|key| keys.get(**key).is_none_or(|key| key.empty))
+                .map(|key| Placeholder::BlankKey(key))
+        };
+        let is_true = |(name, value): &&Question| annotations.get(name).is_some_and(|actual| actual.0 == *value);
+        Ok(Facts {
+            uid: metadata.uid,
+            version: metadata.resource_version,
+            created: metadata.creation_timestamp.map(|time| time.0),
+            deleting: metadata.deletion_timestamp.is_some(),
+            immutable: immutable.unwrap_or(false),
+            answered: questions.iter().filter(is_true).cloned().collect(),
+            keys,
+            placeholder,
+        })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Wire<'a> {
+    #[serde(borrow)]
+    metadata: WireMeta<'a>,
+    #[serde(rename = "type")]
+    secret_type: Option<String>,
+    immutable: Option<bool>,
+    data: Option<BTreeMap<String, IsEmpty>>,
+    binary_data: Option<BTreeMap<String, IsEmpty>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WireMeta<'a> {
+    uid: String,
+    resource_version: Version,
+    creation_timestamp: Option<Time>,
+    deletion_timestamp: Option<Time>,
+    #[serde(borrow)]
+    annotations: Option<BTreeMap<String, Text<'a>>>,
+}
+
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// Looks at a value without copying it.
+struct IsEmpty(bool);
+
+impl<'de> Deserialize<'de> for IsEmpty {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor;
+        impl de::Visitor<'_> for Visitor {
+            type Value = IsEmpty;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a string")
+            }
+
+            fn visit_str<E>(self, value: &str) -> Result<IsEmpty, E> {
+                Ok(IsEmpty(value.is_empty()))
+            }
+
+            fn visit_unit<E>(self) -> Result<IsEmpty, E> {
+                Ok(IsEmpty(true))
+            }
+        }
+        deserializer.deserialize_any(Visitor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn neither_facts_nor_errors_hold_a_value() {
+        let metadata = json!({"uid": "u", "resourceVersion": "1", "annotations": {"copy": "MARKED"}});
+        let good = json!({"metadata": metadata, "data": {"a": "MARKED", "b": "", "c": null}}).to_string();
+        let facts = Facts::parse(good.as_bytes(), &[("copy".into(), "other".into())]).unwrap();
+        assert!(!format!("{facts:?}").contains("MARKED"));
+        assert_eq!(facts.keys.values().map(|key| key.empty).collect::<Vec<_>>(), [false, true, true]);
+
+        let wrong_types =
+            [json!({"metadata": metadata, "data": "MARKED"}), json!({"immutable": "MARKED"}), json!("MARKED")];
+        for bad in wrong_types.iter().map(ToString::to_string).chain([good[..good.len() - 2].to_owned()]) {
+            let error = Facts::parse(bad.as_bytes(), &[]).unwrap_err();
+            assert!(!format!("{error} {error:?}").contains("MARKED"));
+        }
+    }
+}

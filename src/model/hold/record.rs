@@ -1,0 +1,141 @@
+//! The `refgate.dev/confirmed` annotation: what a Pod was confirmed against.
+//!
+//! Later releases must read format 1, so add fields to it and change none.
+
+use crate::model::{Facts, ObjectRef, Version, check::facts::Observed, names};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// About 90 objects with names of ordinary length.
+pub const MAX_BYTES: usize = 8 * 1024;
+const FORMAT: u32 = 1;
+const MOST_NODES: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    v: u32,
+    /// By `kind/name`. `None` was confirmed absent.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub objects: BTreeMap<String, Option<Pin>>,
+    /// How many objects did not fit.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub omitted: usize,
+    /// The Pod was let go with something still unmet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub incomplete: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Pin {
+    pub uid: String,
+    pub rv: Version,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub immutable: bool,
+    /// Nodes that held an older copy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stale_on: Vec<String>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Record {
+    pub fn of(observed: &Observed, incomplete: bool) -> Self {
+        let pin = |facts: &Facts| Pin {
+            uid: facts.uid.clone(),
+            rv: facts.version.clone(),
+            immutable: facts.immutable,
+            stale_on: Vec::new(),
+        };
+        let objects = observed.iter().map(|(object, facts)| (object.to_string(), facts.as_deref().map(pin))).collect();
+        Self { v: FORMAT, objects, omitted: 0, incomplete }
+    }
+
+    /// `None` where there is no record, or one that this release cannot read.
+    pub fn read(meta: &ObjectMeta) -> Option<Self> {
+        serde_json::from_str::<Self>(names::annotation(meta, names::CONFIRMED)?)
+            .ok()
+            .filter(|record| record.v == FORMAT)
+    }
+
+    pub fn pin(&self, object: &ObjectRef) -> Option<&Pin> {
+        self.objects.get(&object.to_string())?.as_ref()
+    }
+
+    pub fn note_stale<'a>(&mut self, object: &ObjectRef, nodes: impl Iterator<Item = &'a String>) {
+        if let Some(Some(pin)) = self.objects.get_mut(&object.to_string()) {
+            pin.stale_on = nodes.take(MOST_NODES).cloned().collect();
+        }
+    }
+
+    /// The annotation's value, in at most `room` bytes. Immutable objects go last, as stale nodes are told by them.
+    pub fn encode(&self, room: usize) -> Option<String> {
+        /// `{"v":1,"objects":{},"omitted":2000,"incomplete":true}`
+        const FRAME: usize = 53;
+        let room = room.min(MAX_BYTES);
+        let whole = serde_json::to_string(self).ok()?;
+        if whole.len() <= room {
+            return Some(whole);
+        }
+        let mut left = room.checked_sub(FRAME)?;
+        let mut entries: Vec<_> = self.objects.clone().into_iter().collect();
+        entries.sort_by_key(|(_, pin)| !pin.as_ref().is_some_and(|pin| pin.immutable));
+        // As a pair an entry is one byte longer than as a member with its comma.
+        entries.retain(|entry| {
+            let rest = serde_json::to_string(entry).ok().and_then(|json| left.checked_sub(json.len()));
+            left = rest.unwrap_or(left);
+            rest.is_some()
+        });
+        let omitted = self.objects.len() - entries.len();
+        serde_json::to_string(&Self {
+            v: FORMAT,
+            objects: entries.into_iter().collect(),
+            omitted,
+            incomplete: self.incomplete,
+        })
+        .ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        Kind,
+        testing::{annotated, seeded, stored},
+    };
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    fn read(value: &str) -> Option<Record> {
+        Record::read(&annotated(&[(names::CONFIRMED, value)]))
+    }
+
+    #[test]
+    fn format_1_is_read_whole_and_written_back_the_same() {
+        let value = r#"{"v":1,"objects":{"configmap/a":null,"secret/b":{"uid":"u","rv":"12","immutable":true,"staleOn":["n"]}},"omitted":2,"incomplete":true}"#;
+        assert_eq!(read(value).unwrap().encode(MAX_BYTES).unwrap(), value);
+        assert!(read(r#"{"v":1,"added later":0}"#).is_some());
+        assert_eq!([read(r#"{"v":2}"#), read("nonsense")], [None, None]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn a_record_fits_its_room_and_counts_what_it_left_out(count in 0usize..150, room in 0usize..10_000) {
+            let entry = |i| (ObjectRef::new(Kind::Secret, format!("s-{i}")), Some(stored(json!({"immutable": i == 99}), &[])));
+            match Record::of(&(0..count).map(entry).collect(), true).encode(room) {
+                None => prop_assert!(room < 53),
+                Some(value) => {
+                    let record = read(&value).unwrap();
+                    prop_assert!(value.len() <= room.min(MAX_BYTES));
+                    prop_assert_eq!(record.objects.len() + record.omitted, count);
+                    prop_assert!(count < 100 || room < 200 || record.objects.contains_key("secret/s-99"));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! Reads the annotations that people write.
+
+use crate::model::{
+    Finding, Hold, ObjectRef, Policy, Reason, Version,
+    check::facts::Question,
+    hold::patch::ANNOTATION_BYTES,
+    names::{self, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
+    needs::policy::{OnTimeout, parse_duration},
+    text::{self, quote},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use std::time::Duration;
+
+/// The most entries in one list, and the most conditions in one entry.
+pub const MAX_ENTRIES: usize = 256;
+
+const WAIT_FOR_FORM: &str = "write secret/NAME or configmap/NAME, then any of rv=N uid=U key=K annotation:A=V";
+const IGNORE_FORM: &str = "write secret/NAME or configmap/NAME";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Directives {
+    pub wait_for: Vec<Expectation>,
+    pub ignore: Vec<ObjectRef>,
+    pub timeout: Option<Duration>,
+    pub on_timeout: Option<OnTimeout>,
+    /// What could not be understood. It holds the Pod: the author wanted to wait for something.
+    pub invalid: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Expectation {
+    pub object: ObjectRef,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Version(Version),
+    Uid(String),
+    Key(String),
+    Annotation(Question),
+}
+
+impl Directives {
+    pub fn read(meta: &ObjectMeta) -> Self {
+        let mut read = Self::default();
+        read.wait_for = read.list(meta, WAIT_FOR, WAIT_FOR_FORM, expectation);
+        read.ignore = read.list(meta, IGNORE, IGNORE_FORM, |words| match words {
+            [object] => object.parse(),
+            _ => Err("it takes no conditions".into()),
+        });
+        read.timeout = read.single(meta, TIMEOUT, parse_duration);
+        read.on_timeout = read.single(meta, ON_TIMEOUT, str::parse);
+        read
+    }
+
+    pub fn policy(&self, defaults: Policy) -> Policy {
+        Policy {
+            timeout: self.timeout.unwrap_or(defaults.timeout),
+            on_timeout: self.on_timeout.unwrap_or(defaults.on_timeout),
+            grace: defaults.grace,
+        }
+    }
+
+    fn reject(&mut self, text: String) {
+        self.invalid.push(Finding::new(Reason::InvalidAnnotation, Hold::Resolved, text));
+    }
+
+    fn single<T>(&mut self, meta: &ObjectMeta, key: &str, parse: fn(&str) -> Result<T, &'static str>) -> Option<T> {
+        // A template that renders an unset value leaves the annotation blank.
+        let value = names::annotation(meta, key).filter(|value| !value.trim().is_empty())?;
+        parse(value).map_err(|form| self.reject(format!("{key} {} is not understood: {form}", quote(value)))).ok()
+    }
+
+    fn list<T>(
+        &mut self,
+        meta: &ObjectMeta,
+        key: &str,
+        form: &str,
+        parse: fn(&[String]) -> Result<T, String>,
+    ) -> Vec<T> {
+        let mut parsed = Vec::new();
+        let list = names::annotation(meta, key).unwrap_or_default();
+        // The API will refuse it too, but only after it has called the webhook.
+        if list.len() > ANNOTATION_BYTES {
+            self.reject(format!("{key} is larger than {} KiB", ANNOTATION_BYTES >> 10));
+            return parsed;
+        }
+        for (count, words) in entries(list).enumerate() {
+            if count == MAX_ENTRIES {
+                self.reject(format!("{key} has more than {MAX_ENTRIES} entries"));
+                break;
+            }
+            match parse(&words) {
+                Ok(entry) => parsed.push(entry),
+                Err(why) => {
+                    self.reject(format!("{key} entry {} is not understood: {why}; {form}", quote(&words.join(" "))))
+                }
+            }
+        }
+        parsed
+    }
+}
+
+/// The words of each entry.
+fn entries(list: &str) -> impl Iterator<Item = Vec<String>> {
+    list.split([',', '\n', '\r']).flat_map(|line| {
+        let mut entries: Vec<Vec<String>> = Vec::new();
+        for word in line.split(|c: char| c.is_whitespace() || c == '\u{feff}').filter(|word| !word.is_empty()) {
+            // YAML's `>` folds lines into one, so KIND/NAME starts an entry wherever it stands.
+            let starts_entry = word.split_once('/').is_some_and(|(kind, _)| crate::model::Kind::parse(kind).is_some());
+            match entries.last_mut().filter(|_| !starts_entry) {
+                None => entries.push(vec![word.to_owned()]),
+                Some(words) => match words.last_mut() {
+                    Some(last) if continues(last, word) => last.push_str(word),
+                    _ => words.push(word.to_owned()),
+                },
+            }
+        }
+        entries
+    })
+}
+
+/// Whether a space between two words is a stray one, as in `rv = 5` or `annotation: a=b`.
+fn continues(last: &str, word: &str) -> bool {
+    // Last, because it searches: a word that it joins no longer ends with `=`, so the work stays linear.
+    let lacks_value = || last.ends_with('=') && last.find('=') == Some(last.len() - 1);
+    word.starts_with('=') || last.eq_ignore_ascii_case("annotation:") || (!word.contains('=') && lacks_value())
+}
+
+fn expectation(words: &[String]) -> Result<Expectation, String> {
+    let (object, conditions) = words.split_first().ok_or("it is empty")?;
+    if conditions.len() > MAX_ENTRIES {
+        return Err(format!("it has more than {MAX_ENTRIES} conditions"));
+    }
+    Ok(Expectation {
+        object: object.parse()?,
+        conditions: conditions.iter().map(|word| condition(word)).collect::<Result<_, _>>()?,
+    })
+}
+
+fn condition(word: &str) -> Result<Condition, String> {
+    let unknown = || format!("{} is not a condition", quote(word));
+    let (name, value) = word.split_once('=').ok_or_else(unknown)?;
+    let unquoted = ['"', '\''].iter().find_map(|mark| value.strip_prefix(*mark)?.strip_suffix(*mark));
+    let value = unquoted.unwrap_or(value);
+    if value.is_empty() {
+        return Err(format!("{} has no value", quote(word)));
+    }
+    let made_of = |text: &str, extra: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c));
+    match name.split_once(':') {
+        Some((kind, key)) if kind.eq_ignore_ascii_case("annotation") && !key.is_empty() && made_of(key, "-_./") => {
+            Ok(Condition::Annotation((key.into(), value.into())))
+        }
+        Some(_) => Err(unknown()),
+        None => match name.to_ascii_lowercase().as_str() {
+            "rv" => Ok(Condition::Version(value.parse()?)),
+            "uid" if made_of(value, "-") => Ok(Condition::Uid(value.into())),
+            "uid" => Err(format!("{} is not a UID", quote(value))),
+            "key" if made_of(value, "-_.") => Ok(Condition::Key(value.into())),
+            "key" => Err(format!("{} is not a valid key", quote(value))),
+            _ => Err(unknown()),
+        },
+    }
+}
+
+/// Warnings about `refgate.dev/` annotations and labels that have no effect.
+pub fn lint(meta: &ObjectMeta) -> Vec<String> {
+    const ANNOTATIONS: [&str; 5] = [WAIT_FOR, IGNORE, TIMEOUT, ON_TIMEOUT, names::JOB_HOLD];
+    const MOST: usize = 8;
+    let ours = |key: &&String| key.starts_with(names::PREFIX);
+    let annotations = meta.annotations.iter().flat_map(|map| map.keys()).filter(ours);
+    let unknown = annotations.filter(|key| {
+        !ANNOTATIONS.contains(&key.as_str()) && ![names::CONFIRMED, names::SUSPENDED].contains(&key.as_str())
+    });
+    let describe = |key: &String| {
+        let short = |key: &'static str| &key[names::PREFIX.len()..];
+        match text::nearest(&key[names::PREFIX.len()..], ANNOTATIONS.map(short)) {
+            _ if key == names::SKIP => format!("{key} has no effect as an annotation; did you mean it as a label?"),
+            _ if key == names::ENABLED => {
+                format!("{key} has no effect here; did you mean it as a label on the namespace?")
+            }
+            Some(near) => format!("unknown annotation {}; did you mean {}{near}?", quote(key), names::PREFIX),
+            None => {
+                format!("unknown annotation {}; did you mean one of {}?", quote(key), ANNOTATIONS.map(short).join(", "))
+            }
+        }
+    };
+    let mut warnings: Vec<String> = unknown.take(MOST).map(describe).collect();
+    let misplaced = ANNOTATIONS.iter().filter(|key| names::label(meta, key).is_some());
+    warnings.extend(misplaced.map(|key| format!("{key} has no effect as a label; did you mean it as an annotation?")));
+    if let Some(value) = names::label(meta, names::SKIP).filter(|value| !["true", "false"].contains(value)) {
+        warnings.push(format!("label {}={} has no effect; did you mean \"true\"?", names::SKIP, quote(value)));
+    }
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        Kind,
+        testing::{annotated, seeded},
+    };
+    use proptest::prelude::*;
+
+    fn wait_for(value: &str) -> Directives {
+        Directives::read(&annotated(&[(WAIT_FOR, value)]))
+    }
+
+    #[test]
+    fn every_way_of_typing_a_list_means_the_same() {
+        let want = vec![
+            Expectation {
+                object: ObjectRef::new(Kind::Secret, "db"),
+                conditions: vec![Condition::Version("8812".parse().unwrap()), Condition::Key("password".into())],
+            },
+            Expectation {
+                object: ObjectRef::new(Kind::ConfigMap, "app"),
+                conditions: vec![Condition::Annotation(("example.com/revision".into(), "42".into()))],
+            },
+        ];
+        for typed in [
+            "secret/db rv=8812 key=password, configmap/app annotation:example.com/revision=42",
+            "  Secret/db   rv=8812\tkey=password ,, ConfigMap/app annotation:example.com/revision=42, ",
+            "secrets/db rv=8812 key=password\r\ncm/app annotation:example.com/revision=42\r\n",
+            "secret/db rv=8812 key=password configmaps/app annotation:example.com/revision=42\n",
+            "secret/db RV = 8812\u{a0}key= password,\ncm/app annotation: example.com/revision=\"42\"",
+        ] {
+            assert_eq!(wait_for(typed), Directives { wait_for: want.clone(), ..Directives::default() }, "{typed:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_entry_is_quoted_with_its_cause_and_the_right_form() {
+        for (entry, cause) in [
+            ("db", "does not start with KIND/NAME"),
+            ("secrit/db", "the kind \"secrit\""),
+            ("secret/", "not a valid name"),
+            ("secret/DB", "not a valid name"),
+            ("secret/prod/db", "namespace"),
+            ("secret/db rv=", "has no value"),
+            ("secret/db rv= key=a", "has no value"),
+            ("secret/db rv=abc", "decimal"),
+            ("secret/db password", "not a condition"),
+            ("secret/db annotation:=1", "not a condition"),
+            ("secret/db key=a/b", "not a valid key"),
+        ] {
+            let read = wait_for(&format!("cm/good, {entry}"));
+            assert_eq!((read.wait_for.len(), read.invalid.len()), (1, 1), "{entry}");
+            let text = &read.invalid[0].text;
+            assert!([&quote(entry), cause, WAIT_FOR_FORM].iter().all(|part| text.contains(part)), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_list_past_the_limit_is_refused_aloud() {
+        assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES)).invalid.is_empty());
+        assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES + 1)).invalid[0].text.contains("more than 256 entries"));
+        assert!(wait_for(&" =".repeat(200_000)).invalid[0].text.contains("larger than 256 KiB"));
+    }
+
+    #[test]
+    fn the_other_annotations_are_read_or_refused() {
+        let good =
+            Directives::read(&annotated(&[(TIMEOUT, "90s"), (ON_TIMEOUT, "Hold\n"), (IGNORE, "cm/a, Secret/b")]));
+        assert_eq!((good.timeout, good.on_timeout), (Some(Duration::from_secs(90)), Some(OnTimeout::Hold)));
+        assert_eq!((good.ignore.len(), good.invalid.len()), (2, 0));
+        let bad = Directives::read(&annotated(&[(TIMEOUT, "90"), (ON_TIMEOUT, "fail"), (IGNORE, "cm/a key=b")]));
+        assert_eq!(bad.invalid.len(), 3);
+    }
+
+    #[test]
+    fn a_misspelt_annotation_gets_a_suggestion() {
+        let warnings =
+            lint(&annotated(&[("refgate.dev/waitfor", ""), (names::SKIP, "true"), (WAIT_FOR, ""), ("a/b", "")]));
+        assert_eq!(
+            warnings,
+            [
+                "refgate.dev/skip has no effect as an annotation; did you mean it as a label?",
+                "unknown annotation \"refgate.dev/waitfor\"; did you mean refgate.dev/wait-for?",
+            ]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn no_entry_vanishes_and_no_message_has_a_control_character(
+            lines in prop::collection::vec("(secret/|cm/|x)[a-c]{0,2}( (rv|key|uid|annotation:a)?=?[^,\r\n]{0,4}){0,3}", 0..6),
+        ) {
+            let read = wait_for(&lines.join(","));
+            prop_assert!(read.wait_for.len() + read.invalid.len() >= lines.len());
+            prop_assert!(read.invalid.iter().all(|finding| !finding.text.contains(char::is_control)));
+        }
+    }
+}

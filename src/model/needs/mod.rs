@@ -1,0 +1,79 @@
+//! Everything that one Pod asks of the cluster.
+
+pub mod annotations;
+pub mod policy;
+pub mod references;
+
+use crate::model::{
+    Directives, ObjectRef,
+    check::facts::Question,
+    needs::{
+        annotations::Condition,
+        references::{Place, Use},
+    },
+    wire::pod::PodSpec,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use std::collections::{BTreeMap, HashSet};
+
+/// The most distinct objects that refgate checks for one Pod. A kubelet opens a watch for each.
+pub const MAX_OBJECTS: usize = 2000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Needs {
+    /// Sorted by object. Empty where there are too many.
+    pub objects: Vec<Need>,
+    pub too_many: bool,
+    /// Without the lists, which have gone into `objects`.
+    pub directives: Directives,
+    pub mount_creates_secrets: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Need {
+    pub object: ObjectRef,
+    pub uses: Vec<Use>,
+    /// The conditions from `wait-for`, if it names the object.
+    pub expected: Option<Vec<Condition>>,
+}
+
+impl Needs {
+    pub fn of(meta: &ObjectMeta, spec: &PodSpec) -> Self {
+        let mut directives = Directives::read(meta);
+        let ignored: HashSet<_> = std::mem::take(&mut directives.ignore).into_iter().collect();
+        let found = references::find(spec);
+        let mut objects: BTreeMap<ObjectRef, (Vec<Use>, Option<Vec<Condition>>)> = BTreeMap::new();
+        for (object, used) in found.uses.into_iter().filter(|(_, used)| used.place != Place::Unused) {
+            objects.entry(object).or_default().0.push(used);
+        }
+        for expectation in std::mem::take(&mut directives.wait_for) {
+            objects.entry(expectation.object).or_default().1.get_or_insert_default().extend(expectation.conditions);
+        }
+        objects.retain(|object, _| !ignored.contains(object));
+        let too_many = objects.len() > MAX_OBJECTS;
+        if too_many {
+            objects.clear();
+        }
+        let need = |(object, (mut uses, expected)): (_, (Vec<_>, _))| {
+            uses.shrink_to_fit();
+            Need { object, uses, expected }
+        };
+        let mut objects: Vec<_> = objects.into_iter().map(need).collect();
+        objects.shrink_to_fit();
+        Self { objects, too_many, directives, mount_creates_secrets: found.mount_creates_secrets }
+    }
+}
+
+impl Need {
+    pub fn questions(&self) -> Vec<Question> {
+        let question = |condition: &Condition| match condition {
+            Condition::Annotation(question) => Some(question.clone()),
+            _ => None,
+        };
+        self.expected.iter().flatten().filter_map(question).collect()
+    }
+
+    pub fn is_cached_by_kubelet(&self) -> bool {
+        self.uses.iter().any(|used| used.place.is_cached_by_kubelet())
+    }
+}

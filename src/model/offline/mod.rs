@@ -1,0 +1,4 @@
+//! Manifests.
+
+pub mod forecast;
+pub mod manifest;

@@ -1,0 +1,5 @@
+//! What the API sends.
+
+pub mod meta;
+pub mod pod;
+pub mod refs;
