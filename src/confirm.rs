@@ -10,12 +10,12 @@ use crate::{
         },
     },
     model::{
-        Facts, Finding, Hold, Kind, Needs, ObjectRef, Policy, Reason, Record, Version,
+        DataRef, Facts, Finding, Hold, Kind, Needs, Policy, Reason, Record, Version,
         check::{
             data::judge,
             facts::Observed,
             placement::Placement,
-            stale::{StaleNodes, Staleness, Steering, steer},
+            stale::{StaleNodeAction, Staleness, Steering, steer},
         },
         hold::workload::Clearance,
         needs::Need,
@@ -34,7 +34,7 @@ pub struct Checker {
     pub servers: Arc<Servers>,
     pub holders: Arc<Holders>,
     pub defaults: Policy,
-    pub stale_nodes: StaleNodes,
+    pub stale_nodes: StaleNodeAction,
 }
 
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ pub struct Check<'a> {
 /// A new object that a check is about to read, and will most likely pass with.
 pub struct Arrival {
     pub namespace: String,
-    pub object: ObjectRef,
+    pub object: DataRef,
     pub version: Version,
     /// Whether the check will look for nodes with a stale copy of it.
     pub for_a_kubelet: bool,
@@ -74,7 +74,7 @@ pub enum Verdict {
 }
 
 impl Checker {
-    pub fn new(api: Api, servers: Servers, defaults: Policy, stale_nodes: StaleNodes) -> Self {
+    pub fn new(api: Api, servers: Servers, defaults: Policy, stale_nodes: StaleNodeAction) -> Self {
         Self {
             store: Store::new(api.clone()),
             nodes: Nodes::new(api.clone()),
@@ -86,7 +86,7 @@ impl Checker {
     }
 
     /// Takes what a watch saw being deleted. It only ever adds to what a check can tell.
-    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, version: Option<Version>, json: &[u8]) {
+    pub fn note_deleted(&self, namespace: &str, object: &DataRef, version: Option<Version>, json: &[u8]) {
         if let Some(version) = version {
             self.store.note_deleted(namespace, object, version);
         }
@@ -97,9 +97,9 @@ impl Checker {
     /// answers by its usual rules, or asks again.
     pub fn anticipate(&self, Arrival { namespace, object, version, for_a_kubelet }: &Arrival) {
         for server in self.servers.to_probe().into_iter().flatten() {
-            server.want(namespace, object, version);
+            server.request(namespace, object, version);
         }
-        if *for_a_kubelet && self.stale_nodes != StaleNodes::Off {
+        if *for_a_kubelet && self.stale_nodes != StaleNodeAction::Off {
             self.holders.start_listing(namespace);
         }
     }
@@ -137,11 +137,8 @@ impl Checker {
     }
 
     pub async fn pin(&self, namespace: &str, needs: &Needs, fresh: Instant) -> Pins {
-        let reads: Vec<_> = needs
-            .objects
-            .iter()
-            .map(|need| self.store.read(namespace, &need.object, need.questions(), fresh))
-            .collect();
+        let reads: Vec<_> =
+            needs.objects.iter().map(|need| self.store.read(namespace, &need.object, need.matches(), fresh)).collect();
         let results: Vec<_> = stream::iter(reads).buffered(READS_PER_CHECK).collect().await;
         let (mut observed, mut failures) = (Observed::new(), Vec::new());
         for (Need { object, .. }, result) in needs.objects.iter().zip(results) {
@@ -189,7 +186,7 @@ impl Checker {
         &self,
         check: Check<'_>,
         server: &Arc<Server>,
-        object: &ObjectRef,
+        object: &DataRef,
         facts: Option<&Facts>,
     ) -> Option<Finding> {
         let result = match facts {
@@ -197,7 +194,7 @@ impl Checker {
             None => self.probe_absence(check, server, object).await,
         };
         let (unconfirmed, name, title) = (result.err()?, &server.name, object.titled());
-        let finding = |text| Finding::new(Reason::CacheBehind, Hold::Resolved, text).about(object);
+        let finding = |text| Finding::new(Reason::CacheBehind, Hold::UntilResolved, text).about(object);
         Some(match (unconfirmed, facts) {
             (Unconfirmed::Behind, Some(_)) => {
                 finding(format!("{title} has not reached the cache of API server {name} yet"))
@@ -214,12 +211,7 @@ impl Checker {
         })
     }
 
-    async fn probe_absence(
-        &self,
-        check: Check<'_>,
-        server: &Arc<Server>,
-        object: &ObjectRef,
-    ) -> Result<(), Unconfirmed> {
+    async fn probe_absence(&self, check: Check<'_>, server: &Arc<Server>, object: &DataRef) -> Result<(), Unconfirmed> {
         // A cache from before the object was created shows it absent too, and will go on to show it.
         if let Some(deleted) = self.store.deleted_at(check.namespace, object) {
             server.reach(check.namespace, object, &deleted, check.fresh, check.patience).await?;
@@ -232,7 +224,7 @@ impl Checker {
         if stored.is_some_and(|facts| facts.uid == cached.uid) {
             return Ok(());
         }
-        server.want(check.namespace, object, &view.position.next());
+        server.request(check.namespace, object, &view.position.next());
         Err(Unconfirmed::Behind)
     }
 
@@ -241,14 +233,14 @@ impl Checker {
         &self,
         check: Check<'_>,
         observed: &Observed,
-    ) -> Result<(Vec<(ObjectRef, Staleness)>, Steering), Error> {
-        let Some(placement) = check.placement.filter(|_| self.stale_nodes != StaleNodes::Off) else {
+    ) -> Result<(Vec<(DataRef, Staleness)>, Steering), Error> {
+        let Some(placement) = check.placement.filter(|_| self.stale_nodes != StaleNodeAction::Off) else {
             return Ok((Vec::new(), Steering::default()));
         };
         let cached = check.needs.objects.iter().filter(|need| need.is_cached_by_kubelet());
         let present = cached.filter_map(|need| Some((&need.object, observed.get(&need.object)?.as_deref()?))).collect();
         let stale = self.holders.stale(check.namespace, present, check.fresh).await?;
-        if stale.is_empty() || self.stale_nodes == StaleNodes::Warn {
+        if stale.is_empty() || self.stale_nodes == StaleNodeAction::Warn {
             return Ok((stale, Steering::default()));
         }
         let steering =
@@ -258,5 +250,5 @@ impl Checker {
 }
 
 fn failure(what: &str, error: impl Display) -> Finding {
-    Finding::new(Reason::ApiError, Hold::Resolved, format!("{what}: {error}")).caused_by(error)
+    Finding::new(Reason::ApiError, Hold::UntilResolved, format!("{what}: {error}")).caused_by(error)
 }

@@ -13,7 +13,7 @@ use crate::{
     listen,
     model::{
         Policy,
-        check::stale::StaleNodes,
+        check::stale::StaleNodeAction,
         hold::job::JobHold,
         needs::policy::{OnTimeout, parse_duration},
     },
@@ -76,7 +76,7 @@ pub struct Options {
     job_hold: JobHold,
     /// What to do about nodes that hold a stale copy: avoid, warn or off
     #[arg(long, default_value = "avoid", value_name = "ACTION")]
-    stale_nodes: StaleNodes,
+    stale_nodes: StaleNodeAction,
     /// Serve the certificate in this Secret, which something else writes [default: make one, in NAME-tls]
     #[arg(long, value_name = "SECRET")]
     tls_secret: Option<String>,
@@ -140,7 +140,7 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     parts.spawn(keeper.run(for_certificate));
     parts.spawn(checker.servers.clone().run(api.clone(), for_servers));
     parts.spawn(namespaces.clone().run(api.clone(), namespace.clone(), for_namespaces));
-    if options.stale_nodes != StaleNodes::Off {
+    if options.stale_nodes != StaleNodeAction::Off {
         parts.spawn(checker.holders.clone().run());
     }
     let admission = Admission {

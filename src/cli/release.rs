@@ -6,10 +6,10 @@ use crate::{
         Api, Error,
         write::{
             tls,
-            workloads::{self, Condition, Note},
+            workloads::{self, Condition, EventDraft},
         },
     },
-    model::hold::workload::{Identity, Subject, Workload},
+    model::hold::workload::{HeldKind, HeldWorkload, Identity},
 };
 use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, stream};
@@ -68,8 +68,8 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
     }
     // After gating has stopped, a second sweep finds what was stored during the first.
     for sweep in 0..if options.stop_gating.is_some() && !dry_run { 2 } else { 1 } {
-        let mut held = workloads::list_held(api, Workload::Job, namespace).await.context("cannot list Jobs")?;
-        held.extend(workloads::list_held(api, Workload::Pod, namespace).await.context("cannot list Pods")?);
+        let mut held = workloads::list_held(api, HeldKind::Job, namespace).await.context("cannot list Jobs")?;
+        held.extend(workloads::list_held(api, HeldKind::Pod, namespace).await.context("cannot list Pods")?);
         if held.is_empty() && sweep == 0 {
             output::print("Nothing is held.\n")?;
         }
@@ -78,13 +78,13 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
     Ok(())
 }
 
-async fn named(session: &Session, words: &[String]) -> anyhow::Result<Vec<Subject>> {
+async fn named(session: &Session, words: &[String]) -> anyhow::Result<Vec<HeldWorkload>> {
     let (api, namespace) = (&session.api, session.namespace.as_str());
     let mut held = Vec::new();
     for target in target::parse(words)? {
         let kind = match target.kind.title {
-            "Pod" => Workload::Pod,
-            "Job" => Workload::Job,
+            "Pod" => HeldKind::Pod,
+            "Job" => HeldKind::Job,
             _ => {
                 bail!("cannot release {target}: only Pods and Jobs are held. Name its Pods, which refgate status lists")
             }
@@ -92,9 +92,9 @@ async fn named(session: &Session, words: &[String]) -> anyhow::Result<Vec<Subjec
         let itself = workloads::get(api, kind, namespace, &target.name)
             .await
             .with_context(|| format!("cannot read {target}"))?;
-        let mut found = Vec::from_iter(itself.filter(Subject::is_held));
-        if kind == Workload::Job {
-            let pods = workloads::list_held(api, Workload::Pod, Some(namespace)).await.context("cannot list Pods")?;
+        let mut found = Vec::from_iter(itself.filter(HeldWorkload::is_held));
+        if kind == HeldKind::Job {
+            let pods = workloads::list_held(api, HeldKind::Pod, Some(namespace)).await.context("cannot list Pods")?;
             found.extend(pods.into_iter().filter(|pod| pod.job.as_ref().is_some_and(|job| job.name == target.name)));
         }
         if found.is_empty() {
@@ -110,8 +110,8 @@ fn suffix(dry_run: bool) -> &'static str {
 }
 
 /// One that fails does not stop the others.
-async fn release_all(api: &Api, held: Vec<Subject>, dry_run: bool) -> anyhow::Result<()> {
-    let attempt = async |subject: Subject| (subject.id.clone(), release(api, subject, dry_run).await);
+async fn release_all(api: &Api, held: Vec<HeldWorkload>, dry_run: bool) -> anyhow::Result<()> {
+    let attempt = async |workload: HeldWorkload| (workload.id.clone(), release(api, workload, dry_run).await);
     let (mut results, mut failures) = (stream::iter(held).map(attempt).buffered(16), 0);
     while let Some((Identity { kind, namespace, name, .. }, result)) = results.next().await {
         let what = format!("{}/{name} in {namespace}", kind.title().to_lowercase());
@@ -128,26 +128,26 @@ async fn release_all(api: &Api, held: Vec<Subject>, dry_run: bool) -> anyhow::Re
     Ok(())
 }
 
-async fn release(api: &Api, mut subject: Subject, dry_run: bool) -> Result<bool, Error> {
+async fn release(api: &Api, mut workload: HeldWorkload, dry_run: bool) -> Result<bool, Error> {
     for attempt in 1.. {
-        match workloads::patch(api, &subject.id, &subject.release(None), dry_run).await {
+        match workloads::patch(api, &workload.id, &workload.release(None), dry_run).await {
             Ok(_) => break,
             Err(error) if attempt == ATTEMPTS || error.is(StatusCode::FORBIDDEN) => return Err(error),
-            Err(_) => match workloads::refresh(api, &subject.id).await?.filter(Subject::is_held) {
-                Some(current) => subject = current,
+            Err(_) => match workloads::refresh(api, &workload.id).await?.filter(HeldWorkload::is_held) {
+                Some(current) => workload = current,
                 None => return Ok(false),
             },
         }
     }
     if !dry_run {
         let (reason, message) = ("ReleasedByHand", "Released unchecked, with refgate release");
-        if let Err(error) = Note::new(&subject.id, true, reason, message.into()).record(api).await {
-            output::complain("warning", &format!("cannot record an Event for {}: {error}", subject.id.name));
+        if let Err(error) = EventDraft::new(&workload.id, true, reason, message.into()).record(api).await {
+            output::complain("warning", &format!("cannot record an Event for {}: {error}", workload.id.name));
         }
         // Most users may not write a status. The gate is what counts, and the Event has told the story.
         let _ = workloads::set_condition(
             api,
-            &subject.id,
+            &workload.id,
             None,
             Condition { ready: true, reason, message, transition: true },
         )

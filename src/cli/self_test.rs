@@ -7,7 +7,7 @@ use super::{
 use crate::{
     cluster::{client::retry::Retry, read::inspect, write::workloads},
     model::{
-        hold::workload::{Subject, Workload},
+        hold::workload::{HeldKind, HeldWorkload},
         names,
     },
 };
@@ -66,9 +66,9 @@ async fn play(Session { api, namespace, .. }: &Session, name: &str) -> anyhow::R
         let remedy = if passed { "" } else { ". Run: refgate doctor" };
         output::print(&format!("{verdict} {claim}{remedy}\n")).map(|_| passed)
     };
-    let eventually = async |holds: fn(Option<Subject>) -> bool| {
+    let eventually = async |holds: fn(Option<HeldWorkload>) -> bool| {
         let poll = async {
-            while !holds(workloads::get(api, Workload::Pod, namespace, name).await?) {
+            while !holds(workloads::get(api, HeldKind::Pod, namespace, name).await?) {
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
             anyhow::Ok(true)

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     cluster::{client::watch::Event, write::workloads},
     model::{
-        hold::workload::{Subject, Waiting, Workload},
+        hold::workload::{HeldKind, HeldWorkload, Waiting},
         text,
     },
 };
@@ -65,18 +65,18 @@ struct Group {
 }
 
 /// By kind and UID.
-type Held = BTreeMap<(Workload, String), Subject>;
+type Held = BTreeMap<(HeldKind, String), HeldWorkload>;
 
 pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
     let namespace = (!options.all_namespaces).then_some(session.namespace.as_str());
-    let mut all = workloads::list_held(&session.api, Workload::Pod, namespace).await.context("cannot list Pods")?;
-    match workloads::list_held(&session.api, Workload::Job, namespace).await {
+    let mut all = workloads::list_held(&session.api, HeldKind::Pod, namespace).await.context("cannot list Pods")?;
+    match workloads::list_held(&session.api, HeldKind::Job, namespace).await {
         Err(error) if error.is(StatusCode::FORBIDDEN) => {
             output::complain("warning", "you may not list Jobs, so suspended ones are not shown")
         }
         jobs => all.extend(jobs.context("cannot list Jobs")?),
     }
-    let held: Held = all.into_iter().map(|subject| ((subject.id.kind, subject.id.uid.clone()), subject)).collect();
+    let held: Held = all.into_iter().map(|workload| ((workload.id.kind, workload.id.uid.clone()), workload)).collect();
     if options.watch {
         return watch(options.output, &session, namespace, held).await;
     }
@@ -86,9 +86,9 @@ pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
 
 async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut held: Held) -> anyhow::Result<()> {
     let pods = workloads::watch_unscheduled_pods(&session.api, namespace)
-        .map(|event| (Workload::Pod, reduce(event, Subject::from_pod)));
+        .map(|event| (HeldKind::Pod, reduce(event, HeldWorkload::from_pod)));
     let jobs = workloads::watch_held_jobs(&session.api, namespace)
-        .map(|event| (Workload::Job, reduce(event, Subject::from_job)));
+        .map(|event| (HeldKind::Job, reduce(event, HeldWorkload::from_job)));
     let mut events = stream::select(pods, jobs).boxed();
     let redraws = output.is_for_people() && std::io::stdout().is_terminal();
     let (mut shown, mut listed, mut due) = (String::new(), BTreeSet::new(), Some(Instant::now()));
@@ -123,26 +123,30 @@ async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut h
 /// `listed` is what has been seen since a list began.
 fn apply(
     held: &mut Held,
-    listed: &mut BTreeSet<(Workload, String)>,
-    kind: Workload,
-    event: Event<(String, Option<Subject>)>,
+    listed: &mut BTreeSet<(HeldKind, String)>,
+    kind: HeldKind,
+    event: Event<(String, Option<HeldWorkload>)>,
 ) {
     match event {
         Event::Init => listed.retain(|(other, _)| *other != kind),
         Event::InitDone => held.retain(|key, _| key.0 != kind || listed.remove(key)),
-        Event::InitApply((uid, Some(subject))) => {
+        Event::InitApply((uid, Some(workload))) => {
             listed.insert((kind, uid.clone()));
-            held.insert((kind, uid), subject);
+            held.insert((kind, uid), workload);
         }
-        Event::Apply((uid, Some(subject))) => drop(held.insert((kind, uid), subject)),
+        Event::Apply((uid, Some(workload))) => drop(held.insert((kind, uid), workload)),
         Event::InitApply((uid, None)) | Event::Apply((uid, None)) | Event::Delete((uid, _)) => {
             drop(held.remove(&(kind, uid)))
         }
     }
 }
 
-fn reduce<K: kube::Resource>(event: Event<K>, subject: fn(&K) -> Option<Subject>) -> Event<(String, Option<Subject>)> {
-    let entry = |object: K| (object.meta().uid.clone().unwrap_or_default(), subject(&object).filter(Subject::is_held));
+fn reduce<K: kube::Resource>(
+    event: Event<K>,
+    workload: fn(&K) -> Option<HeldWorkload>,
+) -> Event<(String, Option<HeldWorkload>)> {
+    let entry =
+        |object: K| (object.meta().uid.clone().unwrap_or_default(), workload(&object).filter(HeldWorkload::is_held));
     match event {
         Event::Init => Event::Init,
         Event::InitDone => Event::InitDone,
@@ -158,21 +162,21 @@ fn group(held: &Held) -> Status {
         message: "refgate has not reported yet; if this lasts, run: refgate doctor".into(),
     };
     let mut oldest_first: Vec<_> = held.values().collect();
-    oldest_first.sort_by_key(|subject| subject.created);
+    oldest_first.sort_by_key(|workload| workload.created);
     let mut groups = BTreeMap::new();
-    for subject in oldest_first {
-        let waiting = subject.waiting.as_ref().unwrap_or(&unchecked);
-        let group = groups.entry((&subject.id.namespace, waiting.gist(), subject.id.kind)).or_insert_with(|| Group {
-            namespace: subject.id.namespace.clone(),
-            kind: subject.id.kind.title(),
-            held_since: subject.created.to_string(),
-            age: subject.age(Timestamp::now()),
+    for workload in oldest_first {
+        let waiting = workload.waiting.as_ref().unwrap_or(&unchecked);
+        let group = groups.entry((&workload.id.namespace, waiting.gist(), workload.id.kind)).or_insert_with(|| Group {
+            namespace: workload.id.namespace.clone(),
+            kind: workload.id.kind.title(),
+            held_since: workload.created.to_string(),
+            age: workload.age(Timestamp::now()),
             reason: waiting.reason.clone(),
             waiting_for: waiting.gist(),
             names: BTreeSet::new(),
             messages: BTreeSet::new(),
         });
-        group.names.insert(subject.id.name.clone());
+        group.names.insert(workload.id.name.clone());
         group.messages.insert(waiting.message.clone());
     }
     Status { groups: groups.into_values().collect() }

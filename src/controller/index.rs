@@ -5,8 +5,8 @@ use crate::{
     cluster::client::retry::Retry,
     confirm::Pins,
     model::{
-        ObjectRef, Reason,
-        hold::workload::{Subject, Workload},
+        DataRef, Reason,
+        hold::workload::{HeldKind, HeldWorkload},
     },
     telemetry::METRICS,
 };
@@ -22,7 +22,7 @@ use tokio::time::Instant;
 pub type Key = Arc<str>;
 
 pub struct Entry {
-    pub subject: Arc<Subject>,
+    pub workload: Arc<HeldWorkload>,
     pub state: State,
     /// The next check takes only reads that began after this.
     pub fresh: Instant,
@@ -34,7 +34,7 @@ pub struct Entry {
     /// What the condition ought to say, where it does not yet.
     pub report: Option<Box<Report>>,
     /// A hash of what this replica last saw to it that the condition said. Replicas that disagree each say theirs once.
-    pub said: Option<u64>,
+    pub last_reported: Option<u64>,
     /// Why the last check held it.
     pub reason: Option<Reason>,
     /// A hash of the object, where the absence of one was the only reason.
@@ -69,11 +69,11 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn insert(&mut self, subject: Subject, now: Instant) -> Key {
-        let key = Key::from(subject.id.uid.as_str());
-        self.link(&key, &subject, true);
+    pub fn insert(&mut self, workload: HeldWorkload, now: Instant) -> Key {
+        let key = Key::from(workload.id.uid.as_str());
+        self.link(&key, &workload, true);
         let entry = Entry {
-            subject: Arc::new(subject),
+            workload: Arc::new(workload),
             state: State::Idle,
             fresh: now,
             first_seen: now,
@@ -81,7 +81,7 @@ impl Index {
             outdated: false,
             relabelled: false,
             report: None,
-            said: None,
+            last_reported: None,
             reason: None,
             lacks_only: None,
             retry: None,
@@ -91,10 +91,10 @@ impl Index {
         key
     }
 
-    pub fn replace(&mut self, key: &Key, subject: Subject) {
+    pub fn replace(&mut self, key: &Key, workload: HeldWorkload) {
         let Some(entry) = self.entries.get_mut(key) else { return };
-        let new = Arc::new(subject);
-        let old = std::mem::replace(&mut entry.subject, new.clone());
+        let new = Arc::new(workload);
+        let old = std::mem::replace(&mut entry.workload, new.clone());
         if old.needs != new.needs {
             entry.pins = None;
             self.link(key, &old, false);
@@ -104,11 +104,11 @@ impl Index {
 
     pub fn remove(&mut self, uid: &str) -> Option<(Key, Box<Entry>)> {
         let (key, entry) = self.entries.remove_entry(uid)?;
-        self.link(&key, &entry.subject, false);
+        self.link(&key, &entry.workload, false);
         Some((key, entry))
     }
 
-    pub fn waiting_for(&self, namespace: &str, object: &ObjectRef) -> Vec<Key> {
+    pub fn waiting_for(&self, namespace: &str, object: &DataRef) -> Vec<Key> {
         let hash = self.hasher.hash_one((namespace, object));
         self.waiters
             .range((hash, Key::default())..)
@@ -119,27 +119,29 @@ impl Index {
 
     /// Sets the gauges. They go by the reason in the condition, on which all replicas agree.
     pub fn publish(&self) {
-        let held = || self.entries.values().map(|entry| &entry.subject).filter(|subject| subject.is_held());
+        let held = || self.entries.values().map(|entry| &entry.workload).filter(|workload| workload.is_held());
         let reasons = Reason::ALL.map(Reason::name);
         let mut counts = HashMap::new();
-        for subject in held() {
-            let reason =
-                subject.waiting.as_ref().and_then(|waiting| reasons.into_iter().find(|known| *known == waiting.reason));
-            *counts.entry((subject.id.kind, reason)).or_default() += 1;
+        for workload in held() {
+            let reason = workload
+                .waiting
+                .as_ref()
+                .and_then(|waiting| reasons.into_iter().find(|known| *known == waiting.reason));
+            *counts.entry((workload.id.kind, reason)).or_default() += 1;
         }
-        for kind in [Workload::Pod, Workload::Job] {
+        for kind in [HeldKind::Pod, HeldKind::Job] {
             for reason in reasons.into_iter().map(Some).chain([None]) {
                 let labels = [("kind", kind.title()), ("reason", reason.unwrap_or("Checking"))];
                 METRICS.held.get_or_create(&labels).set(counts.get(&(kind, reason)).copied().unwrap_or(0));
             }
         }
-        let oldest = held().min_by_key(|subject| subject.created).map(|subject| subject.age(Timestamp::now()));
+        let oldest = held().min_by_key(|workload| workload.created).map(|workload| workload.age(Timestamp::now()));
         METRICS.oldest_hold.set(oldest.unwrap_or_default().as_secs_f64());
     }
 
-    fn link(&mut self, key: &Key, subject: &Subject, linked: bool) {
-        for need in &subject.needs.objects {
-            let link = (self.hasher.hash_one((subject.id.namespace.as_str(), &need.object)), key.clone());
+    fn link(&mut self, key: &Key, workload: &HeldWorkload, linked: bool) {
+        for need in &workload.needs.objects {
+            let link = (self.hasher.hash_one((workload.id.namespace.as_str(), &need.object)), key.clone());
             if linked {
                 self.waiters.insert(link);
             } else {

@@ -2,7 +2,7 @@
 //!
 //! Turns go by namespace, because Pods that can share a read are in one namespace.
 
-use crate::{cluster::client::bounded_map::Recent, model::fingerprint};
+use crate::{cluster::client::bounded_map::BoundedMap, model::fingerprint};
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -15,12 +15,12 @@ pub struct Peers {
     me: String,
     ready: Vec<String>,
     /// When another replica was last seen to write in each namespace.
-    active: Recent<String, Instant>,
+    active: BoundedMap<String, Instant>,
 }
 
 impl Peers {
     pub fn new(me: String) -> Self {
-        Self { me, ready: Vec::new(), active: Recent::new(1024) }
+        Self { me, ready: Vec::new(), active: BoundedMap::new(1024) }
     }
 
     pub fn set_ready(&mut self, ready: Vec<String>) {

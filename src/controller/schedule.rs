@@ -4,17 +4,17 @@ use super::{
     fair::FairQueue,
     index::{Index, Key, State},
     peers::Peers,
-    tasks::{Done, Errand, Outcome, Plan, Report, Task},
+    tasks::{Done, Outcome, Plan, Report, StatusWrite, Task},
     watches::Input,
 };
 use crate::{
-    cluster::client::bounded_map::Recent,
+    cluster::client::bounded_map::BoundedMap,
     confirm::Arrival,
     model::{
-        Finding, ObjectRef, Policy, Reason, Version,
+        DataRef, Finding, Policy, Reason, Version,
         check::finding::leading_reason,
         fingerprint,
-        hold::workload::{Subject, Workload},
+        hold::workload::{HeldKind, HeldWorkload},
         needs::Need,
     },
 };
@@ -29,11 +29,11 @@ use tokio::time::Instant;
 /// Checks and releases in flight: in all, and in one namespace.
 const CHECKS: (usize, usize) = (64, 16);
 /// Conditions and Events in flight. They go only where no check is queued.
-const CHORES: (usize, usize) = (8, 4);
+const WRITES: (usize, usize) = (8, 4);
 /// Two for each of 20,000 Pods released at once. Beyond this, conditions and Events are dropped.
-const MOST_ERRANDS: usize = 40_000;
+const MOST_WRITES: usize = 40_000;
 /// So that the scheduler has heard of a release before the API server gets the writes that follow it.
-const ERRAND_DELAY: Duration = Duration::from_millis(10);
+const WRITE_DELAY: Duration = Duration::from_millis(10);
 const TICK: Duration = Duration::from_secs(1);
 /// The net under the watches: every 30 s, the next 100 in turn. So idle traffic does not grow with what is held.
 const RESYNC: (u32, usize) = (30, 100);
@@ -42,10 +42,10 @@ const FOLLOWER_RESYNC: u32 = 4;
 /// A busy cache advances all the time, and each advance wakes every Pod that waits for one.
 const PROGRESS_PAUSE: Duration = Duration::from_millis(50);
 
-enum Chore {
+enum QueuedWrite {
     Report(Key),
     /// With the time at which it was queued.
-    Errand(Errand, Instant),
+    StatusWrite(StatusWrite, Instant),
 }
 
 pub struct Schedule {
@@ -54,14 +54,14 @@ pub struct Schedule {
     defaults: Policy,
     timers: BTreeSet<(Instant, Key)>,
     checks: FairQueue<Key>,
-    chores: FairQueue<Chore>,
+    writes: FairQueue<QueuedWrite>,
     /// Those that wait for a cache, and when one last advanced.
     behind: HashSet<Key>,
     progressed: Instant,
     /// The watch may still deliver earlier versions of what this replica has released.
-    released: Recent<Key, Version>,
-    noted: Recent<u64, ()>,
-    listed: HashSet<Workload>,
+    released: BoundedMap<Key, Version>,
+    noted: BoundedMap<u64, ()>,
+    listed: HashSet<HeldKind>,
     next_tick: Instant,
     ticks: u32,
     resynced: Key,
@@ -75,11 +75,11 @@ impl Schedule {
             defaults,
             timers: BTreeSet::new(),
             checks: FairQueue::new(CHECKS.0, CHECKS.1),
-            chores: FairQueue::new(CHORES.0, CHORES.1),
+            writes: FairQueue::new(WRITES.0, WRITES.1),
             behind: HashSet::new(),
             progressed: now,
-            released: Recent::new(1024),
-            noted: Recent::new(1024),
+            released: BoundedMap::new(1024),
+            noted: BoundedMap::new(1024),
             listed: HashSet::new(),
             next_tick: now,
             ticks: 0,
@@ -98,18 +98,18 @@ impl Schedule {
     /// Returns an object that has arrived, where it is the last that something lacked and this replica goes first.
     pub fn take(&mut self, input: Input, now: Instant) -> Option<Arrival> {
         match input {
-            Input::Seen(subject) => self.seen(*subject, now),
+            Input::Seen(workload) => self.seen(*workload, now),
             Input::Gone { uid, released } => self.gone(&uid, released, now),
             Input::Listing(kind) => {
                 self.index
                     .entries
                     .values_mut()
-                    .filter(|entry| entry.subject.id.kind == kind)
+                    .filter(|entry| entry.workload.id.kind == kind)
                     .for_each(|entry| entry.listed = false);
             }
             Input::Listed(kind) => {
                 let unlisted =
-                    self.index.entries.iter().filter(|(_, entry)| entry.subject.id.kind == kind && !entry.listed);
+                    self.index.entries.iter().filter(|(_, entry)| entry.workload.id.kind == kind && !entry.listed);
                 for key in unlisted.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
                     self.gone(&key, false, now);
                 }
@@ -132,44 +132,46 @@ impl Schedule {
                     self.rearm(&key);
                 }
             }
-            Input::Noticed(note) if self.peers.goes_first(&note.about.namespace) => self.send(Errand::Note(note), now),
+            Input::Noticed(note) if self.peers.goes_first(&note.about.namespace) => {
+                self.send(StatusWrite::Event(note), now)
+            }
             Input::Noticed(_) => {}
         }
         None
     }
 
-    fn arrival(&self, waiters: &[Key], namespace: String, object: ObjectRef, version: Version) -> Option<Arrival> {
+    fn arrival(&self, waiters: &[Key], namespace: String, object: DataRef, version: Version) -> Option<Arrival> {
         let this = Some(fingerprint(&object));
         let entries = waiters.iter().filter_map(|key| self.index.entries.get(key));
-        let mut completed = entries.filter(|entry| entry.lacks_only == this).map(|entry| &entry.subject).peekable();
+        let mut completed = entries.filter(|entry| entry.lacks_only == this).map(|entry| &entry.workload).peekable();
         completed.peek().filter(|_| self.peers.goes_first(&namespace))?;
         let is_cached = |need: &Need| need.object == object && need.is_cached_by_kubelet();
         let for_a_kubelet =
-            completed.any(|subject| subject.placement().is_some() && subject.needs.objects.iter().any(is_cached));
+            completed.any(|workload| workload.placement().is_some() && workload.needs.objects.iter().any(is_cached));
         Some(Arrival { namespace, object, version, for_a_kubelet })
     }
 
-    fn seen(&mut self, subject: Subject, now: Instant) {
-        if self.released.get(subject.id.uid.as_str()).is_some_and(|released| *released >= subject.version) {
+    fn seen(&mut self, workload: HeldWorkload, now: Instant) {
+        if self.released.get(workload.id.uid.as_str()).is_some_and(|released| *released >= workload.version) {
             return;
         }
-        let key = Key::from(subject.id.uid.as_str());
+        let key = Key::from(workload.id.uid.as_str());
         let Some(entry) = self.index.entries.get_mut(&key) else {
-            let key = self.index.insert(subject, now);
+            let key = self.index.insert(workload, now);
             return self.check_at(&key, now);
         };
         entry.listed = true;
-        let old = &entry.subject;
-        if subject.version <= old.version {
+        let old = &entry.workload;
+        if workload.version <= old.version {
             return;
         }
-        if subject.waiting != old.waiting && !matches!(entry.state, State::Busy { .. }) {
-            self.peers.saw_activity(&subject.id.namespace, now);
+        if workload.waiting != old.waiting && !matches!(entry.state, State::Busy { .. }) {
+            self.peers.saw_activity(&workload.id.namespace, now);
         }
-        entry.report.take_if(|report| subject.waiting.as_ref() == Some(&report.waiting));
-        let inputs = |subject: &Subject| (subject.skipped, subject.is_held(), subject.is_labelled());
-        let changed = subject.needs != old.needs || inputs(&subject) != inputs(old);
-        self.index.replace(&key, subject);
+        entry.report.take_if(|report| workload.waiting.as_ref() == Some(&report.waiting));
+        let inputs = |workload: &HeldWorkload| (workload.skipped, workload.is_held(), workload.is_labelled());
+        let changed = workload.needs != old.needs || inputs(&workload) != inputs(old);
+        self.index.replace(&key, workload);
         if changed {
             self.wake(&key, now);
         }
@@ -177,13 +179,13 @@ impl Schedule {
 
     fn gone(&mut self, uid: &str, released: bool, now: Instant) {
         let Some(entry) = self.index.entries.get_mut(uid) else { return };
-        if entry.subject.id.kind == Workload::Job && !released {
+        if entry.workload.id.kind == HeldKind::Job && !released {
             // Jobs are watched by label, so this one may only have lost that.
             entry.outdated = true;
             return self.wake(&uid.into(), now);
         }
         if released && !matches!(entry.state, State::Busy { .. }) {
-            self.peers.saw_activity(&entry.subject.id.namespace, now);
+            self.peers.saw_activity(&entry.workload.id.namespace, now);
         }
         self.forget(uid);
     }
@@ -199,7 +201,7 @@ impl Schedule {
     /// Something that it depends on may have changed, so no earlier read will do.
     fn wake(&mut self, key: &Key, now: Instant) {
         if let Some(entry) = self.index.entries.get_mut(key) {
-            (entry.fresh, entry.said) = (now, None);
+            (entry.fresh, entry.last_reported) = (now, None);
             self.check_at(key, now);
         }
     }
@@ -225,18 +227,19 @@ impl Schedule {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         if let State::Timed { due, timer } = &mut entry.state {
             self.timers.remove(&(*timer, key.clone()));
-            *timer = self.peers.start_at(&entry.subject.id.namespace, *due);
+            *timer = self.peers.start_at(&entry.workload.id.namespace, *due);
             self.timers.insert((*timer, key.clone()));
         }
     }
 
-    fn send(&mut self, errand: Errand, now: Instant) {
-        let is_repeat = matches!(&errand, Errand::Note(note) if self.noted.insert(note.fingerprint(), ()).is_some());
-        if self.chores.queued() >= MOST_ERRANDS {
+    fn send(&mut self, write: StatusWrite, now: Instant) {
+        let is_repeat =
+            matches!(&write, StatusWrite::Event(note) if self.noted.insert(note.fingerprint(), ()).is_some());
+        if self.writes.queued() >= MOST_WRITES {
             tracing::warn!("too many writes are queued; dropping a condition or an Event");
         } else if !is_repeat {
-            let namespace = errand.namespace().to_owned();
-            self.chores.push(&namespace, Chore::Errand(errand, now));
+            let namespace = write.namespace().to_owned();
+            self.writes.push(&namespace, QueuedWrite::StatusWrite(write, now));
         }
     }
 
@@ -248,16 +251,16 @@ impl Schedule {
             let (_, key) = self.timers.pop_first()?;
             let Some(entry) = self.index.entries.get_mut(&key) else { continue };
             match entry.state {
-                State::Timed { due, .. } if self.peers.start_at(&entry.subject.id.namespace, due) > now => {
+                State::Timed { due, .. } if self.peers.start_at(&entry.workload.id.namespace, due) > now => {
                     self.rearm(&key)
                 }
                 _ => {
                     entry.state = State::Queued;
-                    self.checks.push(&entry.subject.id.namespace, key);
+                    self.checks.push(&entry.workload.id.namespace, key);
                 }
             }
         }
-        self.next_check().or_else(|| self.next_chore())
+        self.next_check().or_else(|| self.next_write())
     }
 
     fn next_check(&mut self) -> Option<Task> {
@@ -273,20 +276,20 @@ impl Schedule {
                 pins: entry.pins.clone(),
                 refresh: std::mem::take(&mut entry.outdated),
                 // Once only for a Pod, so as not to fight whatever removes it. A Job cannot be followed without it.
-                relabel: !entry.relabelled || entry.subject.id.kind == Workload::Job,
+                relabel: !entry.relabelled || entry.workload.id.kind == HeldKind::Job,
                 first_seen: entry.first_seen,
                 waited_for: entry.reason,
             };
-            return Some(Task::Check { key, subject: entry.subject.clone(), plan });
+            return Some(Task::Check { key, workload: entry.workload.clone(), plan });
         }
     }
 
-    fn next_chore(&mut self) -> Option<Task> {
+    fn next_write(&mut self) -> Option<Task> {
         loop {
-            let (namespace, chore) = self.chores.pop(|namespace| !self.checks.has_queued(namespace))?;
-            let key = match chore {
-                Chore::Errand(errand, queued) => return Some(Task::Errand(errand, queued + ERRAND_DELAY)),
-                Chore::Report(key) => key,
+            let (namespace, queued_write) = self.writes.pop(|namespace| !self.checks.has_queued(namespace))?;
+            let key = match queued_write {
+                QueuedWrite::StatusWrite(write, queued) => return Some(Task::StatusWrite(write, queued + WRITE_DELAY)),
+                QueuedWrite::Report(key) => key,
             };
             // One that is being checked will ask again. Writing now would make its release conflict.
             if let Some(entry) = self.index.entries.get_mut(&key)
@@ -299,9 +302,9 @@ impl Schedule {
                     again = Some(due);
                 }
                 entry.state = State::Busy { again };
-                return Some(Task::Report { key, subject: entry.subject.clone(), report });
+                return Some(Task::Report { key, workload: entry.workload.clone(), report });
             }
-            self.chores.done(&namespace);
+            self.writes.done(&namespace);
         }
     }
 
@@ -309,9 +312,9 @@ impl Schedule {
         if done.was_check {
             self.checks.done(&done.namespace)
         } else {
-            self.chores.done(&done.namespace)
+            self.writes.done(&done.namespace)
         }
-        done.errands.into_iter().for_each(|errand| self.send(errand, now));
+        done.writes.into_iter().for_each(|write| self.send(write, now));
         let Some((key, outcome)) = done.outcome else { return };
         let Some(entry) = self.index.entries.get_mut(&key) else { return };
         let State::Busy { again } = entry.state else { return };
@@ -325,21 +328,21 @@ impl Schedule {
             Outcome::Gone => return self.forget(&key),
             Outcome::Held { findings, pins, began } => {
                 // The needs may have been edited while the check ran, and the pins are for the old ones.
-                entry.pins = pins.filter(|(checked, _)| checked.needs == entry.subject.needs).map(|(_, pins)| pins);
+                entry.pins = pins.filter(|(checked, _)| checked.needs == entry.workload.needs).map(|(_, pins)| pins);
                 self.held(&key, &findings, began, now);
             }
             Outcome::Reported(waiting, version) => {
-                entry.said = Some(fingerprint(&waiting));
-                if version > entry.subject.version {
-                    let subject = Arc::make_mut(&mut entry.subject);
-                    (subject.waiting, subject.version) = (Some(waiting), version);
+                entry.last_reported = Some(fingerprint(&waiting));
+                if version > entry.workload.version {
+                    let workload = Arc::make_mut(&mut entry.workload);
+                    (workload.waiting, workload.version) = (Some(waiting), version);
                 }
             }
-            Outcome::Refreshed { subject, relabelled } => {
+            Outcome::Refreshed { workload, relabelled } => {
                 entry.relabelled |= relabelled;
                 let delay = entry.retry.get_or_insert_default().next_delay();
-                let moved = subject.version > entry.subject.version;
-                self.seen(*subject, now);
+                let moved = workload.version > entry.workload.version;
+                self.seen(*workload, now);
                 self.check_at(&key, if moved { now } else { now + delay });
             }
             Outcome::Failed => {
@@ -353,10 +356,10 @@ impl Schedule {
         }
     }
 
-    /// `began` is when the check began, and how old the subject was then.
+    /// `began` is when the check began, and how old the workload was then.
     fn held(&mut self, key: &Key, findings: &[Finding], (began, age): (Instant, Duration), now: Instant) {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
-        let policy = entry.subject.needs.directives.policy(self.defaults);
+        let policy = entry.workload.needs.directives.policy(self.defaults);
         entry.reason = leading_reason(findings);
         entry.lacks_only = match findings {
             [Finding { reason: Reason::ObjectMissing, object: Some(object), .. }] => Some(fingerprint(object)),
@@ -364,10 +367,15 @@ impl Schedule {
         };
         let report = Report::new(findings, &policy, age);
         let saying = Some(fingerprint(&report.waiting));
-        if entry.subject.waiting.as_ref().is_some_and(|stored| *stored == report.waiting || entry.said == saying) {
-            (entry.report, entry.said) = (None, saying);
+        if entry
+            .workload
+            .waiting
+            .as_ref()
+            .is_some_and(|stored| *stored == report.waiting || entry.last_reported == saying)
+        {
+            (entry.report, entry.last_reported) = (None, saying);
         } else if entry.report.replace(Box::new(report)).is_none() {
-            self.chores.push(&entry.subject.id.namespace, Chore::Report(key.clone()));
+            self.writes.push(&entry.workload.id.namespace, QueuedWrite::Report(key.clone()));
         }
         let mut due = vec![
             policy
@@ -400,7 +408,7 @@ impl Schedule {
         let in_turn = entries
             .range::<str, _>((Bound::Excluded(last), Bound::Unbounded))
             .chain(entries.range::<str, _>((Bound::Unbounded, Bound::Included(last))));
-        let ours = in_turn.filter(|(_, entry)| followers_too || self.peers.goes_first(&entry.subject.id.namespace));
+        let ours = in_turn.filter(|(_, entry)| followers_too || self.peers.goes_first(&entry.workload.id.namespace));
         for key in ours.take(RESYNC.1).map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             self.wake(&key, now);
             self.resynced = key;
@@ -421,8 +429,8 @@ mod tests {
 
     #[test]
     fn only_the_last_object_to_arrive_is_worth_anticipating() {
-        let (now, secret) = (Instant::now(), |name| ObjectRef::new(Kind::Secret, name));
-        let subject = Subject::from_pod(&from(json!({
+        let (now, secret) = (Instant::now(), |name| DataRef::new(Kind::Secret, name));
+        let workload = HeldWorkload::from_pod(&from(json!({
             "metadata": {
                 "namespace": "n", "name": "p", "uid": "u", "resourceVersion": "1",
                 "creationTimestamp": "2026-01-01T00:00:00Z", "annotations": {names::WAIT_FOR: "secret/awaited"},
@@ -440,10 +448,10 @@ mod tests {
         ] {
             let mut schedule = Schedule::new("me".into(), Policy::default(), now);
             schedule.take(Input::Peers(vec![first.into()]), now);
-            schedule.take(Input::Seen(Box::new(subject.clone())), now);
+            schedule.take(Input::Seen(Box::new(workload.clone())), now);
             let observed = ["used", "awaited"]
                 .map(|name| (secret(name), (!absent.contains(name)).then(|| stored(json!({}), &[]))));
-            schedule.held(&"u".into(), &judge(&subject.needs, &observed.into()), (now, Duration::ZERO), now);
+            schedule.held(&"u".into(), &judge(&workload.needs, &observed.into()), (now, Duration::ZERO), now);
             let version = version.map(|version| version.parse().unwrap());
             let arrival =
                 schedule.take(Input::Changed { namespace: "n".into(), object: secret(changed), version }, now);

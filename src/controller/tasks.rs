@@ -4,13 +4,13 @@ use super::{Controller, index::Key};
 use crate::{
     cluster::{
         Api, Error,
-        write::workloads::{self, Condition, Note},
+        write::workloads::{self, Condition, EventDraft},
     },
     confirm::{Check, Pins, Verdict},
     model::{
         Finding, Hold, Policy, Reason, Version,
         check::finding::{leading_reason, message},
-        hold::workload::{Clearance, Identity, Subject, Waiting},
+        hold::workload::{Clearance, HeldWorkload, Identity, Waiting},
         names, text,
     },
     telemetry::METRICS,
@@ -25,9 +25,9 @@ use tracing::{info, warn};
 const PATIENCE: Duration = Duration::from_millis(500);
 
 pub enum Task {
-    Check { key: Key, subject: Arc<Subject>, plan: Plan },
-    Report { key: Key, subject: Arc<Subject>, report: Box<Report> },
-    Errand(Errand, Instant),
+    Check { key: Key, workload: Arc<HeldWorkload>, plan: Plan },
+    Report { key: Key, workload: Arc<HeldWorkload>, report: Box<Report> },
+    StatusWrite(StatusWrite, Instant),
 }
 
 pub struct Plan {
@@ -40,8 +40,8 @@ pub struct Plan {
 }
 
 /// A write that nothing depends on.
-pub enum Errand {
-    Note(Note),
+pub enum StatusWrite {
+    Event(EventDraft),
     /// Turns the condition of something released to `True`.
     Close {
         id: Identity,
@@ -54,15 +54,15 @@ pub struct Done {
     pub namespace: String,
     pub was_check: bool,
     pub outcome: Option<(Key, Outcome)>,
-    pub errands: Vec<Errand>,
+    pub writes: Vec<StatusWrite>,
 }
 
 pub enum Outcome {
     Released(Version),
     Gone,
-    Held { findings: Vec<Finding>, pins: Option<(Arc<Subject>, Arc<Pins>)>, began: (Instant, Duration) },
+    Held { findings: Vec<Finding>, pins: Option<(Arc<HeldWorkload>, Arc<Pins>)>, began: (Instant, Duration) },
     Reported(Waiting, Version),
-    Refreshed { subject: Box<Subject>, relabelled: bool },
+    Refreshed { workload: Box<HeldWorkload>, relabelled: bool },
     Failed,
 }
 
@@ -84,17 +84,17 @@ impl Report {
     }
 }
 
-impl Errand {
+impl StatusWrite {
     pub fn namespace(&self) -> &str {
         match self {
-            Errand::Note(Note { about: id, .. }) | Errand::Close { id, .. } => &id.namespace,
+            StatusWrite::Event(EventDraft { about: id, .. }) | StatusWrite::Close { id, .. } => &id.namespace,
         }
     }
 
     async fn run(self, api: &Api) {
         let result = match &self {
-            Errand::Note(note) => note.record(api).await,
-            Errand::Close { id, reason, message } => {
+            StatusWrite::Event(note) => note.record(api).await,
+            StatusWrite::Close { id, reason, message } => {
                 let condition = Condition { ready: true, reason, message, transition: true };
                 workloads::set_condition(api, id, None, condition).await.map(drop)
             }
@@ -107,47 +107,53 @@ impl Errand {
 
 impl Task {
     pub async fn run(self, controller: Arc<Controller>) -> Done {
-        let mut errands = Vec::new();
+        let mut writes = Vec::new();
         let was_check = matches!(self, Task::Check { .. });
-        let (key, subject, outcome) = match self {
-            Task::Errand(errand, start) => {
+        let (key, workload, outcome) = match self {
+            Task::StatusWrite(write, start) => {
                 tokio::time::sleep_until(start).await;
-                let namespace = errand.namespace().to_owned();
-                errand.run(&controller.api).await;
-                return Done { namespace, was_check, outcome: None, errands };
+                let namespace = write.namespace().to_owned();
+                write.run(&controller.api).await;
+                return Done { namespace, was_check, outcome: None, writes };
             }
-            Task::Check { key, subject, plan } => {
-                (key, subject.clone(), check(&controller, subject, plan, &mut errands).await)
+            Task::Check { key, workload, plan } => {
+                (key, workload.clone(), check(&controller, workload, plan, &mut writes).await)
             }
-            Task::Report { key, subject, report } => {
-                (key, subject.clone(), write_report(&controller.api, &subject, *report, &mut errands).await)
+            Task::Report { key, workload, report } => {
+                (key, workload.clone(), write_report(&controller.api, &workload, *report, &mut writes).await)
             }
         };
         let outcome = match outcome {
             Ok(outcome) => outcome,
-            Err(error) => recover(&controller.api, &subject, error, was_check, &mut errands).await,
+            Err(error) => recover(&controller.api, &workload, error, was_check, &mut writes).await,
         };
-        Done { namespace: subject.id.namespace.clone(), was_check, outcome: Some((key, outcome)), errands }
+        Done { namespace: workload.id.namespace.clone(), was_check, outcome: Some((key, outcome)), writes }
     }
 }
 
 async fn refresh(api: &Api, id: &Identity, relabelled: bool) -> Result<Outcome, Error> {
     Ok(workloads::refresh(api, id)
         .await?
-        .map_or(Outcome::Gone, |subject| Outcome::Refreshed { subject: Box::new(subject), relabelled }))
+        .map_or(Outcome::Gone, |workload| Outcome::Refreshed { workload: Box::new(workload), relabelled }))
 }
 
 /// A write usually fails because the object has changed or gone. Only where it has not is there something to say.
-async fn recover(api: &Api, subject: &Subject, error: Error, was_check: bool, errands: &mut Vec<Errand>) -> Outcome {
-    let outcome = refresh(api, &subject.id, false).await.unwrap_or(Outcome::Failed);
-    let unchanged = matches!(&outcome, Outcome::Refreshed { subject: now, .. } if now.version == subject.version);
+async fn recover(
+    api: &Api,
+    workload: &HeldWorkload,
+    error: Error,
+    was_check: bool,
+    writes: &mut Vec<StatusWrite>,
+) -> Outcome {
+    let outcome = refresh(api, &workload.id, false).await.unwrap_or(Outcome::Failed);
+    let unchanged = matches!(&outcome, Outcome::Refreshed { workload: now, .. } if now.version == workload.version);
     if unchanged || matches!(outcome, Outcome::Failed) {
-        let Identity { kind, namespace, name, .. } = &subject.id;
+        let Identity { kind, namespace, name, .. } = &workload.id;
         warn!(kind = kind.title(), namespace, name, %error, "a write failed, and will be tried again");
     }
     if unchanged && was_check && !error.is_unanswered() {
-        errands.push(Errand::Note(Note::new(
-            &subject.id,
+        writes.push(StatusWrite::Event(EventDraft::new(
+            &workload.id,
             true,
             "ReleaseFailed",
             format!("refgate cannot change it, and keeps trying: {error}"),
@@ -158,45 +164,53 @@ async fn recover(api: &Api, subject: &Subject, error: Error, was_check: bool, er
 
 async fn check(
     controller: &Controller,
-    subject: Arc<Subject>,
+    workload: Arc<HeldWorkload>,
     plan: Plan,
-    errands: &mut Vec<Errand>,
+    writes: &mut Vec<StatusWrite>,
 ) -> Result<Outcome, Error> {
     let api = &controller.api;
     if plan.refresh {
-        return refresh(api, &subject.id, false).await;
+        return refresh(api, &workload.id, false).await;
     }
-    let began = (Instant::now(), subject.age(Timestamp::now()));
+    let began = (Instant::now(), workload.age(Timestamp::now()));
     let mut passed = None;
-    if subject.is_held() && !subject.skipped {
-        let (namespace, needs, placement) = (&subject.id.namespace, &subject.needs, subject.placement());
+    if workload.is_held() && !workload.skipped {
+        let (namespace, needs, placement) = (&workload.id.namespace, &workload.needs, workload.placement());
         let check = Check { namespace, needs, placement, age: began.1, fresh: plan.fresh, patience: PATIENCE };
         match controller.checker.check(check, plan.pins).await {
             Verdict::Release { clearance, stale } => passed = Some((clearance, stale)),
-            Verdict::Hold { .. } if plan.relabel && !subject.is_labelled() => {
+            Verdict::Hold { .. } if plan.relabel && !workload.is_labelled() => {
                 // Something may forbid the label. That must not keep the Pod from being checked and reported on.
-                let result = workloads::patch(api, &subject.id, &subject.relabel(), false).await;
-                return refresh(api, &subject.id, !result.is_err_and(|error| error.is(StatusCode::CONFLICT))).await;
+                let result = workloads::patch(api, &workload.id, &workload.relabel(), false).await;
+                return refresh(api, &workload.id, !result.is_err_and(|error| error.is(StatusCode::CONFLICT))).await;
             }
             Verdict::Hold { findings, pins } => {
-                return Ok(Outcome::Held { findings, pins: pins.map(|pins| (subject.clone(), pins)), began });
+                return Ok(Outcome::Held { findings, pins: pins.map(|pins| (workload.clone(), pins)), began });
             }
         }
     }
     let clearance = passed.as_ref().map(|(clearance, _)| clearance);
-    let version = workloads::patch(api, &subject.id, &subject.release(clearance), false).await?;
+    let version = workloads::patch(api, &workload.id, &workload.release(clearance), false).await?;
 
-    let policy = subject.needs.directives.policy(controller.checker.defaults);
-    let ending = Ending::of(&subject, clearance, &policy);
+    let policy = workload.needs.directives.policy(controller.checker.defaults);
+    let ending = Ending::of(&workload, clearance, &policy);
     // The creation time is in whole seconds, so for a short hold this replica's own clock is the better one.
     let held_for = plan.first_seen.elapsed().max(began.1.saturating_sub(Duration::from_secs(1)));
-    ending.count(&subject, plan.waited_for, held_for);
+    ending.count(&workload, plan.waited_for, held_for);
     if let Some((clearance, stale)) = passed.as_ref().filter(|(_, stale)| !stale.is_empty()) {
-        errands.push(Errand::Note(stale_note(&subject.id, clearance, stale)));
+        writes.push(StatusWrite::Event(stale_note(&workload.id, clearance, stale)));
     }
-    if subject.waiting.is_some() || ending.outcome != "confirmed" {
-        errands.push(Errand::Close { id: subject.id.clone(), reason: ending.reason, message: ending.message.clone() });
-        tell(&subject, Note::new(&subject.id, ending.outcome == "timeout", ending.reason, ending.message), errands);
+    if workload.waiting.is_some() || ending.outcome != "confirmed" {
+        writes.push(StatusWrite::Close {
+            id: workload.id.clone(),
+            reason: ending.reason,
+            message: ending.message.clone(),
+        });
+        tell(
+            &workload,
+            EventDraft::new(&workload.id, ending.outcome == "timeout", ending.reason, ending.message),
+            writes,
+        );
     }
     Ok(Outcome::Released(version))
 }
@@ -210,12 +224,12 @@ struct Ending {
 }
 
 impl Ending {
-    fn of(subject: &Subject, clearance: Option<&Clearance>, policy: &Policy) -> Self {
+    fn of(workload: &HeldWorkload, clearance: Option<&Clearance>, policy: &Policy) -> Self {
         let gave_up = |limit: &str, duration, waived| {
             format!("Released after the {limit} of {}, although {}", text::duration(duration), message(waived))
         };
         let (outcome, reason, message) = match clearance.map(|clearance| clearance.waived.as_slice()) {
-            None if subject.is_held() => {
+            None if workload.is_held() => {
                 ("skipped", "Skipped", format!("Released unchecked, because of the label {}", names::SKIP))
             }
             None => ("by_hand", "ReleasedByHand", "Released by something other than refgate".into()),
@@ -230,8 +244,8 @@ impl Ending {
         Self { outcome, reason, message }
     }
 
-    fn count(&self, subject: &Subject, waited_for: Option<Reason>, held_for: Duration) {
-        let Identity { kind, namespace, name, .. } = &subject.id;
+    fn count(&self, workload: &HeldWorkload, waited_for: Option<Reason>, held_for: Duration) {
+        let Identity { kind, namespace, name, .. } = &workload.id;
         let (kind, outcome) = (kind.title(), self.outcome);
         METRICS.releases.get_or_create(&[("kind", kind), ("outcome", outcome)]).inc();
         METRICS.hold_duration.observe(held_for.as_secs_f64());
@@ -248,10 +262,10 @@ impl Ending {
     }
 }
 
-fn stale_note(id: &Identity, clearance: &Clearance, stale: &[String]) -> Note {
+fn stale_note(id: &Identity, clearance: &Clearance, stale: &[String]) -> EventDraft {
     let stale = text::some_of(stale, 10, "; ");
     if clearance.avoid.is_empty() {
-        return Note::new(
+        return EventDraft::new(
             id,
             true,
             "StaleCopyPossible",
@@ -259,7 +273,7 @@ fn stale_note(id: &Identity, clearance: &Clearance, stale: &[String]) -> Note {
         );
     }
     METRICS.races_caught.get_or_create(&[("reason", Reason::StaleNodes.name())]).inc();
-    Note::new(
+    EventDraft::new(
         id,
         false,
         "AvoidingStaleNodes",
@@ -270,33 +284,35 @@ fn stale_note(id: &Identity, clearance: &Clearance, stale: &[String]) -> Note {
 /// Writing the condition comes first, and is guarded: of two replicas, only the one that wins adds an Event.
 async fn write_report(
     api: &Api,
-    subject: &Subject,
+    workload: &HeldWorkload,
     Report { waiting, overdue }: Report,
-    errands: &mut Vec<Errand>,
+    writes: &mut Vec<StatusWrite>,
 ) -> Result<Outcome, Error> {
     let condition = Condition {
         ready: false,
         reason: &waiting.reason,
         message: &waiting.message,
-        transition: subject.waiting.is_none(),
+        transition: workload.waiting.is_none(),
     };
-    let version = workloads::set_condition(api, &subject.id, Some(&subject.version), condition).await?;
-    let Identity { kind, namespace, name, .. } = &subject.id;
+    let version = workloads::set_condition(api, &workload.id, Some(&workload.version), condition).await?;
+    let Identity { kind, namespace, name, .. } = &workload.id;
     info!(kind = kind.title(), namespace, name, reason = waiting.reason, why = waiting.message, "holding");
-    if overdue && subject.waiting.as_ref().is_none_or(|before| !before.message.starts_with("Still held")) {
+    if overdue && workload.waiting.as_ref().is_none_or(|before| !before.message.starts_with("Still held")) {
         METRICS.timeouts.get_or_create(&[("action", "held")]).inc();
     }
     let warning = overdue
         || [Reason::InvalidAnnotation, Reason::ApiError, Reason::StaleNodes]
             .map(Reason::name)
             .contains(&&*waiting.reason);
-    let note = Note::new(&subject.id, warning, if overdue { "StillHeld" } else { "Held" }, waiting.message.clone());
-    tell(subject, Note { occasion: Some(version.clone()), ..note }, errands);
+    let note =
+        EventDraft::new(&workload.id, warning, if overdue { "StillHeld" } else { "Held" }, waiting.message.clone());
+    tell(workload, EventDraft { occasion: Some(version.clone()), ..note }, writes);
     Ok(Outcome::Reported(waiting, version))
 }
 
 /// A Job gets its Pods' Events too, once for all that say the same.
-fn tell(subject: &Subject, note: Note, errands: &mut Vec<Errand>) {
-    let for_job = subject.job.as_deref().map(|job| Note::new(job, note.warning, note.reason, note.message.clone()));
-    errands.extend([note].into_iter().chain(for_job).map(Errand::Note));
+fn tell(workload: &HeldWorkload, note: EventDraft, writes: &mut Vec<StatusWrite>) {
+    let for_job =
+        workload.job.as_deref().map(|job| EventDraft::new(job, note.warning, note.reason, note.message.clone()));
+    writes.extend([note].into_iter().chain(for_job).map(StatusWrite::Event));
 }

@@ -2,16 +2,16 @@
 
 use crate::{
     cluster::{
-        client::{bounded_map::Recent, watch::Event},
+        client::{bounded_map::BoundedMap, watch::Event},
         scope::{Mode, Namespaces},
-        write::workloads::Note,
+        write::workloads::EventDraft,
     },
     model::{
         Needs, Record,
         check::placement::Placement,
         hold::{
             patch::PodShape,
-            workload::{Identity, Workload},
+            workload::{HeldKind, Identity},
         },
         names, text,
         wire::pod::Pod,
@@ -28,26 +28,26 @@ use tokio::time::Instant;
 /// A steered Pod may be unschedulable for a moment, while another makes room.
 const STAYS_UNSCHEDULABLE: Duration = Duration::from_secs(10);
 
-pub struct Oversight {
+pub struct UnheldPods {
     namespaces: Arc<Namespaces>,
     /// By UID. The Event is taken once it is due.
-    unschedulable: HashMap<String, (Instant, Option<Note>)>,
+    unschedulable: HashMap<String, (Instant, Option<EventDraft>)>,
     /// A Pod that refgate has had its say on may lose its annotations, or its gate, without being unchecked.
-    accounted_for: Recent<String, ()>,
+    accounted_for: BoundedMap<String, ()>,
 }
 
-impl Oversight {
+impl UnheldPods {
     pub fn new(namespaces: Arc<Namespaces>) -> Self {
-        Self { namespaces, unschedulable: HashMap::new(), accounted_for: Recent::new(4096) }
+        Self { namespaces, unschedulable: HashMap::new(), accounted_for: BoundedMap::new(4096) }
     }
 
-    pub fn look(&mut self, event: &Event<Pod>, now: Instant) -> Option<Note> {
+    pub fn look(&mut self, event: &Event<Pod>, now: Instant) -> Option<EventDraft> {
         match event {
             Event::Init => self.unschedulable.clear(),
             Event::InitDone => {}
             Event::Delete(pod) => drop(self.unschedulable.remove(pod.metadata.uid.as_ref()?)),
             Event::InitApply(pod) | Event::Apply(pod) => {
-                let (id, record) = (Identity::of(Workload::Pod, &pod.metadata)?, Record::read(&pod.metadata));
+                let (id, record) = (Identity::of(HeldKind::Pod, &pod.metadata)?, Record::read(&pod.metadata));
                 if let Some(note) = record.as_ref().and_then(|record| blocked_by_exclusion(&id, pod, record)) {
                     self.unschedulable.entry(id.uid.clone()).or_insert((now + STAYS_UNSCHEDULABLE, Some(note)));
                 }
@@ -57,11 +57,11 @@ impl Oversight {
         None
     }
 
-    pub fn due(&mut self, now: Instant) -> Vec<Note> {
+    pub fn due(&mut self, now: Instant) -> Vec<EventDraft> {
         self.unschedulable.values_mut().filter(|(due, _)| *due <= now).filter_map(|(_, note)| note.take()).collect()
     }
 
-    fn unchecked(&mut self, id: &Identity, pod: &Pod, record: Option<&Record>) -> Option<Note> {
+    fn unchecked(&mut self, id: &Identity, pod: &Pod, record: Option<&Record>) -> Option<EventDraft> {
         let (meta, spec) = (&pod.metadata, &pod.spec);
         let (_, since) = self.namespaces.get(&id.namespace).filter(|(mode, _)| *mode == Mode::Enforce)?;
         let shape = PodShape::of(Some(meta), spec);
@@ -85,11 +85,11 @@ impl Oversight {
         };
         METRICS.unchecked_pods.inc();
         tracing::warn!(namespace = id.namespace, name = id.name, why = message, "a Pod went unchecked");
-        Some(Note::new(id, true, "Unchecked", message))
+        Some(EventDraft::new(id, true, "Unchecked", message))
     }
 }
 
-fn blocked_by_exclusion(id: &Identity, pod: &Pod, record: &Record) -> Option<Note> {
+fn blocked_by_exclusion(id: &Identity, pod: &Pod, record: &Record) -> Option<EventDraft> {
     pod.status
         .conditions
         .iter()
@@ -103,5 +103,5 @@ fn blocked_by_exclusion(id: &Identity, pod: &Pod, record: &Record) -> Option<Not
          cannot be undone: delete the Pod to clear it",
         text::some_of(&excluded, 10, ", ")
     );
-    (!excluded.is_empty()).then(|| Note::new(id, true, "UnschedulableAfterSteering", message))
+    (!excluded.is_empty()).then(|| EventDraft::new(id, true, "UnschedulableAfterSteering", message))
 }

@@ -21,7 +21,7 @@ pub use hold::record::Record;
 pub use needs::Needs;
 pub use needs::annotations::Directives;
 pub use needs::policy::{Hold, Policy};
-pub use wire::refs::{Kind, ObjectRef, Version};
+pub use wire::refs::{DataRef, Kind, Version};
 
 /// A hash on which all replicas of one release agree.
 pub fn fingerprint(value: impl std::hash::Hash) -> u64 {

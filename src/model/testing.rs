@@ -1,6 +1,6 @@
 //! Builders and strategies for unit tests.
 
-use crate::model::{Facts, check::facts::Question, hold::patch::Edits, names};
+use crate::model::{Facts, check::facts::AnnotationMatch, hold::patch::Edits, names};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde::de::DeserializeOwned;
@@ -26,10 +26,10 @@ pub fn mounting(mut volume: Value) -> Value {
     json!({"containers": [{"name": "c", "volumeMounts": [{"name": "v"}]}], "volumes": [volume]})
 }
 
-pub fn stored(fields: Value, questions: &[Question]) -> Arc<Facts> {
+pub fn stored(fields: Value, matches: &[AnnotationMatch]) -> Arc<Facts> {
     let mut object = json!({"metadata": {"uid": "u", "resourceVersion": "1"}});
     json_patch::merge(&mut object, &fields);
-    Arc::new(Facts::parse(object.to_string().as_bytes(), questions).unwrap())
+    Arc::new(Facts::parse(object.to_string().as_bytes(), matches).unwrap())
 }
 
 pub fn apply(document: &Value, edits: Edits) -> Value {

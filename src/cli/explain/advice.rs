@@ -5,7 +5,7 @@ use crate::{
     cli::{connection::Session, target::Target},
     cluster::read::inspect,
     model::{
-        Facts, Finding, Kind, ObjectRef, Reason, names,
+        DataRef, Facts, Finding, Kind, Reason, names,
         needs::Need,
         text::{self, quote},
     },
@@ -81,7 +81,7 @@ impl<'a> Advisor<'a> {
         next
     }
 
-    async fn missing(&mut self, object: &ObjectRef) -> String {
+    async fn missing(&mut self, object: &DataRef) -> String {
         let other = if object.kind == Kind::Secret { Kind::ConfigMap } else { Kind::Secret };
         if self.names(other).await.contains(&object.name) {
             return format!("did you mean the {} of that name?", other.title());

@@ -6,9 +6,9 @@ use crate::{
     cluster::{client::api::parse, read::inspect, write::workloads},
     confirm::{Check, Checker, Pins, Verdict},
     model::{
-        Facts, Finding, Needs, ObjectRef, Record,
+        DataRef, Facts, Finding, Needs, Record,
         check::placement::Placement,
-        hold::workload::Subject,
+        hold::workload::HeldWorkload,
         names,
         needs::Need,
         offline::manifest::{Manifest, Template, WORKLOAD_KINDS},
@@ -28,18 +28,18 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
         .with_context(|| format!("cannot read {target} in namespace {namespace}"))?;
     let template = manifest.template().map_err(|cause| anyhow!("{target}: {cause}"))?.context("it makes no Pods")?;
     let json = manifest.0.to_string();
-    let (pod, subject): (Option<Pod>, _) = match target.kind.title {
+    let (pod, workload): (Option<Pod>, _) = match target.kind.title {
         "Pod" => parse(json.as_bytes())
-            .map(|pod| (Subject::from_pod(&pod), pod))
-            .map(|(subject, pod)| (Some(pod), subject))?,
-        "Job" => (None, Subject::from_job(&parse(json.as_bytes())?)),
+            .map(|pod| (HeldWorkload::from_pod(&pod), pod))
+            .map(|(workload, pod)| (Some(pod), workload))?,
+        "Job" => (None, HeldWorkload::from_job(&parse(json.as_bytes())?)),
         _ => (None, None),
     };
     let record = pod.as_ref().and_then(|pod| Record::read(&pod.metadata));
-    let (state, summary, reported) = match (subject.filter(Subject::is_held), &pod) {
-        (Some(subject), _) => {
-            let summary = format!("held for {}", output::age(subject.age(Timestamp::now())));
-            (State::Held, summary, Vec::from_iter(subject.waiting.map(|waiting| waiting.message)))
+    let (state, summary, reported) = match (workload.filter(HeldWorkload::is_held), &pod) {
+        (Some(workload), _) => {
+            let summary = format!("held for {}", output::age(workload.age(Timestamp::now())));
+            (State::Held, summary, Vec::from_iter(workload.waiting.map(|waiting| waiting.message)))
         }
         (None, Some(_)) => pod_state(&template, record.as_ref()),
         (None, None) => workload_state(session, &manifest).await,
@@ -161,7 +161,7 @@ async fn has_mount_errors(session: &Session, pod: &Pod) -> bool {
         || reasons.any(|reason| reason == "CreateContainerConfigError")
 }
 
-async fn node_may_read(session: &Session, node: Option<&str>, object: &ObjectRef) -> Option<bool> {
+async fn node_may_read(session: &Session, node: Option<&str>, object: &DataRef) -> Option<bool> {
     let [namespace, resource, name, verb] =
         [&session.namespace, object.kind.plural(), &object.name, "get"].map(|text| Some(text.to_owned()));
     let action = ResourceAttributes { namespace, resource, name, verb, ..ResourceAttributes::default() };
@@ -182,7 +182,7 @@ fn used_by(need: &Need) -> Vec<String> {
         .collect()
 }
 
-fn stored(pins: &Pins, object: &ObjectRef) -> Stored {
+fn stored(pins: &Pins, object: &DataRef) -> Stored {
     match pins.observed.get(object) {
         Some(Some(facts)) => {
             Stored::Present { uid: facts.uid.clone(), rv: facts.version.clone(), immutable: facts.immutable }
@@ -196,7 +196,7 @@ fn stored(pins: &Pins, object: &ObjectRef) -> Stored {
 }
 
 /// In `facts`, the outer `None` is "unreadable" and the inner one "absent".
-fn confirmed(record: &Record, object: &ObjectRef, facts: Option<Option<&Facts>>) -> Option<Confirmed> {
+fn confirmed(record: &Record, object: &DataRef, facts: Option<Option<&Facts>>) -> Option<Confirmed> {
     let pin = record.objects.get(&object.to_string())?.clone();
     let since = match (&pin, facts) {
         (_, None) => Change::Unknown,
@@ -210,7 +210,7 @@ fn confirmed(record: &Record, object: &ObjectRef, facts: Option<Option<&Facts>>)
     Some(Confirmed { pin, since })
 }
 
-async fn caches(checker: &Checker, check: Check<'_>, object: &ObjectRef, facts: Option<Option<&Facts>>) -> Vec<Cache> {
+async fn caches(checker: &Checker, check: Check<'_>, object: &DataRef, facts: Option<Option<&Facts>>) -> Vec<Cache> {
     let Some(facts) = facts.filter(|_| object.can_exist()) else { return Vec::new() };
     let mut caches = Vec::new();
     for server in checker.servers.to_probe().unwrap_or_default() {

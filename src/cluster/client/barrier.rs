@@ -10,7 +10,7 @@ const IDLE: Duration = Duration::from_secs(2);
 /// The last read, and when it began. The lock is held during a read, so that those who wait share the next one.
 type Slot<V> = Arc<tokio::sync::Mutex<Option<(Instant, V)>>>;
 
-pub struct Shared<K, V> {
+pub struct SharedReads<K, V> {
     slots: Mutex<Slots<K, V>>,
     permits: Arc<Semaphore>,
 }
@@ -20,7 +20,7 @@ struct Slots<K, V> {
     swept: Instant,
 }
 
-impl<K: Eq + Hash, V: Clone + Send + 'static> Shared<K, V> {
+impl<K: Eq + Hash, V: Clone + Send + 'static> SharedReads<K, V> {
     pub fn new(concurrency: usize) -> Self {
         let slots = Slots { by_key: HashMap::new(), swept: Instant::now() };
         Self { slots: Mutex::new(slots), permits: Arc::new(Semaphore::new(concurrency)) }
@@ -74,7 +74,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_read_is_shared_but_never_with_a_caller_who_arrived_after_it_began() {
-        let shared = Shared::new(4);
+        let shared = SharedReads::new(4);
         let (stored, reads) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicU64::new(0)));
         // Each caller writes a version and then asks, as a client writes a Secret and then creates a Pod.
         let caller = async |version: u64| {
@@ -95,7 +95,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn results_that_nobody_asks_for_are_dropped() {
-        let shared = Shared::new(1);
+        let shared = SharedReads::new(1);
         for key in 0..100 {
             shared.get(key, Instant::now(), || sleep(Duration::from_secs(1))).await;
         }

@@ -3,13 +3,13 @@
 use std::{borrow::Borrow, collections::HashMap, hash::Hash};
 
 /// Keeps at least the last `capacity` insertions, and at most twice as many.
-pub struct Recent<K, V> {
+pub struct BoundedMap<K, V> {
     capacity: usize,
     newer: HashMap<K, V>,
     older: HashMap<K, V>,
 }
 
-impl<K: Eq + Hash, V> Recent<K, V> {
+impl<K: Eq + Hash, V> BoundedMap<K, V> {
     pub fn new(capacity: usize) -> Self {
         Self { capacity, newer: HashMap::new(), older: HashMap::new() }
     }
@@ -39,7 +39,7 @@ impl<K: Eq + Hash, V> Recent<K, V> {
 mod tests {
     #[test]
     fn the_last_insertions_are_kept_and_early_ones_are_not() {
-        let mut recent = super::Recent::new(10);
+        let mut recent = super::BoundedMap::new(10);
         (0..95).for_each(|key| assert_eq!(recent.insert(key, ()), None));
         assert!((85..95).all(|key| recent.get(&key).is_some()));
         assert!((0..75).all(|key| recent.get(&key).is_none()));

@@ -5,11 +5,11 @@ use crate::{
         Api, Error,
         client::{
             api::{self, Call, Path},
-            barrier::Shared,
-            bounded_map::Recent,
+            barrier::SharedReads,
+            bounded_map::BoundedMap,
         },
     },
-    model::{Facts, ObjectRef, Version, check::facts::Question},
+    model::{DataRef, Facts, Version, check::facts::AnnotationMatch},
 };
 use parking_lot::Mutex;
 use std::{sync::Arc, time::Duration};
@@ -24,37 +24,37 @@ const DELETION_LIFETIME: Duration = Duration::from_secs(300);
 
 pub struct Store {
     api: Api,
-    reads: Shared<(String, ObjectRef, Vec<Question>), Read>,
-    deletions: Mutex<Recent<(String, ObjectRef), (Version, Instant)>>,
+    reads: SharedReads<(String, DataRef, Vec<AnnotationMatch>), Read>,
+    deletions: Mutex<BoundedMap<(String, DataRef), (Version, Instant)>>,
 }
 
 impl Store {
     pub fn new(api: Api) -> Self {
-        Self { api, reads: Shared::new(CONCURRENT_READS), deletions: Mutex::new(Recent::new(2048)) }
+        Self { api, reads: SharedReads::new(CONCURRENT_READS), deletions: Mutex::new(BoundedMap::new(2048)) }
     }
 
-    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, version: Version) {
+    pub fn note_deleted(&self, namespace: &str, object: &DataRef, version: Version) {
         self.deletions.lock().insert((namespace.to_owned(), object.clone()), (version, Instant::now()));
     }
 
     /// The version at which an object of this name was last seen to be deleted. A read of an absent object has none.
-    pub fn deleted_at(&self, namespace: &str, object: &ObjectRef) -> Option<Version> {
+    pub fn deleted_at(&self, namespace: &str, object: &DataRef) -> Option<Version> {
         let deletions = self.deletions.lock();
         let (version, seen) = deletions.get(&(namespace.to_owned(), object.clone()))?;
         (seen.elapsed() < DELETION_LIFETIME).then(|| version.clone())
     }
 
     /// The object as it was at some moment after `fresh`.
-    pub async fn read(&self, namespace: &str, object: &ObjectRef, questions: Vec<Question>, fresh: Instant) -> Read {
+    pub async fn read(&self, namespace: &str, object: &DataRef, matches: Vec<AnnotationMatch>, fresh: Instant) -> Read {
         if !object.can_exist() {
             return Ok(None);
         }
-        let key = (namespace.to_owned(), object.clone(), questions.clone());
+        let key = (namespace.to_owned(), object.clone(), matches.clone());
         let read = || {
             let (api, path) = (self.api.clone(), Path::core(Some(namespace), object.kind.plural()).join(&object.name));
             async move {
                 let body = api::optional(api.send(Call::get("read", path)).await)?;
-                Ok(body.map(|body| Facts::parse(&body, &questions)).transpose()?.map(Arc::new))
+                Ok(body.map(|body| Facts::parse(&body, &matches)).transpose()?.map(Arc::new))
             }
         };
         self.reads.get(key, fresh, read).await

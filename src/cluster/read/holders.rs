@@ -5,13 +5,13 @@ use crate::{
         Api, Error,
         client::{
             api::{self, Call, JSON, Path},
-            barrier::Shared,
-            bounded_map::Recent,
+            barrier::SharedReads,
+            bounded_map::BoundedMap,
             watch::{self, Change},
         },
     },
     model::{
-        Facts, ObjectRef,
+        DataRef, Facts,
         check::stale::{Holder, Predecessor, Staleness},
         wire::pod::Pod,
     },
@@ -37,36 +37,36 @@ const RUNNING: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Fai
 
 pub struct Holders {
     api: Api,
-    lists: Shared<String, Result<Arc<Vec<Holder>>, Error>>,
+    lists: SharedReads<String, Result<Arc<Vec<Holder>>, Error>>,
     memory: Mutex<Memory>,
 }
 
 struct Memory {
     /// By UID: objects that have no stale copy anywhere, and until when that is taken on trust.
-    clean: Recent<String, Instant>,
-    stale: Recent<String, (Staleness, Instant)>,
-    predecessors: Recent<(String, ObjectRef), Predecessor>,
+    clean: BoundedMap<String, Instant>,
+    stale: BoundedMap<String, (Staleness, Instant)>,
+    predecessors: BoundedMap<(String, DataRef), Predecessor>,
     departed: VecDeque<(Instant, String, Holder)>,
 }
 
 impl Holders {
     pub fn new(api: Api) -> Self {
         let memory = Memory {
-            clean: Recent::new(4096),
-            stale: Recent::new(256),
-            predecessors: Recent::new(2048),
+            clean: BoundedMap::new(4096),
+            stale: BoundedMap::new(256),
+            predecessors: BoundedMap::new(2048),
             departed: VecDeque::new(),
         };
-        Self { api, lists: Shared::new(2), memory: Mutex::new(memory) }
+        Self { api, lists: SharedReads::new(2), memory: Mutex::new(memory) }
     }
 
     /// Those of `objects` that some node holds an older copy of.
     pub async fn stale(
         &self,
         namespace: &str,
-        mut objects: Vec<(&ObjectRef, &Facts)>,
+        mut objects: Vec<(&DataRef, &Facts)>,
         fresh: Instant,
-    ) -> Result<Vec<(ObjectRef, Staleness)>, Error> {
+    ) -> Result<Vec<(DataRef, Staleness)>, Error> {
         let now = Instant::now();
         objects.retain(|(_, facts)| self.memory.lock().clean.get(&facts.uid).is_none_or(|until| *until < now));
         if objects.is_empty() {
@@ -91,7 +91,7 @@ impl Holders {
         self.lists.get(namespace.to_owned(), fresh, || running(self.api.clone(), namespace.to_owned())).await
     }
 
-    pub fn note_deleted(&self, namespace: &str, object: &ObjectRef, json: &[u8]) {
+    pub fn note_deleted(&self, namespace: &str, object: &DataRef, json: &[u8]) {
         let Some(mut predecessor) = Predecessor::parse(json) else { return };
         let key = (namespace.to_owned(), object.clone());
         let mut memory = self.memory.lock();
@@ -134,7 +134,7 @@ impl Memory {
         self.departed.push_back((now + lingers, namespace, holder));
     }
 
-    fn assess(&mut self, namespace: &str, object: &ObjectRef, facts: &Facts, running: &[Holder]) -> Option<Staleness> {
+    fn assess(&mut self, namespace: &str, object: &DataRef, facts: &Facts, running: &[Holder]) -> Option<Staleness> {
         let now = Instant::now();
         let (earlier, when) = self.stale.remove(&facts.uid).unwrap_or((Staleness::default(), now));
         let vanished =

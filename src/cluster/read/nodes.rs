@@ -5,7 +5,7 @@ use crate::{
         Api, Error,
         client::{
             api::{self, Call, JSON, Path},
-            barrier::Shared,
+            barrier::SharedReads,
         },
     },
     model::check::placement::{NodeFacts, Placement},
@@ -20,12 +20,12 @@ use tokio::time::Instant;
 
 pub struct Nodes {
     api: Api,
-    lists: Shared<(), Result<Arc<Vec<NodeFacts>>, Error>>,
+    lists: SharedReads<(), Result<Arc<Vec<NodeFacts>>, Error>>,
 }
 
 impl Nodes {
     pub fn new(api: Api) -> Self {
-        Self { api, lists: Shared::new(1) }
+        Self { api, lists: SharedReads::new(1) }
     }
 
     pub async fn fitting(

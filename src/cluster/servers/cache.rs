@@ -9,11 +9,11 @@ use crate::{
         Api, Error,
         client::{
             api::{Call, List, METADATA_LIST, Path},
-            barrier::Shared,
+            barrier::SharedReads,
             retry::Retry,
         },
     },
-    model::{Kind, ObjectRef, Version},
+    model::{DataRef, Kind, Version},
 };
 use http::StatusCode;
 use serde::Deserialize;
@@ -54,7 +54,7 @@ pub struct Server {
     direct: bool,
     state: watch::Sender<State>,
     progress: watch::Sender<u64>,
-    views: Shared<(String, ObjectRef), Result<View, Error>>,
+    views: SharedReads<(String, DataRef), Result<View, Error>>,
 }
 
 #[derive(Default)]
@@ -69,7 +69,7 @@ struct Cache {
     /// With the time at which the probe that found it began.
     position: Option<(Version, Instant)>,
     wanted: BTreeMap<Version, Want>,
-    chased: bool,
+    probing: bool,
     failure: Option<Error>,
 }
 
@@ -89,7 +89,7 @@ impl Cache {
 impl Server {
     /// `progress` is raised each time that a cache reaches a version that was wanted.
     pub fn new(name: String, api: Api, direct: bool, progress: watch::Sender<u64>) -> Arc<Self> {
-        Arc::new(Self { name, api, direct, progress, state: watch::Sender::default(), views: Shared::new(8) })
+        Arc::new(Self { name, api, direct, progress, state: watch::Sender::default(), views: SharedReads::new(8) })
     }
 
     pub fn has_answered(&self) -> bool {
@@ -120,7 +120,7 @@ impl Server {
     pub async fn reach(
         self: &Arc<Self>,
         namespace: &str,
-        object: &ObjectRef,
+        object: &DataRef,
         version: &Version,
         fresh: Instant,
         patience: Duration,
@@ -137,7 +137,7 @@ impl Server {
         let mut deadline = None;
         // A probe that began too early for this caller can clear its want, so that it has to leave it again.
         while !reached(&changes.borrow_and_update()) {
-            let behind_since = self.want(namespace, object, version);
+            let behind_since = self.request(namespace, object, version);
             let deadline = *deadline.get_or_insert(behind_since + patience);
             if Instant::now() >= deadline || tokio::time::timeout_at(deadline, changes.changed()).await.is_err() {
                 return Err(self.state.borrow().caches[slot]
@@ -150,7 +150,7 @@ impl Server {
     }
 
     /// Has the cache followed until it reaches `version`, and returns since when it has been behind.
-    pub fn want(self: &Arc<Self>, namespace: &str, object: &ObjectRef, version: &Version) -> Instant {
+    pub fn request(self: &Arc<Self>, namespace: &str, object: &DataRef, version: &Version) -> Instant {
         let now = Instant::now();
         let mut behind_since = now;
         self.state.send_if_modified(|state| {
@@ -161,8 +161,8 @@ impl Server {
                 cache.wanted.pop_last();
             }
             behind_since = cache.behind_since().unwrap_or(now);
-            if !std::mem::replace(&mut cache.chased, true) {
-                tokio::spawn(self.clone().chase(object.kind));
+            if !std::mem::replace(&mut cache.probing, true) {
+                tokio::spawn(self.clone().probe_loop(object.kind));
             }
             false
         });
@@ -170,7 +170,7 @@ impl Server {
     }
 
     /// What a kubelet's first read would get, at some moment after `fresh`.
-    pub async fn view(self: &Arc<Self>, namespace: &str, object: &ObjectRef, fresh: Instant) -> Result<View, Error> {
+    pub async fn view(self: &Arc<Self>, namespace: &str, object: &DataRef, fresh: Instant) -> Result<View, Error> {
         let read = || {
             let (server, path) =
                 (self.clone(), by_name(namespace, object.kind, &object.name).query("resourceVersion", 0));
@@ -179,7 +179,7 @@ impl Server {
         self.views.get((namespace.to_owned(), object.clone()), fresh, read).await
     }
 
-    async fn chase(self: Arc<Self>, kind: Kind) {
+    async fn probe_loop(self: Arc<Self>, kind: Kind) {
         let mut retry = Retry::default();
         while let Some(path) = self.next_probe(kind) {
             let began = Instant::now();
@@ -219,7 +219,7 @@ impl Server {
                     .query("resourceVersion", version)
                     .query("resourceVersionMatch", "NotOlderThan")
             });
-            cache.chased = next.is_some();
+            cache.probing = next.is_some();
             false
         });
         next

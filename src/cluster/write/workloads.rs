@@ -10,7 +10,7 @@ use crate::{
     },
     model::{
         Version, fingerprint,
-        hold::workload::{Identity, Subject, Workload},
+        hold::workload::{HeldKind, HeldWorkload, Identity},
         names, text,
         wire::pod::{Job, Pod},
     },
@@ -24,10 +24,10 @@ use serde_json::json;
 /// A gated Pod cannot be on a node. Unlike the label, nobody can take that away.
 const UNSCHEDULED: &str = "spec.nodeName=";
 
-pub fn collection(kind: Workload, namespace: Option<&str>) -> Path {
+pub fn collection(kind: HeldKind, namespace: Option<&str>) -> Path {
     match kind {
-        Workload::Pod => Path::core(namespace, "pods"),
-        Workload::Job => Path::new("/apis/batch/v1", namespace, "jobs"),
+        HeldKind::Pod => Path::core(namespace, "pods"),
+        HeldKind::Job => Path::new("/apis/batch/v1", namespace, "jobs"),
     }
 }
 
@@ -46,11 +46,11 @@ pub fn watch_held_jobs(api: &Api, namespace: Option<&str>) -> impl Stream<Item =
 }
 
 /// Everything of one kind that is held, with or without its label.
-pub async fn list_held(api: &Api, kind: Workload, namespace: Option<&str>) -> Result<Vec<Subject>, Error> {
+pub async fn list_held(api: &Api, kind: HeldKind, namespace: Option<&str>) -> Result<Vec<HeldWorkload>, Error> {
     match kind {
-        Workload::Pod => held_pods(api, namespace, |_| true).await,
-        Workload::Job => {
-            let keep = |job: Job| Subject::from_job(&job).filter(Subject::is_held);
+        HeldKind::Pod => held_pods(api, namespace, |_| true).await,
+        HeldKind::Job => {
+            let keep = |job: Job| HeldWorkload::from_job(&job).filter(HeldWorkload::is_held);
             api.list("list_jobs", collection(kind, namespace), JSON, keep).await
         }
     }
@@ -60,24 +60,25 @@ pub async fn held_pods(
     api: &Api,
     namespace: Option<&str>,
     wanted: impl Fn(&Pod) -> bool,
-) -> Result<Vec<Subject>, Error> {
-    let path = collection(Workload::Pod, namespace).query("fieldSelector", UNSCHEDULED);
-    api.list("list_pods", path, JSON, |pod| Subject::from_pod(&pod).filter(|held| held.is_held() && wanted(&pod))).await
+) -> Result<Vec<HeldWorkload>, Error> {
+    let path = collection(HeldKind::Pod, namespace).query("fieldSelector", UNSCHEDULED);
+    api.list("list_pods", path, JSON, |pod| HeldWorkload::from_pod(&pod).filter(|held| held.is_held() && wanted(&pod)))
+        .await
 }
 
 /// `None` where it has none of refgate's marks.
-pub async fn get(api: &Api, kind: Workload, namespace: &str, name: &str) -> Result<Option<Subject>, Error> {
+pub async fn get(api: &Api, kind: HeldKind, namespace: &str, name: &str) -> Result<Option<HeldWorkload>, Error> {
     let body = api.send(Call::get("refresh", collection(kind, Some(namespace)).join(name))).await?;
     Ok(match kind {
-        Workload::Pod => Subject::from_pod(&api::parse(&body)?),
-        Workload::Job => Subject::from_job(&api::parse(&body)?),
+        HeldKind::Pod => HeldWorkload::from_pod(&api::parse(&body)?),
+        HeldKind::Job => HeldWorkload::from_job(&api::parse(&body)?),
     })
 }
 
 /// That very object as it is stored now. `None` where it is gone, or has none of refgate's marks.
-pub async fn refresh(api: &Api, id: &Identity) -> Result<Option<Subject>, Error> {
+pub async fn refresh(api: &Api, id: &Identity) -> Result<Option<HeldWorkload>, Error> {
     let found = api::optional(get(api, id.kind, &id.namespace, &id.name).await)?;
-    Ok(found.flatten().filter(|subject| subject.id.uid == id.uid))
+    Ok(found.flatten().filter(|workload| workload.id.uid == id.uid))
 }
 
 pub async fn patch(api: &Api, id: &Identity, patch: &Patch, dry_run: bool) -> Result<Version, Error> {
@@ -124,7 +125,7 @@ async fn written(api: &Api, call: Call) -> Result<Version, Error> {
 
 /// An Event. Its name comes from its content, so writing it twice, even from two replicas, makes one.
 #[derive(Clone, Debug)]
-pub struct Note {
+pub struct EventDraft {
     pub about: Identity,
     pub warning: bool,
     pub reason: &'static str,
@@ -133,7 +134,7 @@ pub struct Note {
     pub occasion: Option<Version>,
 }
 
-impl Note {
+impl EventDraft {
     pub fn new(about: &Identity, warning: bool, reason: &'static str, message: String) -> Self {
         Self { about: about.clone(), warning, reason, message, occasion: None }
     }
@@ -146,7 +147,7 @@ impl Note {
     pub async fn record(&self, api: &Api) -> Result<(), Error> {
         let Identity { kind, namespace, name, uid } = &self.about;
         let stem = text::shorten(name, 200);
-        let api_version = if *kind == Workload::Job { "batch/v1" } else { "v1" };
+        let api_version = if *kind == HeldKind::Job { "batch/v1" } else { "v1" };
         let event = json!({
             "metadata": {"name": format!("{}.{:016x}", stem.trim_end_matches(['.', '-']), self.fingerprint())},
             "involvedObject": {"apiVersion": api_version, "kind": kind.title(), "namespace": namespace, "name": name, "uid": uid},

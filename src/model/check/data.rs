@@ -62,7 +62,7 @@ impl Shortfalls {
             }
         }
         if need.expected.is_some() {
-            self.add(Reason::ObjectMissing, problem.into(), None, Hold::Resolved, WAIT_FOR);
+            self.add(Reason::ObjectMissing, problem.into(), None, Hold::UntilResolved, WAIT_FOR);
         }
     }
 
@@ -80,7 +80,7 @@ impl Shortfalls {
                     Condition::Key(key) => (Reason::KeyMissing, Some(key)),
                     _ => (Reason::ExpectationUnmet, None),
                 };
-                self.add(reason, problem, key, Hold::Resolved, WAIT_FOR);
+                self.add(reason, problem, key, Hold::UntilResolved, WAIT_FOR);
             }
         }
         let (problem, hold) = match facts.placeholder {
@@ -126,7 +126,7 @@ fn unmet(condition: &Condition, facts: &Facts) -> Option<String> {
             None => Some(format!("has no key {}", quote(key))),
             Some(found) => found.empty.then(|| format!("has an empty key {}", quote(key))),
         },
-        Condition::Annotation(question @ (name, value)) => (!facts.answered.contains(question))
+        Condition::Annotation(wanted @ (name, value)) => (!facts.answered.contains(wanted))
             .then(|| format!("does not have annotation {} with the value {}", quote(name), quote(value))),
     }
 }
@@ -138,13 +138,13 @@ mod tests {
         names::IGNORE,
         testing::{annotated, from, mounting, stored},
     };
-    use Hold::{Grace, Resolved, Timeout};
+    use Hold::{Grace, Timeout, UntilResolved};
     use serde_json::{Value, json};
 
     /// Judges a Pod for which every object is stored as `object`.
     fn findings(spec: &Value, annotations: &[(&str, &str)], object: Option<Value>) -> Vec<Finding> {
         let needs = Needs::of(&annotated(annotations), &from(spec.clone()));
-        let read = |need: &Need| (need.object.clone(), object.clone().map(|object| stored(object, &need.questions())));
+        let read = |need: &Need| (need.object.clone(), object.clone().map(|object| stored(object, &need.matches())));
         judge(&needs, &needs.objects.iter().map(read).collect())
     }
 
@@ -236,9 +236,9 @@ mod tests {
             assert_eq!(holds(met, Some(object.clone())), [], "{met}");
         }
         for unmet in ["rv=101", "rv=1000", "uid=u-2", "key=b", "key=blank", "annotation:rev=3", "annotation:x=2"] {
-            assert_eq!(holds(unmet, Some(object.clone())), [Resolved], "{unmet}");
+            assert_eq!(holds(unmet, Some(object.clone())), [UntilResolved], "{unmet}");
         }
-        assert_eq!(holds("", None), [Resolved]);
+        assert_eq!(holds("", None), [UntilResolved]);
     }
 
     #[test]

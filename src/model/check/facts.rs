@@ -1,6 +1,6 @@
 //! What refgate knows about a Secret or ConfigMap. There is no field that could hold a value.
 
-use crate::model::{ObjectRef, Version};
+use crate::model::{DataRef, Version};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Deserializer, de};
@@ -15,10 +15,10 @@ const REPLICATE_FROM: &str = "replicator.v1.mittwald.de/replicate-from";
 const REPLICATED_VERSION: &str = "replicator.v1.mittwald.de/replicated-from-version";
 
 /// An annotation and the value that is expected of it.
-pub type Question = (String, String);
+pub type AnnotationMatch = (String, String);
 
 /// What one pass over the store found. `None` is "absent"; an object that could not be read is left out.
-pub type Observed = BTreeMap<ObjectRef, Option<Arc<Facts>>>;
+pub type Observed = BTreeMap<DataRef, Option<Arc<Facts>>>;
 
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -29,8 +29,8 @@ pub struct Facts {
     pub immutable: bool,
     pub keys: BTreeMap<String, Key>,
     pub placeholder: Option<Placeholder>,
-    /// The questions that came out true. Annotations can hold a copy of the data, so they are not kept.
-    pub answered: BTreeSet<Question>,
+    /// The matches that came out true. Annotations can hold a copy of the data, so they are not kept.
+    pub answered: BTreeSet<AnnotationMatch>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +61,7 @@ impl From<serde_json::Error> for Unparseable {
 }
 
 impl Facts {
-    pub fn parse(json: &[u8], questions: &[Question]) -> Result<Facts, Unparseable> {
+    pub fn parse(json: &[u8], matches: &[AnnotationMatch]) -> Result<Facts, Unparseable> {
         let Wire { metadata, secret_type, immutable, data, binary_data } = serde_json::from_slice(json)?;
         let keys_of = |map: Option<BTreeMap<String, IsEmpty>>, binary| {
             map.into_iter().flatten().map(move |(name, IsEmpty(empty))| (name, Key { empty, binary }))
@@ -81,14 +81,14 @@ impl Facts {
                 .find(|key| keys.get(**key).is_none_or(|key| key.empty))
                 .map(|key| Placeholder::BlankKey(key))
         };
-        let is_true = |(name, value): &&Question| annotations.get(name).is_some_and(|actual| actual.0 == *value);
+        let is_true = |(name, value): &&AnnotationMatch| annotations.get(name).is_some_and(|actual| actual.0 == *value);
         Ok(Facts {
             uid: metadata.uid,
             version: metadata.resource_version,
             created: metadata.creation_timestamp.map(|time| time.0),
             deleting: metadata.deletion_timestamp.is_some(),
             immutable: immutable.unwrap_or(false),
-            answered: questions.iter().filter(is_true).cloned().collect(),
+            answered: matches.iter().filter(is_true).cloned().collect(),
             keys,
             placeholder,
         })

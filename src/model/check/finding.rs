@@ -1,6 +1,6 @@
 //! One reason to wait.
 
-use crate::model::{Hold, ObjectRef, text};
+use crate::model::{DataRef, Hold, text};
 
 /// Used as the condition's reason and as a metric label, so the names are public. The first is the most telling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +53,7 @@ impl Reason {
 pub struct Finding {
     pub reason: Reason,
     pub hold: Hold,
-    pub object: Option<ObjectRef>,
+    pub object: Option<DataRef>,
     /// The key that is missing, where that is the trouble.
     pub key: Option<String>,
     /// Why the API could not tell, where that is the trouble and not the object.
@@ -67,7 +67,7 @@ impl Finding {
         Self { reason, hold, object: None, key: None, error: None, text }
     }
 
-    pub fn about(self, object: &ObjectRef) -> Self {
+    pub fn about(self, object: &DataRef) -> Self {
         Self { object: Some(object.clone()), ..self }
     }
 

@@ -4,7 +4,7 @@
 //! is gone, so the evidence is in the Pods: their records, or a container that ran before the object was created.
 
 use crate::model::{
-    Facts, Finding, Hold, ObjectRef, Reason, Record,
+    DataRef, Facts, Finding, Hold, Reason, Record,
     hold::record::Pin,
     needs::references::{self, Place, Use},
     text,
@@ -19,13 +19,13 @@ use std::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StaleNodes {
+pub enum StaleNodeAction {
     Avoid,
     Warn,
     Off,
 }
 
-impl FromStr for StaleNodes {
+impl FromStr for StaleNodeAction {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -54,7 +54,7 @@ pub struct Holder {
 
 #[derive(Clone, Debug)]
 struct Copy {
-    object: ObjectRef,
+    object: DataRef,
     recorded: Option<Pin>,
     /// By this time the kubelet had read some object of this name.
     read_by: Option<Timestamp>,
@@ -106,7 +106,7 @@ impl Holder {
             return None;
         }
         let record = Record::read(&pod.metadata);
-        let mut reads: BTreeMap<ObjectRef, Option<Timestamp>> = BTreeMap::new();
+        let mut reads: BTreeMap<DataRef, Option<Timestamp>> = BTreeMap::new();
         for (object, used) in
             references::find(spec).uses.into_iter().filter(|(_, used)| used.place.is_cached_by_kubelet())
         {
@@ -129,11 +129,11 @@ impl Holder {
         })
     }
 
-    fn copy(&self, object: &ObjectRef) -> Option<&Copy> {
+    fn copy(&self, object: &DataRef) -> Option<&Copy> {
         self.copies.binary_search_by(|copy| copy.object.cmp(object)).ok().map(|index| &self.copies[index])
     }
 
-    /// How long to hold for this Pod's copy: [`Hold::Resolved`] where the old object was immutable or presumably so,
+    /// How long to hold for this Pod's copy: [`Hold::UntilResolved`] where the old object was immutable or presumably so,
     /// [`Hold::Timeout`] where that is in doubt, and `None` where the copy is not stale.
     fn suspicion(&self, copy: &Copy, facts: &Facts, predecessor: Option<&Predecessor>) -> Option<Hold> {
         let created = facts.created?;
@@ -142,12 +142,12 @@ impl Holder {
             let read_by =
                 copy.read_by.filter(|read_by| *read_by < created && self.created.is_some_and(|born| born < created))?;
             return match predecessor.filter(|old| old.created <= read_by) {
-                Some(old) => (!old.surely_mutable).then_some(Hold::Resolved),
-                None => Some(if facts.immutable { Hold::Resolved } else { Hold::Timeout }),
+                Some(old) => (!old.surely_mutable).then_some(Hold::UntilResolved),
+                None => Some(if facts.immutable { Hold::UntilResolved } else { Hold::Timeout }),
             };
         };
         if pin.stale_on.contains(&self.node) {
-            return Some(Hold::Resolved);
+            return Some(Hold::UntilResolved);
         }
         if pin.uid == facts.uid || pin.rv > facts.version || self.scheduled.is_some_and(|scheduled| scheduled > created)
         {
@@ -155,7 +155,7 @@ impl Holder {
         }
         // A mutable object may have been made immutable since it was recorded.
         match predecessor.filter(|old| old.uid == pin.uid) {
-            _ if pin.immutable => Some(Hold::Resolved),
+            _ if pin.immutable => Some(Hold::UntilResolved),
             Some(old) => (!old.surely_mutable).then_some(Hold::Timeout),
             None => facts.immutable.then_some(Hold::Timeout),
         }
@@ -205,7 +205,7 @@ pub struct StaleNode {
 impl Staleness {
     /// `earlier` is the last result for this object. A Pod that was on a stale node then keeps it stale.
     pub fn find<'a>(
-        object: &ObjectRef,
+        object: &DataRef,
         facts: &Facts,
         holders: impl Iterator<Item = &'a Holder>,
         predecessor: Option<&Predecessor>,
@@ -232,11 +232,11 @@ impl Staleness {
 
     /// The nodes that are known, or presumed, to be stale, and not merely in doubt.
     pub fn certain(&self) -> impl Iterator<Item = &String> {
-        self.nodes.iter().filter(|(_, node)| node.hold == Hold::Resolved).map(|(name, _)| name)
+        self.nodes.iter().filter(|(_, node)| node.hold == Hold::UntilResolved).map(|(name, _)| name)
     }
 
     /// Says what to do about the stale nodes among `nodes`, where there is no other place to go.
-    fn finding(&self, namespace: &str, object: &ObjectRef, nodes: &BTreeSet<String>) -> Option<Finding> {
+    fn finding(&self, namespace: &str, object: &DataRef, nodes: &BTreeSet<String>) -> Option<Finding> {
         let (node, easiest) = self
             .nodes
             .iter()
@@ -252,7 +252,7 @@ impl Staleness {
             ),
         };
         let stale = text::some_of(self.nodes.keys().filter(|name| nodes.contains(*name)), 10, ", ");
-        let holds = if easiest.hold == Hold::Resolved {
+        let holds = if easiest.hold == Hold::UntilResolved {
             "holds the old, immutable copy"
         } else {
             "may hold an old, immutable copy"
@@ -264,7 +264,7 @@ impl Staleness {
         Some(Finding::new(Reason::StaleNodes, easiest.hold, text).about(object))
     }
 
-    pub fn describe(&self, object: &ObjectRef) -> String {
+    pub fn describe(&self, object: &DataRef) -> String {
         format!(
             "{} was deleted and created again, and the old copy may remain on {}",
             object.titled(),
@@ -282,7 +282,7 @@ pub struct Steering {
 }
 
 /// `candidates` are the nodes that the Pod fits.
-pub fn steer(namespace: &str, stale: &[(ObjectRef, Staleness)], candidates: &BTreeSet<String>) -> Steering {
+pub fn steer(namespace: &str, stale: &[(DataRef, Staleness)], candidates: &BTreeSet<String>) -> Steering {
     let all: BTreeSet<_> = stale.iter().flat_map(|(_, staleness)| staleness.nodes.keys().cloned()).collect();
     // Where no node fits at all, holding would only keep an autoscaler from adding one.
     if candidates.is_empty() || !candidates.is_subset(&all) {
@@ -291,7 +291,7 @@ pub fn steer(namespace: &str, stale: &[(ObjectRef, Staleness)], candidates: &BTr
     let certain: BTreeSet<_> = stale.iter().flat_map(|(_, staleness)| staleness.certain().cloned()).collect();
     // At the timeout it may go to a node that is in doubt, but still to none that is certain.
     let (hold, avoid) =
-        if candidates.is_subset(&certain) { (Hold::Resolved, BTreeSet::new()) } else { (Hold::Timeout, certain) };
+        if candidates.is_subset(&certain) { (Hold::UntilResolved, BTreeSet::new()) } else { (Hold::Timeout, certain) };
     let findings = stale.iter().filter_map(|(object, staleness)| staleness.finding(namespace, object, candidates));
     Steering { avoid, blocked: findings.map(|finding| Finding { hold, ..finding }).collect() }
 }
@@ -331,7 +331,7 @@ mod tests {
         let metadata = json!({"uid": "new", "resourceVersion": "50", "creationTimestamp": at(100).to_string()});
         let facts = stored(json!({"metadata": metadata, "immutable": immutable}), &[]);
         let holders: Vec<_> = pods.iter().filter_map(|pod| Holder::of(&from(pod.clone()))).collect();
-        Staleness::find(&ObjectRef::new(Kind::Secret, "s"), &facts, holders.iter(), predecessor.as_ref(), earlier)
+        Staleness::find(&DataRef::new(Kind::Secret, "s"), &facts, holders.iter(), predecessor.as_ref(), earlier)
     }
 
     #[test]
@@ -348,7 +348,7 @@ mod tests {
 
     #[test]
     fn a_node_is_stale_only_on_evidence_of_an_earlier_object() {
-        use Hold::{Resolved, Timeout};
+        use Hold::{Timeout, UntilResolved};
         let pin = |uid, rv, immutable| Some(json!({"uid": uid, "rv": rv, "immutable": immutable}));
         let saw = |surely_mutable| Some(Predecessor { uid: "old".into(), created: at(0), surely_mutable });
         let changed = |mut pod: Value, status: Value| {
@@ -356,7 +356,7 @@ mod tests {
             pod
         };
         let table = [
-            ("recorded immutable", pod("p", 100, true, pin("old", "9", true)), false, None, Some(Resolved)),
+            ("recorded immutable", pod("p", 100, true, pin("old", "9", true)), false, None, Some(UntilResolved)),
             ("recorded mutable", pod("p", 50, false, pin("old", "9", false)), false, None, None),
             (
                 "made immutable after its record",
@@ -373,12 +373,12 @@ mod tests {
                 pod("p", 101, false, Some(json!({"uid": "new", "rv": "50", "staleOn": ["n"]}))),
                 true,
                 None,
-                Some(Resolved),
+                Some(UntilResolved),
             ),
-            ("ran before an immutable object", pod("p", 50, false, None), true, None, Some(Resolved)),
+            ("ran before an immutable object", pod("p", 50, false, None), true, None, Some(UntilResolved)),
             ("ran before a mutable object", pod("p", 50, false, None), false, None, Some(Timeout)),
             ("the old one was seen to be mutable", pod("p", 50, false, None), true, saw(true), None),
-            ("the old one was seen to be immutable", pod("p", 50, false, None), false, saw(false), Some(Resolved)),
+            ("the old one was seen to be immutable", pod("p", 50, false, None), false, saw(false), Some(UntilResolved)),
             ("ran after the object", pod("p", 100, false, None), true, None, None),
             ("ran without an optional object", pod("p", 50, true, None), true, None, None),
             (
@@ -398,14 +398,14 @@ mod tests {
 
     #[test]
     fn a_pod_is_let_onto_a_doubtful_node_at_the_timeout_but_never_onto_a_certain_one() {
-        let nodes = [("certain", Hold::Resolved), ("doubtful", Hold::Timeout)];
+        let nodes = [("certain", Hold::UntilResolved), ("doubtful", Hold::Timeout)];
         let nodes = nodes.map(|(name, hold)| (name.to_owned(), StaleNode { hold, pods: Vec::new() })).into();
-        let stale = [(ObjectRef::new(Kind::Secret, "s"), Staleness { nodes })];
+        let stale = [(DataRef::new(Kind::Secret, "s"), Staleness { nodes })];
         for (candidates, avoid, hold) in [
             ("", "certain doubtful", None),
             ("certain fresh", "certain doubtful", None),
             ("certain doubtful", "certain", Some(Hold::Timeout)),
-            ("certain", "", Some(Hold::Resolved)),
+            ("certain", "", Some(Hold::UntilResolved)),
         ] {
             let set = |names: &str| names.split_whitespace().map(String::from).collect();
             let steering = steer("ns", &stale, &set(candidates));
@@ -417,7 +417,7 @@ mod tests {
     fn a_pod_that_landed_on_a_stale_node_keeps_it_stale() {
         let (old, new) = (pod("old", 50, false, None), pod("new", 150, false, None));
         let both = find(&[old, new.clone()], true, None, &Staleness::default());
-        let finding = both.finding("ns", &ObjectRef::new(Kind::Secret, "s"), &["n".into()].into()).unwrap();
+        let finding = both.finding("ns", &DataRef::new(Kind::Secret, "s"), &["n".into()].into()).unwrap();
         assert!(finding.text.ends_with("kubectl delete pod -n ns new old"), "{}", finding.text);
         let remaining = find(&[new], true, None, &both);
         assert_eq!(remaining.nodes.len(), 1);

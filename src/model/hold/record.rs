@@ -2,7 +2,7 @@
 //!
 //! Later releases must read format 1, so add fields to it and change none.
 
-use crate::model::{Facts, ObjectRef, Version, check::facts::Observed, names};
+use crate::model::{DataRef, Facts, Version, check::facts::Observed, names};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -61,11 +61,11 @@ impl Record {
             .filter(|record| record.v == FORMAT)
     }
 
-    pub fn pin(&self, object: &ObjectRef) -> Option<&Pin> {
+    pub fn pin(&self, object: &DataRef) -> Option<&Pin> {
         self.objects.get(&object.to_string())?.as_ref()
     }
 
-    pub fn note_stale<'a>(&mut self, object: &ObjectRef, nodes: impl Iterator<Item = &'a String>) {
+    pub fn note_stale<'a>(&mut self, object: &DataRef, nodes: impl Iterator<Item = &'a String>) {
         if let Some(Some(pin)) = self.objects.get_mut(&object.to_string()) {
             pin.stale_on = nodes.take(MOST_NODES).cloned().collect();
         }
@@ -126,7 +126,7 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn a_record_fits_its_room_and_counts_what_it_left_out(count in 0usize..150, room in 0usize..10_000) {
-            let entry = |i| (ObjectRef::new(Kind::Secret, format!("s-{i}")), Some(stored(json!({"immutable": i == 99}), &[])));
+            let entry = |i| (DataRef::new(Kind::Secret, format!("s-{i}")), Some(stored(json!({"immutable": i == 99}), &[])));
             match Record::of(&(0..count).map(entry).collect(), true).encode(room) {
                 None => prop_assert!(room < 53),
                 Some(value) => {

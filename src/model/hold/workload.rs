@@ -16,30 +16,30 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::{collections::BTreeSet, time::Duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Workload {
+pub enum HeldKind {
     Pod,
     Job,
 }
 
-impl Workload {
+impl HeldKind {
     pub fn title(self) -> &'static str {
         match self {
-            Workload::Pod => "Pod",
-            Workload::Job => "Job",
+            HeldKind::Pod => "Pod",
+            HeldKind::Job => "Job",
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
-    pub kind: Workload,
+    pub kind: HeldKind,
     pub namespace: String,
     pub name: String,
     pub uid: String,
 }
 
 impl Identity {
-    pub fn of(kind: Workload, meta: &ObjectMeta) -> Option<Self> {
+    pub fn of(kind: HeldKind, meta: &ObjectMeta) -> Option<Self> {
         Some(Self { kind, namespace: meta.namespace.clone()?, name: meta.name.clone()?, uid: meta.uid.clone()? })
     }
 }
@@ -52,7 +52,7 @@ pub struct Waiting {
 }
 
 #[derive(Clone, Debug)]
-pub struct Subject {
+pub struct HeldWorkload {
     pub id: Identity,
     pub version: Version,
     pub created: Timestamp,
@@ -78,7 +78,7 @@ pub struct Clearance {
     pub waived: Vec<Finding>,
 }
 
-impl Subject {
+impl HeldWorkload {
     /// `None` unless the Pod has refgate's gate or label. A Pod that is being deleted needs no release.
     pub fn from_pod(pod: &Pod) -> Option<Self> {
         let (meta, spec) = (&pod.metadata, &pod.spec);
@@ -89,13 +89,13 @@ impl Subject {
         let waiting = waiting(pod.status.conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
         let owner =
             meta.owner_references.iter().flatten().find(|owner| owner.kind == "Job" && owner.api_version == "batch/v1");
-        let mut subject =
-            Self::new(Workload::Pod, meta, Needs::of(meta, spec), Form::Pod { shape, placement: Placement::of(spec) })?;
-        let namespace = subject.id.namespace.clone();
-        subject.job = owner.map(|job| {
-            Box::new(Identity { kind: Workload::Job, namespace, name: job.name.clone(), uid: job.uid.clone() })
+        let mut workload =
+            Self::new(HeldKind::Pod, meta, Needs::of(meta, spec), Form::Pod { shape, placement: Placement::of(spec) })?;
+        let namespace = workload.id.namespace.clone();
+        workload.job = owner.map(|job| {
+            Box::new(Identity { kind: HeldKind::Job, namespace, name: job.name.clone(), uid: job.uid.clone() })
         });
-        Some(Self { waiting, ..subject })
+        Some(Self { waiting, ..workload })
     }
 
     /// `None` unless the Job has refgate's mark.
@@ -112,11 +112,11 @@ impl Subject {
         spec.template.spec = None;
         let meta = Box::new(job.metadata.clone());
         let started = job.status.start_time.is_some();
-        let subject = Self::new(Workload::Job, &job.metadata, needs, Form::Job { meta, spec, started })?;
-        Some(Self { waiting, skipped: names::skipped(&pod_meta), ..subject })
+        let workload = Self::new(HeldKind::Job, &job.metadata, needs, Form::Job { meta, spec, started })?;
+        Some(Self { waiting, skipped: names::skipped(&pod_meta), ..workload })
     }
 
-    fn new(kind: Workload, meta: &ObjectMeta, needs: Needs, form: Form) -> Option<Self> {
+    fn new(kind: HeldKind, meta: &ObjectMeta, needs: Needs, form: Form) -> Option<Self> {
         if meta.deletion_timestamp.is_some() {
             return None;
         }

@@ -1,8 +1,8 @@
 //! Reads the annotations that people write.
 
 use crate::model::{
-    Finding, Hold, ObjectRef, Policy, Reason, Version,
-    check::facts::Question,
+    DataRef, Finding, Hold, Policy, Reason, Version,
+    check::facts::AnnotationMatch,
     hold::patch::ANNOTATION_BYTES,
     names::{self, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
     needs::policy::{OnTimeout, parse_duration},
@@ -20,7 +20,7 @@ const IGNORE_FORM: &str = "write secret/NAME or configmap/NAME";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Directives {
     pub wait_for: Vec<Expectation>,
-    pub ignore: Vec<ObjectRef>,
+    pub ignore: Vec<DataRef>,
     pub timeout: Option<Duration>,
     pub on_timeout: Option<OnTimeout>,
     /// What could not be understood. It holds the Pod: the author wanted to wait for something.
@@ -29,7 +29,7 @@ pub struct Directives {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Expectation {
-    pub object: ObjectRef,
+    pub object: DataRef,
     pub conditions: Vec<Condition>,
 }
 
@@ -38,7 +38,7 @@ pub enum Condition {
     Version(Version),
     Uid(String),
     Key(String),
-    Annotation(Question),
+    Annotation(AnnotationMatch),
 }
 
 impl Directives {
@@ -63,7 +63,7 @@ impl Directives {
     }
 
     fn reject(&mut self, text: String) {
-        self.invalid.push(Finding::new(Reason::InvalidAnnotation, Hold::Resolved, text));
+        self.invalid.push(Finding::new(Reason::InvalidAnnotation, Hold::UntilResolved, text));
     }
 
     fn single<T>(&mut self, meta: &ObjectMeta, key: &str, parse: fn(&str) -> Result<T, &'static str>) -> Option<T> {
@@ -212,11 +212,11 @@ mod tests {
     fn every_way_of_typing_a_list_means_the_same() {
         let want = vec![
             Expectation {
-                object: ObjectRef::new(Kind::Secret, "db"),
+                object: DataRef::new(Kind::Secret, "db"),
                 conditions: vec![Condition::Version("8812".parse().unwrap()), Condition::Key("password".into())],
             },
             Expectation {
-                object: ObjectRef::new(Kind::ConfigMap, "app"),
+                object: DataRef::new(Kind::ConfigMap, "app"),
                 conditions: vec![Condition::Annotation(("example.com/revision".into(), "42".into()))],
             },
         ];

@@ -5,8 +5,8 @@ pub mod policy;
 pub mod references;
 
 use crate::model::{
-    Directives, ObjectRef,
-    check::facts::Question,
+    DataRef, Directives,
+    check::facts::AnnotationMatch,
     needs::{
         annotations::Condition,
         references::{Place, Use},
@@ -31,7 +31,7 @@ pub struct Needs {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Need {
-    pub object: ObjectRef,
+    pub object: DataRef,
     pub uses: Vec<Use>,
     /// The conditions from `wait-for`, if it names the object.
     pub expected: Option<Vec<Condition>>,
@@ -42,7 +42,7 @@ impl Needs {
         let mut directives = Directives::read(meta);
         let ignored: HashSet<_> = std::mem::take(&mut directives.ignore).into_iter().collect();
         let found = references::find(spec);
-        let mut objects: BTreeMap<ObjectRef, (Vec<Use>, Option<Vec<Condition>>)> = BTreeMap::new();
+        let mut objects: BTreeMap<DataRef, (Vec<Use>, Option<Vec<Condition>>)> = BTreeMap::new();
         for (object, used) in found.uses.into_iter().filter(|(_, used)| used.place != Place::Unused) {
             objects.entry(object).or_default().0.push(used);
         }
@@ -65,12 +65,12 @@ impl Needs {
 }
 
 impl Need {
-    pub fn questions(&self) -> Vec<Question> {
-        let question = |condition: &Condition| match condition {
-            Condition::Annotation(question) => Some(question.clone()),
+    pub fn matches(&self) -> Vec<AnnotationMatch> {
+        let wanted = |condition: &Condition| match condition {
+            Condition::Annotation(wanted) => Some(wanted.clone()),
             _ => None,
         };
-        self.expected.iter().flatten().filter_map(question).collect()
+        self.expected.iter().flatten().filter_map(wanted).collect()
     }
 
     pub fn is_cached_by_kubelet(&self) -> bool {

@@ -10,7 +10,7 @@ pub enum Hold {
     /// Kubernetes would fail loudly too, so letting go is the same as not having refgate.
     Timeout,
     /// Letting go would start a container with the wrong data.
-    Resolved,
+    UntilResolved,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,9 +50,9 @@ impl Policy {
     /// The age at which a finding stops holding, if it ever does.
     pub fn expiry(&self, hold: Hold) -> Option<Duration> {
         match (self.on_timeout, hold) {
-            (OnTimeout::Hold, _) | (OnTimeout::Safe, Hold::Resolved) => None,
+            (OnTimeout::Hold, _) | (OnTimeout::Safe, Hold::UntilResolved) => None,
             (_, Hold::Grace) => Some(self.grace.min(self.timeout)),
-            (_, Hold::Timeout | Hold::Resolved) => Some(self.timeout),
+            (_, Hold::Timeout | Hold::UntilResolved) => Some(self.timeout),
         }
     }
 
@@ -91,8 +91,8 @@ mod tests {
         ];
         for (on_timeout, want) in table {
             let policy = Policy { on_timeout, ..Policy::default() };
-            let got =
-                [Hold::Grace, Hold::Timeout, Hold::Resolved].map(|hold| policy.expiry(hold).map(|at| at.as_secs()));
+            let got = [Hold::Grace, Hold::Timeout, Hold::UntilResolved]
+                .map(|hold| policy.expiry(hold).map(|at| at.as_secs()));
             assert_eq!(got, want, "{on_timeout:?}");
         }
     }
@@ -102,7 +102,7 @@ mod tests {
         let next =
             |hold, age| Policy::default().next_change([hold], Duration::from_secs(age)).map(|wait| wait.as_secs());
         assert_eq!(
-            [next(Hold::Grace, 4), next(Hold::Resolved, 4), next(Hold::Resolved, 600)],
+            [next(Hold::Grace, 4), next(Hold::UntilResolved, 4), next(Hold::UntilResolved, 600)],
             [Some(6), Some(596), None]
         );
     }

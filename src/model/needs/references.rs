@@ -1,7 +1,7 @@
 //! Finds every Secret and ConfigMap that a PodSpec names, and how the kubelet will use it.
 
 use crate::model::{
-    Hold, Kind, ObjectRef, text,
+    DataRef, Hold, Kind, text,
     wire::pod::{Container, Mount, PodSpec, Projection, Volume},
 };
 use k8s_openapi::api::core::v1::KeyToPath;
@@ -33,7 +33,7 @@ pub enum Place {
     SubPath {
         container: String,
         volume: String,
-        others: Arc<[ObjectRef]>,
+        others: Arc<[DataRef]>,
     },
     PullSecret,
     /// Read from the store by a volume driver, past the kubelet's cache.
@@ -72,7 +72,7 @@ impl fmt::Display for Place {
 
 #[derive(Default)]
 pub struct References {
-    pub uses: Vec<(ObjectRef, Use)>,
+    pub uses: Vec<(DataRef, Use)>,
     /// The Pod mounts a Secrets Store CSI volume, and that mount may be what creates its Secrets.
     pub mount_creates_secrets: bool,
 }
@@ -113,7 +113,7 @@ fn source<'a>(kind: Kind, name: &'a str, items: &'a Option<Vec<KeyToPath>>, opti
 impl References {
     fn add(&mut self, kind: Kind, name: &str, place: Place, key: Option<&str>, hold: Option<Hold>) {
         if !name.is_empty() {
-            self.uses.push((ObjectRef::new(kind, name), Use { place, key: key.map(str::to_owned), hold }));
+            self.uses.push((DataRef::new(kind, name), Use { place, key: key.map(str::to_owned), hold }));
         }
     }
 
@@ -147,7 +147,7 @@ impl References {
                 self.add(source.kind, source.name, Place::Unused, None, None);
                 continue;
             }
-            if !ObjectRef::new(source.kind, source.name).can_exist() || source.items.is_empty() {
+            if !DataRef::new(source.kind, source.name).can_exist() || source.items.is_empty() {
                 self.add_volume_use(source, &name, None);
             } else {
                 source.items.iter().for_each(|item| self.add_volume_use(source, &name, Some(&item.key)));
@@ -181,7 +181,7 @@ impl References {
         if whole.len() > MOST_SOURCES || !whole.iter().all(usable) {
             return;
         }
-        let others: Arc<[_]> = rest.iter().map(|source| ObjectRef::new(source.kind, source.name)).collect();
+        let others: Arc<[_]> = rest.iter().map(|source| DataRef::new(source.kind, source.name)).collect();
         let named_paths = named_paths(volume, sources);
         for (container, mount) in mounts {
             let key = mount.sub_path.trim_start_matches("./").trim_end_matches('/');
@@ -248,7 +248,7 @@ mod tests {
     use serde_json::{Value, json};
 
     fn found(spec: Value) -> Vec<String> {
-        let describe = |(object, used): &(ObjectRef, Use)| {
+        let describe = |(object, used): &(DataRef, Use)| {
             format!("{object} {} {:?} ({})", used.key.as_deref().unwrap_or("-"), used.hold, used.place)
         };
         find(&from(spec)).uses.iter().map(describe).collect()

@@ -1,7 +1,7 @@
 //! What would be held if a set of manifests were applied.
 
 use crate::model::{
-    Facts, Finding, Hold, Kind, Needs, ObjectRef, Policy, Reason,
+    DataRef, Facts, Finding, Hold, Kind, Needs, Policy, Reason,
     check::{data::judge, facts::Observed},
     needs::{Need, annotations::Condition},
     offline::manifest::{Manifest, Template},
@@ -13,7 +13,7 @@ use std::{collections::HashMap, sync::Arc};
 pub struct Bundle<'a> {
     manifests: &'a [&'a Manifest],
     /// Each object that is in the input or will be produced from it.
-    sources: HashMap<ObjectRef, Vec<&'a Manifest>>,
+    sources: HashMap<DataRef, Vec<&'a Manifest>>,
     /// For manifests that name none. `None` where it is not known, so that they match every namespace.
     namespace: Option<&'a str>,
 }
@@ -107,7 +107,7 @@ impl<'a> Bundle<'a> {
     }
 
     /// A workload that names the object, may create such objects, and can start without it.
-    fn maker(&self, waiter: &Manifest, object: &ObjectRef) -> Option<&'a Manifest> {
+    fn maker(&self, waiter: &Manifest, object: &DataRef) -> Option<&'a Manifest> {
         self.manifests.iter().copied().find(|maker| {
             let Ok(Some(template)) = maker.template() else { return false };
             let needs = Needs::of(&template.meta, &template.spec);
@@ -164,7 +164,7 @@ fn lists(rule: &Value, field: &str, item: &str) -> bool {
 
 /// The object once its manifest is applied over what is stored, which keeps the keys that others have added.
 fn applied(source: &Manifest, need: &mut Need, stored: Option<&Facts>) -> Option<Facts> {
-    let mut facts = source.facts(&need.questions())?;
+    let mut facts = source.facts(&need.matches())?;
     // The API gives it these, so a manifest cannot tell.
     need.expected
         .iter_mut()

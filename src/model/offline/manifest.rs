@@ -1,8 +1,8 @@
 //! Reads a Kubernetes object of any kind, as people write it or as it is stored.
 
 use crate::model::{
-    Facts, Kind, ObjectRef,
-    check::facts::Question,
+    DataRef, Facts, Kind,
+    check::facts::AnnotationMatch,
     hold::job::{JobHold, JobView},
     names,
     needs::annotations::lint,
@@ -139,13 +139,13 @@ impl Manifest {
     }
 
     /// The Secret or ConfigMap that this is.
-    pub fn object(&self) -> Option<ObjectRef> {
+    pub fn object(&self) -> Option<DataRef> {
         let kind = Kind::ALL.into_iter().find(|kind| kind.title() == self.kind() && self.group().is_empty())?;
-        Some(ObjectRef::new(kind, self.name()))
+        Some(DataRef::new(kind, self.name()))
     }
 
     /// The facts of a Secret or ConfigMap, once it is applied.
-    pub fn facts(&self, questions: &[Question]) -> Option<Facts> {
+    pub fn facts(&self, matches: &[AnnotationMatch]) -> Option<Facts> {
         let entries = |fields: &[&str]| -> Value {
             let entries = fields.iter().filter_map(|field| self.0[field].as_object()).flatten();
             entries.map(|(key, value)| (key.clone(), if value.is_null() || value == "" { "" } else { "x" })).collect()
@@ -161,11 +161,11 @@ impl Manifest {
             "data": entries(&["data", "stringData"]),
             "binaryData": entries(&["binaryData"]),
         });
-        Facts::parse(stored.to_string().as_bytes(), questions).ok()
+        Facts::parse(stored.to_string().as_bytes(), matches).ok()
     }
 
     /// The Secret that a controller will make from this.
-    pub fn produces(&self) -> Option<ObjectRef> {
+    pub fn produces(&self) -> Option<DataRef> {
         let name = match (self.group(), self.kind()) {
             ("external-secrets.io", "ExternalSecret") if self.text("/spec/target/creationPolicy") != Some("None") => {
                 self.text("/spec/target/name").unwrap_or(self.name())
@@ -178,7 +178,7 @@ impl Manifest {
             }
             _ => return None,
         };
-        Some(ObjectRef::new(Kind::Secret, name))
+        Some(DataRef::new(Kind::Secret, name))
     }
 
     /// The tool that waits for this to finish before it applies the ordinary objects.

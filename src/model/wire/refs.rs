@@ -42,14 +42,14 @@ impl Kind {
 }
 
 /// An object in the namespace of whatever refers to it. The API does not validate every name in a Pod, so this one
-/// may be any text: see [`ObjectRef::can_exist`].
+/// may be any text: see [`DataRef::can_exist`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ObjectRef {
+pub struct DataRef {
     pub kind: Kind,
     pub name: String,
 }
 
-impl ObjectRef {
+impl DataRef {
     pub fn new(kind: Kind, name: impl Into<String>) -> Self {
         Self { kind, name: name.into() }
     }
@@ -64,13 +64,13 @@ impl ObjectRef {
     }
 }
 
-impl fmt::Display for ObjectRef {
+impl fmt::Display for DataRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.kind.singular(), self.name)
     }
 }
 
-impl FromStr for ObjectRef {
+impl FromStr for DataRef {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
