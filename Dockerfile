@@ -7,9 +7,9 @@ COPY tests/harness tests/harness
 COPY src src
 # Naming the target keeps crt-static away from procedural macros, which cannot be linked statically.
 RUN target=$(rustc --print host-tuple) \
- && RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --bin refgate --target "$target" \
+ && RUSTFLAGS="-C target-feature=+crt-static" cargo build --profile dist --locked --bin refgate --target "$target" \
  && mkdir -p /out/etc \
- && cp "target/$target/release/refgate" /out/ \
+ && cp "target/$target/dist/refgate" /out/ \
  && echo 'hosts: files dns' > /out/etc/nsswitch.conf
 
 FROM scratch

@@ -15,7 +15,7 @@ lint:
 
 # Needs root. Redraws docs/performance.svg.
 bench:
-	cargo bench --locked --bench bench
+	cargo bench --locked --profile dist --bench bench
 
 # The packaged chart, an image archive and the binary, in dist/.
 dist:

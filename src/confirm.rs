@@ -1,254 +1,158 @@
-//! The one check that the webhook, the controller and the commands share: pin, probe, look for stale nodes.
+//! Runs the check that the webhook, the controller and the commands share.
+//!
+//! This file has no rules. It gathers each stage that [`decide`] asks for, through `cluster`, until there is a verdict.
 
 use crate::{
     cluster::{
-        Api, Error,
+        Api,
+        client::{barrier::ReadBarrier, clock::Clock, watch::Change},
         read::{data::Store, holders::Holders, nodes::Nodes},
+        scope::Scope,
         servers::{
             cache::{Server, Unconfirmed},
             discovery::Servers,
         },
     },
     model::{
-        DataRef, Facts, Finding, Hold, Kind, Needs, Policy, Reason, Record, Version,
+        DataRef, Facts, Kind, Needs, Policy,
         check::{
-            data::judge,
-            facts::Observed,
+            decide::{Case, Stage, Step, Verdict, decide},
+            evidence::{Evidence, Lag, Lagging, Observed, Pins},
             placement::Placement,
-            stale::{StaleNodeAction, Staleness, Steering, steer},
         },
-        hold::workload::Clearance,
-        needs::Need,
     },
 };
-use futures::{StreamExt, future::join_all, stream};
-use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
-use tokio::time::Instant;
-
-/// One Pod with many references leaves half of the store's connections to the others.
-const READS_PER_CHECK: usize = 8;
+use futures::future::join_all;
+use jiff::Timestamp;
+use std::{sync::Arc, time::Duration};
 
 pub struct Checker {
-    store: Store,
-    nodes: Nodes,
+    pub store: Arc<Store>,
     pub servers: Arc<Servers>,
     pub holders: Arc<Holders>,
-    pub defaults: Policy,
-    pub stale_nodes: StaleNodeAction,
+    /// The installation's settings.
+    pub install: Policy,
+    nodes: Nodes,
+    clock: Clock,
 }
 
 #[derive(Clone, Copy)]
 pub struct Check<'a> {
     pub namespace: &'a str,
     pub needs: &'a Needs,
-    /// `None` for a Job, which goes to no node.
+    /// `None` for what will not be scheduled: a Job, or a Pod that has its node.
     pub placement: Option<&'a Placement>,
-    pub age: Duration,
-    /// Only reads that begin after this count. The promise rests on its not being before the creation request.
-    pub fresh: Instant,
+    /// `None` for what is not stored yet.
+    pub created: Option<Timestamp>,
+    pub barrier: ReadBarrier,
     /// How long to wait for a cache before reporting that it is behind.
     pub patience: Duration,
+    /// The pins that an earlier check of the same Pod found a cache to be behind.
+    pub earlier: Option<&'a Pins>,
 }
 
-/// A new object that a check is about to read, and will most likely pass with.
-pub struct Arrival {
-    pub namespace: String,
-    pub object: DataRef,
-    pub version: Version,
-    /// Whether the check will look for nodes with a stale copy of it.
-    pub for_a_kubelet: bool,
-}
-
-/// One pass over the store.
-#[derive(Debug)]
-pub struct Pins {
-    pub observed: Observed,
-    pub findings: Vec<Finding>,
-}
-
-pub enum Verdict {
-    /// With `pins` where a cache is behind them. Pass them back, or a Secret that keeps changing starves the Pod.
-    Hold { findings: Vec<Finding>, pins: Option<Arc<Pins>> },
-    /// `stale` describes each object that some node holds an old copy of.
-    Release { clearance: Clearance, stale: Vec<String> },
+/// A verdict, and what it rests on.
+pub struct Checked {
+    pub verdict: Verdict,
+    pub pins: Pins,
+    pub policy: Policy,
+    pub age: Duration,
 }
 
 impl Checker {
-    pub fn new(api: Api, servers: Servers, defaults: Policy, stale_nodes: StaleNodeAction) -> Self {
-        Self {
-            store: Store::new(api.clone()),
-            nodes: Nodes::new(api.clone()),
-            holders: Holders::new(api).into(),
-            servers: servers.into(),
-            defaults,
-            stale_nodes,
-        }
+    pub fn new(api: Api, servers: Servers, install: Policy) -> Self {
+        let store = Arc::new(Store::new(api.clone()));
+        let holders = Arc::new(Holders::new(api.clone(), store.clone()));
+        Self { store, servers: servers.into(), holders, install, clock: api.clock.clone(), nodes: Nodes::new(api) }
     }
 
-    /// Takes what a watch saw being deleted. It only ever adds to what a check can tell.
-    pub fn note_deleted(&self, namespace: &str, object: &DataRef, version: Option<Version>, json: &[u8]) {
-        if let Some(version) = version {
-            self.store.note_deleted(namespace, object, version);
+    /// Takes an item from the watch of Secrets or of ConfigMaps.
+    pub fn note_change(&self, scope: &Scope, kind: Kind, change: &Change) {
+        if let Change::Object { namespace, name, version: Some(version), deleted: true, .. } = change {
+            self.store.note_deleted(namespace, &DataRef::new(kind, name), version.clone());
         }
-        self.holders.note_deleted(namespace, object, json);
+        self.holders.object_changed(&self.servers, scope, kind, change);
     }
 
-    /// Starts the requests that follow the read of a new object, so that they run beside it. A check takes their
-    /// answers by its usual rules, or asks again.
-    pub fn anticipate(&self, Arrival { namespace, object, version, for_a_kubelet }: &Arrival) {
-        for server in self.servers.to_probe().into_iter().flatten() {
-            server.request(namespace, object, version);
-        }
-        if *for_a_kubelet && self.stale_nodes != StaleNodeAction::Off {
-            self.holders.start_listing(namespace);
-        }
-    }
-
-    pub async fn check(&self, check: Check<'_>, pins: Option<Arc<Pins>>) -> Verdict {
-        let policy = check.needs.directives.policy(self.defaults);
-        let any_holds = |findings: &[Finding]| findings.iter().any(|finding| policy.holds(finding.hold, check.age));
-        let pins = match pins {
-            Some(pins) => pins,
-            None => Arc::new(self.pin(check.namespace, check.needs, check.fresh).await),
-        };
-        let mut findings = pins.findings.clone();
-        if any_holds(&findings) {
-            return Verdict::Hold { findings, pins: None };
-        }
-        let (lagging, stale) = tokio::join!(self.probe(check, &pins.observed), self.find_stale(check, &pins.observed));
-        let keep_pins = !lagging.is_empty();
-        findings.extend(lagging);
-        let (stale, Steering { avoid, blocked }) = stale.unwrap_or_else(|error| {
-            findings.push(failure("cannot look for nodes with a stale copy", error));
-            Default::default()
-        });
-        findings.extend(blocked);
-        if any_holds(&findings) {
-            return Verdict::Hold { findings, pins: keep_pins.then_some(pins) };
-        }
-        let mut record = Record::of(&pins.observed, !findings.is_empty());
-        for (object, staleness) in &stale {
-            // A Pod that lands on one of these counts as proof, so a doubtful node is listed only if it cannot.
-            let avoided = staleness.nodes.keys().filter(|node| avoid.contains(*node));
-            record.note_stale(object, staleness.certain().chain(avoided).collect::<BTreeSet<_>>().into_iter());
-        }
-        let stale = stale.iter().map(|(object, staleness)| staleness.describe(object)).collect();
-        Verdict::Release { clearance: Clearance { record, avoid, waived: findings }, stale }
-    }
-
-    pub async fn pin(&self, namespace: &str, needs: &Needs, fresh: Instant) -> Pins {
-        let reads: Vec<_> =
-            needs.objects.iter().map(|need| self.store.read(namespace, &need.object, need.matches(), fresh)).collect();
-        let results: Vec<_> = stream::iter(reads).buffered(READS_PER_CHECK).collect().await;
-        let (mut observed, mut failures) = (Observed::new(), Vec::new());
-        for (Need { object, .. }, result) in needs.objects.iter().zip(results) {
-            match result {
-                Ok(facts) => drop(observed.insert(object.clone(), facts)),
-                Err(error) => {
-                    failures.push(failure(&format!("{} cannot be read", object.titled()), error).about(object))
+    pub async fn check(&self, check: Check<'_>) -> Checked {
+        let Check { namespace, needs, placement, barrier, .. } = check;
+        let policy = Policy::resolve(self.install, needs.directives.overrides);
+        let mut evidence = Evidence::default();
+        loop {
+            let age = check.created.and_then(|created| self.clock.now().duration_since(created).try_into().ok());
+            let (age, will_be_scheduled) = (age.unwrap_or_default(), placement.is_some());
+            match decide(Case { namespace, needs, policy, age, will_be_scheduled }, &evidence) {
+                Step::Done(verdict) => return Checked { verdict, pins: evidence.pins, policy, age },
+                Step::Gather(Stage::Pins) => {
+                    evidence.pins = self.store.pin(namespace, &needs.objects, barrier).await;
+                    check.earlier.inspect(|earlier| evidence.pins.keep_earlier(earlier));
+                }
+                Step::Gather(Stage::Caches) => evidence.caches = self.probe(check, &evidence.pins).await,
+                Step::Gather(Stage::Copies) => {
+                    let cached = evidence.pins.known().filter(|(data, _)| needs.is_cached_by_kubelet(data));
+                    evidence.copies =
+                        self.holders.old_copies(namespace, cached.collect(), check.patience).await.map(Some).into();
+                }
+                Step::Gather(Stage::Nodes) => {
+                    let anywhere = Placement::default();
+                    evidence.nodes =
+                        self.nodes.fitting(namespace, placement.unwrap_or(&anywhere), barrier).await.map(Some).into();
                 }
             }
         }
-        failures.extend(judge(needs, &observed));
-        Pins { observed, findings: failures }
     }
 
-    /// A finding for each server whose cache would give a kubelet something older than the pins.
-    async fn probe(&self, check: Check<'_>, observed: &Observed) -> Vec<Finding> {
+    /// Each server whose cache would give a kubelet something older than the pins.
+    async fn probe(&self, check: Check<'_>, pins: &Pins) -> Observed<Vec<Lagging>> {
         // Positions are ordered, so the newest pin of a kind stands for all of that kind.
         let newest = Kind::ALL.into_iter().filter_map(|kind| {
-            let present = observed.iter().filter(|(object, _)| object.kind == kind);
-            present
-                .filter_map(|(object, facts)| Some((object, facts.as_deref()?)))
-                .max_by_key(|(_, facts)| &facts.version)
+            let present = pins.known().filter(|(data, facts)| data.kind == kind && facts.is_some());
+            present.max_by_key(|(_, facts)| facts.map(|facts| &facts.version))
         });
-        let absent = observed.iter().filter(|(object, facts)| facts.is_none() && object.can_exist());
-        let targets: Vec<_> = newest
-            .map(|(object, facts)| (object, Some(facts)))
-            .chain(absent.map(|(object, _)| (object, None)))
-            .collect();
-        if targets.is_empty() {
-            return Vec::new();
-        }
+        let absent = pins.known().filter(|(data, facts)| facts.is_none() && data.can_exist());
+        let targets: Vec<_> = newest.chain(absent).collect();
         let Some(servers) = self.servers.to_probe() else {
-            return vec![failure(
-                "the API servers are not known yet",
-                "the EndpointSlice default/kubernetes has not been read",
-            )];
+            return Observed::Failed("the EndpointSlice default/kubernetes has not been read".into());
         };
         let pairs = servers.iter().flat_map(|server| targets.iter().map(move |target| (server, *target)));
-        let probes: Vec<_> =
-            pairs.map(|(server, (object, facts))| self.probe_one(check, server, object, facts)).collect();
-        join_all(probes).await.into_iter().flatten().collect()
+        let probes: Vec<_> = pairs.map(|(server, (data, facts))| self.probe_one(check, server, data, facts)).collect();
+        Observed::Present(join_all(probes).await.into_iter().flatten().collect())
     }
 
     async fn probe_one(
         &self,
         check: Check<'_>,
         server: &Arc<Server>,
-        object: &DataRef,
+        data: &DataRef,
         facts: Option<&Facts>,
-    ) -> Option<Finding> {
+    ) -> Option<Lagging> {
         let result = match facts {
-            Some(facts) => server.reach(check.namespace, object, &facts.version, check.fresh, check.patience).await,
-            None => self.probe_absence(check, server, object).await,
+            Some(facts) => server.reach(check.namespace, data, &facts.version, check.barrier, check.patience).await,
+            None => self.probe_absence(check, server, data).await,
         };
-        let (unconfirmed, name, title) = (result.err()?, &server.name, object.titled());
-        let finding = |text| Finding::new(Reason::CacheBehind, Hold::UntilResolved, text).about(object);
-        Some(match (unconfirmed, facts) {
-            (Unconfirmed::Behind, Some(_)) => {
-                finding(format!("{title} has not reached the cache of API server {name} yet"))
-            }
-            (Unconfirmed::Behind, None) => {
-                finding(format!("{title} was deleted, but is still in the cache of API server {name}"))
-            }
-            (Unconfirmed::Failed(error), _) if error.is_unanswered() => {
-                finding(format!("{title} cannot be confirmed: API server {name} does not answer")).caused_by(error)
-            }
-            (Unconfirmed::Failed(error), _) => {
-                finding(format!("{title} cannot be confirmed on {name}: {error}")).caused_by(error)
-            }
-        })
+        let lag = match result.err()? {
+            Unconfirmed::Behind if facts.is_some() => Lag::LacksVersion,
+            Unconfirmed::Behind => Lag::HasDeletedObject,
+            Unconfirmed::Failed(error) if error.is_unanswered() => Lag::Silent,
+            Unconfirmed::Failed(error) => Lag::Refused(error.to_string()),
+        };
+        Some(Lagging { data: data.clone(), server: server.name.clone(), lag })
     }
 
-    async fn probe_absence(&self, check: Check<'_>, server: &Arc<Server>, object: &DataRef) -> Result<(), Unconfirmed> {
+    async fn probe_absence(&self, check: Check<'_>, server: &Arc<Server>, data: &DataRef) -> Result<(), Unconfirmed> {
         // A cache from before the object was created shows it absent too, and will go on to show it.
-        if let Some(deleted) = self.store.deleted_at(check.namespace, object) {
-            server.reach(check.namespace, object, &deleted, check.fresh, check.patience).await?;
+        if let Some(deleted) = self.store.deleted_at(check.namespace, data) {
+            server.reach(check.namespace, data, &deleted, check.barrier, check.patience).await?;
         }
-        let view = server.view(check.namespace, object, check.fresh).await.map_err(Unconfirmed::Failed)?;
+        let view = server.view(check.namespace, data, check.barrier).await.map_err(Unconfirmed::Failed)?;
         let Some(cached) = view.object else { return Ok(()) };
-        // What is stored now was created after the pin, so a cache that has it is ahead, not behind.
-        let stored =
-            self.store.read(check.namespace, object, Vec::new(), check.fresh).await.map_err(Unconfirmed::Failed)?;
-        if stored.is_some_and(|facts| facts.uid == cached.uid) {
+        // What is stored now was created after the pin, so a cache that has it is ahead, not behind. The check's own
+        // barrier would admit the very read that found it absent.
+        let stored = self.store.read(check.namespace, data, Vec::new(), ReadBarrier::now()).await;
+        if stored.map_err(Unconfirmed::Failed)?.is_some_and(|facts| facts.uid == cached.uid) {
             return Ok(());
         }
-        server.request(check.namespace, object, &view.position.next());
+        server.request(check.namespace, data, &view.position.next());
         Err(Unconfirmed::Behind)
     }
-
-    /// The objects with stale copies, and either the nodes to avoid or why the Pod has nowhere else to go.
-    async fn find_stale(
-        &self,
-        check: Check<'_>,
-        observed: &Observed,
-    ) -> Result<(Vec<(DataRef, Staleness)>, Steering), Error> {
-        let Some(placement) = check.placement.filter(|_| self.stale_nodes != StaleNodeAction::Off) else {
-            return Ok((Vec::new(), Steering::default()));
-        };
-        let cached = check.needs.objects.iter().filter(|need| need.is_cached_by_kubelet());
-        let present = cached.filter_map(|need| Some((&need.object, observed.get(&need.object)?.as_deref()?))).collect();
-        let stale = self.holders.stale(check.namespace, present, check.fresh).await?;
-        if stale.is_empty() || self.stale_nodes == StaleNodeAction::Warn {
-            return Ok((stale, Steering::default()));
-        }
-        let steering =
-            steer(check.namespace, &stale, &self.nodes.fitting(check.namespace, placement, check.fresh).await?);
-        Ok((stale, steering))
-    }
-}
-
-fn failure(what: &str, error: impl Display) -> Finding {
-    Finding::new(Reason::ApiError, Hold::UntilResolved, format!("{what}: {error}")).caused_by(error)
 }

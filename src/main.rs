@@ -1,15 +1,28 @@
 //! refgate holds new Pods and Jobs until their Secrets and ConfigMaps are confirmed readable.
 //!
-//! Each layer imports only those above it:
+//! # One Pod, from admission to release
+//!
+//! 1. The API server sends the new Pod to `webhook::admit`, which finds its `model::needs`.
+//! 2. `confirm` gathers what `model::check::decide` asks for. If the verdict is a release, the Pod gets its record,
+//!    and that is all. Otherwise it gets the gate, from `model::hold::patch`.
+//! 3. `controller::watches` sees the gated Pod, and `controller::schedule` hands it to `controller::release`, which
+//!    runs the same check.
+//! 4. While the verdict is a hold, `controller::report` writes the reasons into the condition, and the schedule waits
+//!    for one of the things that the verdict says would wake it.
+//! 5. Once it is a release, one guarded patch removes the gate, and `controller::report` closes the condition.
+//!
+//! # Layers
+//!
+//! Each layer imports only those above it.
 //!
 //! | Layer | Job |
 //! | --- | --- |
-//! | `model` | the rules, as pure functions |
-//! | `telemetry` | logs, metrics, readiness |
-//! | `cluster` | the only code that calls the API |
-//! | `confirm` | gathers facts through `cluster`, and asks `model` for a verdict |
-//! | `webhook`, `controller`, `certificates` | none imports another |
-//! | `listen`, `serve`, `cli` | wiring |
+//! | `model` | The rules, as pure functions. |
+//! | `telemetry` | Logs, metrics and readiness. |
+//! | `cluster` | The only code that calls the API. |
+//! | `confirm` | Gathers evidence through `cluster`, until `model` has a verdict. |
+//! | `webhook`, `controller`, `certificates` | The three parts of `serve`. None imports another. |
+//! | `listen`, `serve`, `cli` | Wiring, and the commands. |
 
 mod certificates;
 mod cli;

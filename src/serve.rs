@@ -4,18 +4,18 @@ use crate::{
     certificates::{Keeper, Resolver},
     cluster::{
         Api,
-        scope::Namespaces,
-        servers::discovery::{LEAVE_OUT_AFTER, Servers},
-        write::tls::TlsObjects,
+        read::namespaces::Namespaces,
+        scope::Scope,
+        servers::{discovery::Servers, health::LEAVE_OUT_AFTER},
+        write::{ledger::Ledger, tls::TlsObjects},
     },
     confirm::Checker,
     controller::Controller,
     listen,
     model::{
         Policy,
-        check::stale::StaleNodeAction,
         hold::job::JobHold,
-        needs::policy::{OnTimeout, parse_duration},
+        needs::policy::{OnTimeout, StaleNodeAction, parse_duration},
     },
     telemetry::{METRICS, logs, readiness::Readiness},
     webhook::{self, Admission},
@@ -30,6 +30,7 @@ use std::{
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
+    sync::oneshot,
     task::JoinSet,
 };
 use tracing::info;
@@ -89,6 +90,9 @@ pub struct Options {
     /// How long to keep answering after SIGTERM, while traffic moves to other replicas
     #[arg(long, default_value = "5s", value_parser = parse_duration, value_name = "DURATION")]
     shutdown_delay: Duration,
+    /// How often some held Pods are checked although nothing woke them. Tests turn it off, to see a lost wake-up
+    #[arg(long, default_value = "30s", value_parser = parse_duration, hide = true)]
+    resync: Duration,
     #[arg(long, default_value = "text", value_name = "FORMAT")]
     /// Format of the logs
     log_format: logs::Format,
@@ -112,13 +116,9 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     info!(version = env!("CARGO_PKG_VERSION"), namespace, port = options.port, "starting");
 
     let api = Api::connect(config.clone()).context("cannot make an API client")?;
-    let defaults = Policy { timeout: options.timeout, grace: options.grace_period, on_timeout: options.on_timeout };
-    let checker = Arc::new(Checker::new(
-        api.clone(),
-        Servers::new(config, api.clone(), LEAVE_OUT_AFTER),
-        defaults,
-        options.stale_nodes,
-    ));
+    let Options { timeout, grace_period: grace, on_timeout, stale_nodes, .. } = options;
+    let servers = Servers::new(config, api.clone(), LEAVE_OUT_AFTER);
+    let checker = Arc::new(Checker::new(api.clone(), servers, Policy { timeout, grace, on_timeout, stale_nodes }));
     let (readiness, namespaces, resolver) =
         (Arc::<Readiness>::default(), Arc::<Namespaces>::default(), Arc::<Resolver>::default());
     let [for_certificate, for_servers, for_namespaces, for_controller] =
@@ -140,20 +140,23 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     parts.spawn(keeper.run(for_certificate));
     parts.spawn(checker.servers.clone().run(api.clone(), for_servers));
     parts.spawn(namespaces.clone().run(api.clone(), namespace.clone(), for_namespaces));
-    if options.stale_nodes != StaleNodeAction::Off {
-        parts.spawn(checker.holders.clone().run());
+    let (leave, leaving) = oneshot::channel();
+    if stale_nodes != StaleNodeAction::Off {
+        let (holders, name) = (checker.holders.clone(), format!("{}-ledger", options.name));
+        parts.spawn(holders.clone().follow(Scope::Cluster, namespaces.clone()));
+        let ledger = Ledger { api: api.clone(), holders, namespace: namespace.clone(), name };
+        parts.spawn(ledger.run(async { drop(leaving.await) }));
     }
     let admission = Admission {
         checker: checker.clone(),
         namespaces: namespaces.clone(),
         budget: options.budget,
         job_hold: options.job_hold,
-        last_large: Default::default(),
     };
-    parts.spawn(
-        Controller { api, checker, namespaces, namespace, service: options.name, replica: options.pod_name }
-            .run(for_controller),
-    );
+    let (service, replica, resync) = (options.name, options.pod_name, options.resync);
+    let controller =
+        Controller { api, checker, namespaces, scope: Scope::Cluster, namespace, service, replica, resync };
+    parts.spawn(controller.run(for_controller));
     parts.spawn(listen::serve(metrics_listener, None, status_routes(readiness.clone()), std::future::pending()));
 
     let routes = webhook::routes(admission, readiness.clone());
@@ -164,6 +167,7 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
         }
         info!("shutting down");
         readiness.drain();
+        let _ = leave.send(());
         tokio::time::sleep(options.shutdown_delay).await;
     };
     let webhook = tokio::spawn(listen::serve(webhook_listener, Some(resolver.acceptor()?), routes, drained));

@@ -209,7 +209,7 @@ async fn permissions(api: &Api, Place { namespace, name }: &Place) -> Result<Ver
         ("", "pods/status", "patch"),
         ("batch", "jobs", "get list watch patch"),
         ("batch", "jobs/status", "patch"),
-        ("", "events", "create"),
+        ("", "events", "create get patch"),
         ("", "namespaces", "list watch"),
         ("discovery.k8s.io", "endpointslices", "list watch"),
     ];

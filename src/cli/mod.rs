@@ -1,4 +1,7 @@
 //! The command line. The same binary works as `refgate` and, linked as `kubectl-refgate`, as `kubectl refgate`.
+//!
+//! Each command has a file or a directory. They share [`connection`], [`target`] and [`output`], and may use every other
+//! layer. A command gets its verdict from the same check as the controller.
 
 mod check;
 mod connection;
@@ -9,6 +12,7 @@ mod release;
 mod self_test;
 mod status;
 mod target;
+
 use crate::{model::text, serve};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use connection::{Connection, Session};

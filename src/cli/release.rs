@@ -3,13 +3,17 @@
 use super::{connection::Session, output, target};
 use crate::{
     cluster::{
-        Api, Error,
+        Api,
         write::{
+            events::EventDraft,
             tls,
-            workloads::{self, Condition, EventDraft},
+            workloads::{self, Condition, ReleaseError},
         },
     },
-    model::hold::workload::{HeldKind, HeldWorkload, Identity},
+    model::hold::{
+        ending::How,
+        workload::{HeldKind, HeldWorkload, Identity},
+    },
 };
 use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, stream};
@@ -95,7 +99,7 @@ async fn named(session: &Session, words: &[String]) -> anyhow::Result<Vec<HeldWo
         let mut found = Vec::from_iter(itself.filter(HeldWorkload::is_held));
         if kind == HeldKind::Job {
             let pods = workloads::list_held(api, HeldKind::Pod, Some(namespace)).await.context("cannot list Pods")?;
-            found.extend(pods.into_iter().filter(|pod| pod.job.as_ref().is_some_and(|job| job.name == target.name)));
+            found.extend(pods.into_iter().filter(|pod| pod.job().is_some_and(|job| job.name == target.name)));
         }
         if found.is_empty() {
             output::print(&format!("{target} is not held\n"))?;
@@ -128,11 +132,12 @@ async fn release_all(api: &Api, held: Vec<HeldWorkload>, dry_run: bool) -> anyho
     Ok(())
 }
 
-async fn release(api: &Api, mut workload: HeldWorkload, dry_run: bool) -> Result<bool, Error> {
+async fn release(api: &Api, mut workload: HeldWorkload, dry_run: bool) -> Result<bool, ReleaseError> {
     for attempt in 1.. {
-        match workloads::patch(api, &workload.id, &workload.release(None), dry_run).await {
+        match workloads::release(api, &workload, None, dry_run).await {
             Ok(_) => break,
-            Err(error) if attempt == ATTEMPTS || error.is(StatusCode::FORBIDDEN) => return Err(error),
+            Err(ReleaseError::Api(error)) if error.is(StatusCode::FORBIDDEN) => return Err(error.into()),
+            Err(error) if attempt == ATTEMPTS => return Err(error),
             Err(_) => match workloads::refresh(api, &workload.id).await?.filter(HeldWorkload::is_held) {
                 Some(current) => workload = current,
                 None => return Ok(false),
@@ -140,11 +145,11 @@ async fn release(api: &Api, mut workload: HeldWorkload, dry_run: bool) -> Result
         }
     }
     if !dry_run {
-        let (reason, message) = ("ReleasedByHand", "Released unchecked, with refgate release");
+        let (reason, message) = (How::ByHand.reason(), "Released unchecked, with refgate release");
         if let Err(error) = EventDraft::new(&workload.id, true, reason, message.into()).record(api).await {
             output::complain("warning", &format!("cannot record an Event for {}: {error}", workload.id.name));
         }
-        // Most users may not write a status. The gate is what counts, and the Event has told the story.
+        // Most users may not write a status. The controller then closes the condition.
         let _ = workloads::set_condition(
             api,
             &workload.id,

@@ -95,5 +95,8 @@ async fn play(Session { api, namespace, .. }: &Session, name: &str) -> anyhow::R
     inspect::create(api, namespace, "configmaps", &json!({"metadata": {"name": name}}), false)
         .await
         .context("cannot create a ConfigMap")?;
-    Ok(report(eventually(|pod| pod.is_none()).await?, "it is released once the ConfigMap exists")?)
+    Ok(report(
+        eventually(|pod| pod.is_none_or(|pod| !pod.is_held())).await?,
+        "it is released once the ConfigMap exists",
+    )?)
 }

@@ -5,8 +5,9 @@ use super::{
     output::{self, Format, Output},
 };
 use crate::{
-    cluster::{client::watch::Event, write::workloads},
+    cluster::{client::watch::Event, scope::Scope, write::workloads},
     model::{
+        check::message,
         hold::workload::{HeldKind, HeldWorkload, Waiting},
         text,
     },
@@ -80,14 +81,15 @@ pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
     if options.watch {
         return watch(options.output, &session, namespace, held).await;
     }
-    output::print(&render(options.output, namespace, &group(&held))?)?;
+    output::print(&render(options.output, namespace, &group(&held, session.api.clock.now()))?)?;
     Ok(())
 }
 
 async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut held: Held) -> anyhow::Result<()> {
-    let pods = workloads::watch_unscheduled_pods(&session.api, namespace)
+    let scope = namespace.map_or(Scope::Cluster, |name| Scope::Namespace(name.into()));
+    let pods = workloads::watch_unscheduled_pods(&session.api, &scope)
         .map(|event| (HeldKind::Pod, reduce(event, HeldWorkload::from_pod)));
-    let jobs = workloads::watch_held_jobs(&session.api, namespace)
+    let jobs = workloads::watch_held_jobs(&session.api, &scope)
         .map(|event| (HeldKind::Job, reduce(event, HeldWorkload::from_job)));
     let mut events = stream::select(pods, jobs).boxed();
     let redraws = output.is_for_people() && std::io::stdout().is_terminal();
@@ -102,7 +104,7 @@ async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut h
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
                 // On a terminal the ages tick on. In a pipe that is no reason to print again.
                 due = redraws.then(|| Instant::now() + Duration::from_secs(1));
-                let status = group(&held);
+                let status = group(&held, session.api.clock.now());
                 let text = render(output, namespace, &status)?;
                 let state = if redraws { text.clone() } else { serde_json::to_string(&status)? };
                 if std::mem::replace(&mut shown, state) == shown {
@@ -156,7 +158,7 @@ fn reduce<K: kube::Resource>(
     }
 }
 
-fn group(held: &Held) -> Status {
+fn group(held: &Held, now: Timestamp) -> Status {
     let unchecked = Waiting {
         reason: "Checking".into(),
         message: "refgate has not reported yet; if this lasts, run: refgate doctor".into(),
@@ -166,16 +168,18 @@ fn group(held: &Held) -> Status {
     let mut groups = BTreeMap::new();
     for workload in oldest_first {
         let waiting = workload.waiting.as_ref().unwrap_or(&unchecked);
-        let group = groups.entry((&workload.id.namespace, waiting.gist(), workload.id.kind)).or_insert_with(|| Group {
-            namespace: workload.id.namespace.clone(),
-            kind: workload.id.kind.title(),
-            held_since: workload.created.to_string(),
-            age: workload.age(Timestamp::now()),
-            reason: waiting.reason.clone(),
-            waiting_for: waiting.gist(),
-            names: BTreeSet::new(),
-            messages: BTreeSet::new(),
-        });
+        let group = groups
+            .entry((&workload.id.namespace, message::gist(&waiting.message), workload.id.kind))
+            .or_insert_with(|| Group {
+                namespace: workload.id.namespace.clone(),
+                kind: workload.id.kind.title(),
+                held_since: workload.created.to_string(),
+                age: workload.age(now),
+                reason: waiting.reason.clone(),
+                waiting_for: message::gist(&waiting.message),
+                names: BTreeSet::new(),
+                messages: BTreeSet::new(),
+            });
         group.names.insert(workload.id.name.clone());
         group.messages.insert(waiting.message.clone());
     }

@@ -1,4 +1,12 @@
-//! The only code that calls the Kubernetes API.
+//! The only code that calls the Kubernetes API. It may use `model` and `telemetry`, and it decides nothing.
+//!
+//! Each part may use only those before it in this list.
+//!
+//! 1. [`scope`] names the watches, and what each one covers.
+//! 2. [`client`] makes bounded requests and watches.
+//! 3. [`servers`] follows the API servers and their caches.
+//! 4. [`read`] gathers the evidence for a check.
+//! 5. [`write`] changes Pods and Jobs, and stores what has to outlast a replica.
 
 pub mod client;
 pub mod read;

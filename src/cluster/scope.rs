@@ -1,63 +1,35 @@
-//! The namespaces that have opted in.
+//! What a watch covers. A relist, a gap and readiness each belong to one watch, and must not affect what another has
+//! delivered.
 
-use crate::{
-    cluster::{
-        Api,
-        client::watch::{self, Event},
-    },
-    model::names,
-    telemetry::readiness::Starting,
-};
-use futures::StreamExt;
-use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Namespace;
-use parking_lot::RwLock;
-use std::{collections::HashMap, sync::Arc};
+use crate::model::{Kind, hold::workload::HeldKind};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Enforce,
-    Audit,
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Scope {
+    Cluster,
+    Namespace(String),
 }
 
-#[derive(Default)]
-pub struct Namespaces(RwLock<HashMap<String, (Mode, Timestamp)>>);
-
-impl Namespaces {
-    /// The namespace's mode, and since when this replica has known of it.
-    pub fn get(&self, namespace: &str) -> Option<(Mode, Timestamp)> {
-        self.0.read().get(namespace).copied()
-    }
-
-    /// `own` is refgate's namespace. Like `kube-system` it is never gated, whatever its labels.
-    pub async fn run(self: Arc<Self>, api: Api, own: String, starting: Starting) {
-        let config = watch::config().labels(&format!("{} in (true,audit)", names::ENABLED));
-        let mut events = watch::objects(kube::Api::<Namespace>::all(api.client()), config).boxed();
-        let entry = |namespace: Namespace| {
-            let mode = if names::label(&namespace.metadata, names::ENABLED) == Some("true") {
-                Mode::Enforce
-            } else {
-                Mode::Audit
-            };
-            let name = namespace.metadata.name.filter(|name| *name != own && name != "kube-system")?;
-            let known = self.get(&name).filter(|(before, _)| *before == mode);
-            Some((name, known.unwrap_or((mode, Timestamp::now()))))
-        };
-        let mut listed = HashMap::new();
-        while let Some(event) = events.next().await {
-            match event {
-                Event::Init => listed.clear(),
-                Event::InitApply(namespace) => listed.extend(entry(namespace)),
-                Event::InitDone => {
-                    *self.0.write() = std::mem::take(&mut listed);
-                    starting.done();
-                }
-                Event::Apply(namespace) => {
-                    let entry = entry(namespace);
-                    self.0.write().extend(entry);
-                }
-                Event::Delete(namespace) => drop(self.0.write().remove(&namespace.metadata.name.unwrap_or_default())),
-            }
+impl Scope {
+    pub fn namespace(&self) -> Option<&str> {
+        match self {
+            Scope::Cluster => None,
+            Scope::Namespace(name) => Some(name),
         }
     }
+
+    pub fn contains(&self, namespace: &str) -> bool {
+        self.namespace().is_none_or(|name| name == namespace)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Watched {
+    Held(HeldKind),
+    Data(Kind),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct WatchId {
+    pub scope: Scope,
+    pub resource: Watched,
 }

@@ -1,16 +1,18 @@
-//! What is held, and who waits for which object.
+//! What is held, and what would wake each one.
 
-use super::tasks::Report;
+use super::messages::EarlierPins;
 use crate::{
-    cluster::client::retry::Retry,
-    confirm::Pins,
+    cluster::client::{barrier::ReadBarrier, retry::Retry},
     model::{
-        DataRef, Reason,
-        hold::workload::{HeldKind, HeldWorkload},
+        Reason,
+        check::decide::Wake,
+        fingerprint,
+        hold::{
+            ending::Ending,
+            workload::{HeldWorkload, Waiting},
+        },
     },
-    telemetry::METRICS,
 };
-use jiff::Timestamp;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     hash::{BuildHasher, RandomState},
@@ -21,27 +23,44 @@ use tokio::time::Instant;
 /// A UID.
 pub type Key = Arc<str>;
 
+/// More than happens in a busy cluster while one check runs.
+const MOST_RECENT: usize = 4096;
+
 pub struct Entry {
+    /// It is trimmed.
     pub workload: Arc<HeldWorkload>,
     pub state: State,
-    /// The next check takes only reads that began after this.
-    pub fresh: Instant,
+    pub barrier: ReadBarrier,
     pub first_seen: Instant,
-    pub pins: Option<Arc<Pins>>,
+    pub earlier: Option<Arc<EarlierPins>>,
     /// The stored object has to be read again before anything else.
     pub outdated: bool,
     pub relabelled: bool,
+    /// A hash of what the stored condition says, while it is `False`.
+    pub stored_report: Option<u64>,
     /// What the condition ought to say, where it does not yet.
-    pub report: Option<Box<Report>>,
+    pub report: Option<Box<Waiting>>,
     /// A hash of what this replica last saw to it that the condition said. Replicas that disagree each say theirs once.
     pub last_reported: Option<u64>,
+    /// When its state was last put into an Event, as far as this replica knows.
+    pub announced: Instant,
     /// Why the last check held it.
     pub reason: Option<Reason>,
-    /// A hash of the object, where the absence of one was the only reason.
-    pub lacks_only: Option<u64>,
+    /// How this replica released it, until the condition says so.
+    pub ending: Option<Box<Ending>>,
+    pub refused: Option<Refused>,
     pub retry: Option<Box<Retry>>,
     /// Whether it has been seen since the current list began.
     pub listed: bool,
+    /// The hashes under which it is in [`Index::waiters`].
+    wake: Box<[u64]>,
+}
+
+/// Which write the API refused last time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refused {
+    Release,
+    Condition,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,100 +72,102 @@ pub enum State {
         due: Instant,
         timer: Instant,
     },
+    /// It is due, but has been refused, and waits for its turn among the retries.
+    Paced,
     Queued,
-    /// A task has it. `again` is when the next check is due, if that is known already.
+    /// A task has it. `again` is when the next one is due, if that is known already.
     Busy {
         again: Option<Instant>,
     },
 }
 
+impl Entry {
+    pub fn new(mut workload: HeldWorkload, now: Instant) -> Self {
+        let stored_report = workload.waiting.as_ref().map(fingerprint);
+        let was_refused = workload.waiting.as_ref().is_some_and(|waiting| waiting.is_for(Reason::ReleaseFailed));
+        workload.trim();
+        Self {
+            refused: (was_refused && workload.is_held()).then_some(Refused::Release),
+            workload: Arc::new(workload),
+            state: State::Idle,
+            barrier: ReadBarrier::now(),
+            first_seen: now,
+            earlier: None,
+            outdated: false,
+            relabelled: false,
+            stored_report,
+            report: None,
+            last_reported: None,
+            announced: now,
+            reason: None,
+            ending: None,
+            retry: None,
+            listed: true,
+            wake: Box::default(),
+        }
+    }
+
+    /// Takes a newer version. Returns whether that can change what is to be done with it.
+    pub fn update(&mut self, mut workload: HeldWorkload) -> bool {
+        let inputs = |of: &HeldWorkload| (of.needs_hash, of.skipped, of.is_held(), of.is_labelled(), of.has_marks());
+        let matters = inputs(&workload) != inputs(&self.workload);
+        self.stored_report = workload.waiting.as_ref().map(fingerprint);
+        self.report.take_if(|report| !workload.is_held() || workload.waiting.as_ref() == Some(report));
+        workload.trim();
+        self.workload = Arc::new(workload);
+        matters
+    }
+
+    pub fn next_delay(&mut self) -> std::time::Duration {
+        self.retry.get_or_insert_default().next_delay()
+    }
+}
+
 #[derive(Default)]
 pub struct Index {
     pub entries: BTreeMap<Key, Box<Entry>>,
-    /// By a hash of the namespace and the object. A collision wakes a Pod for nothing, which does no harm.
+    /// By a hash of the namespace and the wake key. A collision wakes a Pod for nothing, which does no harm.
     waiters: BTreeSet<(u64, Key)>,
+    /// When each thing last happened. A check names what would wake it only at its end, and by then it may have.
+    recent: HashMap<u64, Instant>,
+    /// Things up to this moment are no longer in `recent`.
+    forgotten: Option<Instant>,
     hasher: RandomState,
 }
 
 impl Index {
-    pub fn insert(&mut self, workload: HeldWorkload, now: Instant) -> Key {
-        let key = Key::from(workload.id.uid.as_str());
-        self.link(&key, &workload, true);
-        let entry = Entry {
-            workload: Arc::new(workload),
-            state: State::Idle,
-            fresh: now,
-            first_seen: now,
-            pins: None,
-            outdated: false,
-            relabelled: false,
-            report: None,
-            last_reported: None,
-            reason: None,
-            lacks_only: None,
-            retry: None,
-            listed: true,
-        };
-        self.entries.insert(key.clone(), Box::new(entry));
-        key
+    pub fn remove(&mut self, key: &Key) -> Option<Box<Entry>> {
+        self.listen(key, &BTreeSet::new());
+        self.entries.remove(key)
     }
 
-    pub fn replace(&mut self, key: &Key, workload: HeldWorkload) {
-        let Some(entry) = self.entries.get_mut(key) else { return };
-        let new = Arc::new(workload);
-        let old = std::mem::replace(&mut entry.workload, new.clone());
-        if old.needs != new.needs {
-            entry.pins = None;
-            self.link(key, &old, false);
-            self.link(key, &new, true);
+    /// Has the entry wait for these, and for nothing else. Returns whether one has happened since its barrier.
+    pub fn listen(&mut self, key: &Key, wake: &BTreeSet<Wake>) -> bool {
+        let Some(entry) = self.entries.get_mut(key) else { return false };
+        let namespace = entry.workload.id.namespace.as_str();
+        let watched = wake.iter().filter(|wake| !matches!(wake, Wake::Cache | Wake::Retry | Wake::At(_)));
+        let hashes = watched.map(|wake| self.hasher.hash_one((namespace, wake))).collect();
+        for old in std::mem::replace(&mut entry.wake, hashes) {
+            self.waiters.remove(&(old, key.clone()));
         }
+        self.waiters.extend(entry.wake.iter().map(|hash| (*hash, key.clone())));
+        let mut moments = entry.wake.iter().filter_map(|hash| self.recent.get(hash).copied().or(self.forgotten));
+        moments.any(|moment| entry.barrier.precedes(moment))
     }
 
-    pub fn remove(&mut self, uid: &str) -> Option<(Key, Box<Entry>)> {
-        let (key, entry) = self.entries.remove_entry(uid)?;
-        self.link(&key, &entry.workload, false);
-        Some((key, entry))
-    }
-
-    pub fn waiting_for(&self, namespace: &str, object: &DataRef) -> Vec<Key> {
-        let hash = self.hasher.hash_one((namespace, object));
-        self.waiters
-            .range((hash, Key::default())..)
-            .take_while(|(other, _)| *other == hash)
-            .map(|(_, key)| key.clone())
-            .collect()
-    }
-
-    /// Sets the gauges. They go by the reason in the condition, on which all replicas agree.
-    pub fn publish(&self) {
-        let held = || self.entries.values().map(|entry| &entry.workload).filter(|workload| workload.is_held());
-        let reasons = Reason::ALL.map(Reason::name);
-        let mut counts = HashMap::new();
-        for workload in held() {
-            let reason = workload
-                .waiting
-                .as_ref()
-                .and_then(|waiting| reasons.into_iter().find(|known| *known == waiting.reason));
-            *counts.entry((workload.id.kind, reason)).or_default() += 1;
+    /// Returns those that wait for it.
+    pub fn happened(&mut self, namespace: &str, wake: &Wake, now: Instant) -> Vec<Key> {
+        if self.recent.len() >= MOST_RECENT {
+            self.recent.clear();
+            self.forgotten = Some(now);
         }
-        for kind in [HeldKind::Pod, HeldKind::Job] {
-            for reason in reasons.into_iter().map(Some).chain([None]) {
-                let labels = [("kind", kind.title()), ("reason", reason.unwrap_or("Checking"))];
-                METRICS.held.get_or_create(&labels).set(counts.get(&(kind, reason)).copied().unwrap_or(0));
-            }
-        }
-        let oldest = held().min_by_key(|workload| workload.created).map(|workload| workload.age(Timestamp::now()));
-        METRICS.oldest_hold.set(oldest.unwrap_or_default().as_secs_f64());
+        let hash = self.hasher.hash_one((namespace, wake));
+        self.recent.insert(hash, now);
+        let waiters = self.waiters.range((hash, Key::default())..).take_while(|(other, _)| *other == hash);
+        waiters.map(|(_, key)| key.clone()).collect()
     }
 
-    fn link(&mut self, key: &Key, workload: &HeldWorkload, linked: bool) {
-        for need in &workload.needs.objects {
-            let link = (self.hasher.hash_one((workload.id.namespace.as_str(), &need.object)), key.clone());
-            if linked {
-                self.waiters.insert(link);
-            } else {
-                self.waiters.remove(&link);
-            }
-        }
+    pub fn keys_where(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Key> {
+        self.entries.iter().filter(|(_, entry)| wanted(entry)).map(|(key, _)| key.clone()).collect()
     }
 }

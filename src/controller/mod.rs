@@ -1,73 +1,97 @@
-//! Releases held Pods and Jobs.
+//! Releases held Pods and Jobs. It uses `confirm` and what that uses, and knows nothing of the webhook.
 //!
-//! Watches feed [`Input`]s to one synchronous [`Schedule`], which knows what is held and what is due. It hands out
-//! [`Task`]s, a bounded number at a time, and takes back their results. Everything in it can be rebuilt from the
-//! cluster, and every write is guarded, so any replica can take any Pod and a restart loses nothing.
+//! ```text
+//! watches ── Input ──> schedule ── Task ──> release: check, and remove the gate
+//!                       ^    │              report: write the condition and Events
+//!                       │  index                │
+//!                       └──────── Done ─────────┘
+//! ```
+//!
+//! The [`schedule`] is synchronous, and is told the time. It keeps what is held in the [`index`], hands out tasks through
+//! [`fair`] queues, and lets one of its [`peers`] go first. [`unheld`] looks at the Pods that refgate does not hold.
+//!
+//! Everything here can be rebuilt from the cluster, and every write is guarded. So any replica can take any Pod, and a
+//! restart loses nothing.
 
+mod event_limits;
 mod fair;
 mod index;
+mod messages;
 mod peers;
+mod release;
+mod report;
 mod schedule;
-mod tasks;
+#[cfg(test)]
+mod simulation;
 mod unheld;
 mod watches;
 
 use crate::{
-    cluster::{Api, scope::Namespaces},
+    cluster::{Api, read::namespaces::Namespaces, scope::Scope},
     confirm::Checker,
     telemetry::readiness::Starting,
 };
+use messages::{Done, Task};
 use schedule::Schedule;
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 use tokio::{
     sync::mpsc,
     task::JoinSet,
-    time::{Instant, sleep_until},
+    time::{Instant, MissedTickBehavior, interval, sleep_until},
 };
 
 pub struct Controller {
     pub api: Api,
     pub checker: Arc<Checker>,
     pub namespaces: Arc<Namespaces>,
+    pub scope: Scope,
     /// refgate's own namespace, Service and Pod, by which it finds the other replicas.
     pub namespace: String,
     pub service: String,
     pub replica: String,
+    /// How often some held Pods are checked although nothing woke them. Zero means never.
+    pub resync: Duration,
 }
 
 impl Controller {
     /// Returns only if a part of it has panicked, so that the process can be restarted.
     pub async fn run(self, starting: Starting) {
-        let controller = Arc::new(self);
         let (sender, mut inputs) = mpsc::channel(256);
-        let mut feeds = watches::start(&controller, sender);
-        let mut schedule = Schedule::new(controller.replica.clone(), controller.checker.defaults, Instant::now());
-        let mut running = JoinSet::new();
+        let mut watches = watches::Watches::new(self.api.clone(), sender);
+        let lists = watches.held(&self.scope, &self.namespaces);
+        watches.evidence(&self.scope, &self.checker);
+        watches.peers(&self.namespace, &self.service);
+
+        let mut schedule = Schedule::new(self.replica, lists, self.resync, Instant::now());
+        let (mut running, mut gauges) = (JoinSet::new(), interval(Duration::from_secs(1)));
+        gauges.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            while let Some(task) = schedule.next_task(Instant::now()) {
-                running.spawn(task.run(controller.clone()));
+            while let Some((ticket, task)) = schedule.next_task(Instant::now()) {
+                let (api, checker) = (self.api.clone(), self.checker.clone());
+                running.spawn(async move { (ticket, run(&api, &checker, task).await) });
             }
             if schedule.has_listed() {
                 starting.done();
             }
             tokio::select! {
-                Some(input) = inputs.recv() => {
-                    if let Some(arrival) = schedule.take(input, Instant::now()) {
-                        let checker = controller.checker.clone();
-                        tokio::spawn(async move {
-                            // The check's own read takes longest, so it goes out first.
-                            tokio::task::yield_now().await;
-                            checker.anticipate(&arrival);
-                        });
-                    }
-                }
+                Some(input) = inputs.recv() => schedule.take(input, Instant::now()),
                 Some(result) = running.join_next() => match result {
-                    Ok(done) => schedule.finish(done, Instant::now()),
+                    Ok((ticket, done)) => schedule.finish(ticket, done, Instant::now()),
                     Err(_) => return,
                 },
                 () = sleep_until(schedule.next_due()) => {}
-                _ = feeds.join_next() => return,
+                _ = gauges.tick() => report::publish(schedule.workloads(), self.api.clock.now()),
+                () = watches.one_has_ended() => return,
             }
         }
+    }
+}
+
+async fn run(api: &Api, checker: &Checker, task: Task) -> Done {
+    match task {
+        Task::Check { workload, plan } => release::check(api, checker, workload, plan).await,
+        Task::Report { workload, waiting } => report::say_why(api, &workload, waiting).await,
+        Task::Close { workload, ending } => report::close(api, &workload, ending).await,
+        Task::Event { draft, attempt } => report::record(api, draft, attempt).await,
     }
 }

@@ -1,21 +1,27 @@
-//! Decides what is done when. It is synchronous, and is told the time.
+//! Decides what is done when. It is synchronous, and makes no request.
 
 use super::{
-    fair::FairQueue,
-    index::{Index, Key, State},
+    event_limits::{EventLimits, REPEAT_AFTER},
+    fair::{FairQueue, Limits, Slot, Turns},
+    index::{Entry, Index, Key, Refused, State},
+    messages::{Done, Holding, Input, Occasion, Outcome, Plan, Task},
     peers::Peers,
-    tasks::{Done, Outcome, Plan, Report, StatusWrite, Task},
-    watches::Input,
+    report,
 };
 use crate::{
-    cluster::client::bounded_map::BoundedMap,
-    confirm::Arrival,
+    cluster::{
+        client::{barrier::ReadBarrier, bounded_map::BoundedMap},
+        scope::{WatchId, Watched},
+        write::events::EventDraft,
+    },
     model::{
-        DataRef, Finding, Policy, Reason, Version,
-        check::finding::leading_reason,
+        Version,
+        check::decide::Wake,
         fingerprint,
-        hold::workload::{HeldKind, HeldWorkload},
-        needs::Need,
+        hold::{
+            ending::Ending,
+            workload::{HeldKind, HeldWorkload, Waiting},
+        },
     },
 };
 use std::{
@@ -26,197 +32,232 @@ use std::{
 };
 use tokio::time::Instant;
 
-/// Checks and releases in flight: in all, and in one namespace.
-const CHECKS: (usize, usize) = (64, 16);
+/// Checks and releases in flight. With a dozen slow namespaces, two replicas take 48 of the 65 seats that the chart's
+/// priority level has on a default API server.
+const CHECKS: Limits = Limits { each: 16, quick: 64, slow: 12, total: 256 };
 /// Conditions and Events in flight. They go only where no check is queued.
-const WRITES: (usize, usize) = (8, 4);
-/// Two for each of 20,000 Pods released at once. Beyond this, conditions and Events are dropped.
+const WRITES: Limits = Limits { each: 4, quick: 8, slow: 2, total: 32 };
+/// Two for each of 20,000 Pods released at once. Beyond this, Events are dropped.
 const MOST_WRITES: usize = 40_000;
+/// Between two retries of refused writes, however many there are: 5 a second.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// Each retry that gets through lets this many more in its namespace go at once, since the refusals may be over.
+const RETRIES_PER_SUCCESS: usize = 2;
 /// So that the scheduler has heard of a release before the API server gets the writes that follow it.
-const WRITE_DELAY: Duration = Duration::from_millis(10);
+const CLOSE_DELAY: Duration = Duration::from_millis(10);
+/// Whoever made a release gets this long to close the condition, and can say more than this replica could.
+const REPAIR_DELAY: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_secs(1);
-/// The net under the watches: every 30 s, the next 100 in turn. So idle traffic does not grow with what is held.
-const RESYNC: (u32, usize) = (30, 100);
+/// Each resync takes the next 100 in turn, so idle traffic does not grow with what is held.
+const RESYNC_SIZE: usize = 100;
 /// A follower resyncs on one turn in this many.
 const FOLLOWER_RESYNC: u32 = 4;
 /// A busy cache advances all the time, and each advance wakes every Pod that waits for one.
 const PROGRESS_PAUSE: Duration = Duration::from_millis(50);
 
+/// An Event that cannot be written is tried again after 1, 2, 4 and so on up to 32 s.
+const EVENT_ATTEMPTS: u32 = 7;
+
 enum QueuedWrite {
     Report(Key),
-    /// With the time at which it was queued.
-    StatusWrite(StatusWrite, Instant),
+    Close(Key),
+    Event(EventDraft, u32),
+}
+
+/// Goes out with a task, and comes back with its result.
+pub struct Ticket {
+    slot: Slot,
+    is_check: bool,
+    key: Option<Key>,
 }
 
 pub struct Schedule {
     index: Index,
     peers: Peers,
-    defaults: Policy,
     timers: BTreeSet<(Instant, Key)>,
     checks: FairQueue<Key>,
     writes: FairQueue<QueuedWrite>,
+    retries: Turns<Key>,
+    next_retry: Instant,
     /// Those that wait for a cache, and when one last advanced.
     behind: HashSet<Key>,
     progressed: Instant,
-    /// The watch may still deliver earlier versions of what this replica has released.
-    released: BoundedMap<Key, Version>,
-    noted: BoundedMap<u64, ()>,
-    listed: HashSet<HeldKind>,
+    /// The watch may still deliver earlier versions of what this replica is done with.
+    finished: BoundedMap<Key, Version>,
+    event_limits: EventLimits,
+    failed_events: Vec<(Instant, EventDraft, u32)>,
+    /// The watches that have not finished their first list.
+    unlisted: HashSet<WatchId>,
     next_tick: Instant,
-    ticks: u32,
-    resynced: Key,
+    resync: Resync,
 }
 
+struct Resync {
+    period: Duration,
+    next: Instant,
+    turns: u32,
+    last: Key,
+}
+
+/// Taking inputs.
 impl Schedule {
-    pub fn new(replica: String, defaults: Policy, now: Instant) -> Self {
+    pub fn new(replica: String, lists: impl IntoIterator<Item = WatchId>, resync: Duration, now: Instant) -> Self {
         Self {
             index: Index::default(),
             peers: Peers::new(replica),
-            defaults,
             timers: BTreeSet::new(),
-            checks: FairQueue::new(CHECKS.0, CHECKS.1),
-            writes: FairQueue::new(WRITES.0, WRITES.1),
+            checks: FairQueue::new(CHECKS),
+            writes: FairQueue::new(WRITES),
+            retries: Turns::default(),
+            next_retry: now,
             behind: HashSet::new(),
             progressed: now,
-            released: BoundedMap::new(1024),
-            noted: BoundedMap::new(1024),
-            listed: HashSet::new(),
+            finished: BoundedMap::new(1024),
+            event_limits: EventLimits::default(),
+            failed_events: Vec::new(),
+            unlisted: lists.into_iter().collect(),
             next_tick: now,
-            ticks: 0,
-            resynced: Key::default(),
+            resync: Resync { period: resync, next: now + resync, turns: 0, last: Key::default() },
         }
     }
 
     pub fn has_listed(&self) -> bool {
-        self.listed.len() == 2
+        self.unlisted.is_empty()
     }
 
-    pub fn next_due(&self) -> Instant {
-        self.timers.first().map_or(self.next_tick, |(timer, _)| self.next_tick.min(*timer))
+    pub fn workloads(&self) -> impl Iterator<Item = &HeldWorkload> {
+        self.index.entries.values().map(|entry| &*entry.workload)
     }
 
-    /// Returns an object that has arrived, where it is the last that something lacked and this replica goes first.
-    pub fn take(&mut self, input: Input, now: Instant) -> Option<Arrival> {
+    pub fn take(&mut self, input: Input, now: Instant) {
+        let covers = |watch: &WatchId, entry: &Entry| {
+            let is_its_kind = !matches!(watch.resource, Watched::Held(kind) if kind != entry.workload.id.kind);
+            is_its_kind && watch.scope.contains(&entry.workload.id.namespace)
+        };
         match input {
             Input::Seen(workload) => self.seen(*workload, now),
-            Input::Gone { uid, released } => self.gone(&uid, released, now),
-            Input::Listing(kind) => {
-                self.index
-                    .entries
-                    .values_mut()
-                    .filter(|entry| entry.workload.id.kind == kind)
-                    .for_each(|entry| entry.listed = false);
-            }
-            Input::Listed(kind) => {
-                let unlisted =
-                    self.index.entries.iter().filter(|(_, entry)| entry.workload.id.kind == kind && !entry.listed);
-                for key in unlisted.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
-                    self.gone(&key, false, now);
+            Input::Settled(uid) => self.settled(&uid.into(), now),
+            Input::Left(uid) => self.left(&uid.into(), now),
+            Input::Listing(watch) => self
+                .index
+                .entries
+                .values_mut()
+                .filter(|entry| covers(&watch, entry))
+                .for_each(|entry| entry.listed = false),
+            Input::Listed(watch) => {
+                for key in self.index.keys_where(|entry| covers(&watch, entry) && !entry.listed) {
+                    self.read_again(&key, now);
                 }
-                self.listed.insert(kind);
+                self.unlisted.remove(&watch);
             }
-            Input::Changed { namespace, object, version } => {
-                let waiters = self.index.waiting_for(&namespace, &object);
-                waiters.iter().for_each(|key| self.wake(key, now));
-                return self.arrival(&waiters, namespace, object, version?);
+            Input::Happened { namespace, wake } => {
+                self.index.happened(&namespace, &wake, now).iter().for_each(|key| self.wake(key, now))
             }
-            Input::Gap => Vec::from_iter(self.index.entries.keys().cloned()).iter().for_each(|key| self.wake(key, now)),
-            Input::Progress => {
+            Input::Gap(watch) => {
+                self.index.keys_where(|entry| covers(&watch, entry)).iter().for_each(|key| self.wake(key, now))
+            }
+            Input::CacheAdvanced => {
                 let due = now.max(self.progressed + PROGRESS_PAUSE);
                 self.progressed = now;
-                std::mem::take(&mut self.behind).iter().for_each(|key| self.check_at(key, due));
+                std::mem::take(&mut self.behind).iter().for_each(|key| self.act_at(key, due));
             }
             Input::Peers(ready) => {
                 self.peers.set_ready(ready);
-                for (_, key) in self.timers.clone() {
-                    self.rearm(&key);
-                }
+                self.timers.clone().iter().for_each(|(_, key)| self.rearm(key));
             }
-            Input::Noticed(note) if self.peers.goes_first(&note.about.namespace) => {
-                self.send(StatusWrite::Event(note), now)
+            Input::Noticed(draft) if self.peers.goes_first(&draft.about.namespace) => {
+                self.send(draft, Occasion::Change, now)
             }
             Input::Noticed(_) => {}
         }
-        None
-    }
-
-    fn arrival(&self, waiters: &[Key], namespace: String, object: DataRef, version: Version) -> Option<Arrival> {
-        let this = Some(fingerprint(&object));
-        let entries = waiters.iter().filter_map(|key| self.index.entries.get(key));
-        let mut completed = entries.filter(|entry| entry.lacks_only == this).map(|entry| &entry.workload).peekable();
-        completed.peek().filter(|_| self.peers.goes_first(&namespace))?;
-        let is_cached = |need: &Need| need.object == object && need.is_cached_by_kubelet();
-        let for_a_kubelet =
-            completed.any(|workload| workload.placement().is_some() && workload.needs.objects.iter().any(is_cached));
-        Some(Arrival { namespace, object, version, for_a_kubelet })
     }
 
     fn seen(&mut self, workload: HeldWorkload, now: Instant) {
-        if self.released.get(workload.id.uid.as_str()).is_some_and(|released| *released >= workload.version) {
+        let key = Key::from(workload.id.uid.as_str());
+        if self.finished.get(&key).is_some_and(|finished| *finished >= workload.version) {
             return;
         }
-        let key = Key::from(workload.id.uid.as_str());
         let Some(entry) = self.index.entries.get_mut(&key) else {
-            let key = self.index.insert(workload, now);
-            return self.check_at(&key, now);
+            self.index.entries.insert(key.clone(), Box::new(Entry::new(workload, now)));
+            return self.wake(&key, now);
         };
         entry.listed = true;
-        let old = &entry.workload;
-        if workload.version <= old.version {
+        if workload.version <= entry.workload.version {
             return;
         }
-        if workload.waiting != old.waiting && !matches!(entry.state, State::Busy { .. }) {
-            self.peers.saw_activity(&workload.id.namespace, now);
+        let (report, had_marks) = (entry.stored_report, entry.workload.has_marks());
+        let is_edited = (workload.needs_hash, workload.skipped) != (entry.workload.needs_hash, entry.workload.skipped);
+        let matters = entry.update(workload);
+        if (report, had_marks) != (entry.stored_report, entry.workload.has_marks())
+            && !matches!(entry.state, State::Busy { .. })
+        {
+            self.peers.saw_activity(&entry.workload.id.namespace, now);
         }
-        entry.report.take_if(|report| workload.waiting.as_ref() == Some(&report.waiting));
-        let inputs = |workload: &HeldWorkload| (workload.skipped, workload.is_held(), workload.is_labelled());
-        let changed = workload.needs != old.needs || inputs(&workload) != inputs(old);
-        self.index.replace(&key, workload);
-        if changed {
+        // Someone who acts on a Pod that is stuck should not wait behind the retries of all the others.
+        if is_edited || (matters && !entry.workload.is_held()) {
+            entry.refused = None;
+        }
+        if matters {
             self.wake(&key, now);
         }
     }
 
-    fn gone(&mut self, uid: &str, released: bool, now: Instant) {
-        let Some(entry) = self.index.entries.get_mut(uid) else { return };
-        if entry.workload.id.kind == HeldKind::Job && !released {
-            // Jobs are watched by label, so this one may only have lost that.
-            entry.outdated = true;
-            return self.wake(&uid.into(), now);
+    fn settled(&mut self, key: &Key, now: Instant) {
+        let Some(entry) = self.index.entries.get(key) else { return };
+        // A Pod that had no condition looks settled once it is released, but is still owed one that says how.
+        if entry.ending.is_some() || matches!(entry.state, State::Busy { .. }) {
+            return self.read_again(key, now);
         }
-        if released && !matches!(entry.state, State::Busy { .. }) {
-            self.peers.saw_activity(&entry.workload.id.namespace, now);
-        }
-        self.forget(uid);
+        self.peers.saw_activity(&entry.workload.id.namespace, now);
+        self.forget(key);
     }
 
-    fn forget(&mut self, uid: &str) {
-        let Some((key, entry)) = self.index.remove(uid) else { return };
-        self.behind.remove(&key);
-        if let State::Timed { timer, .. } = entry.state {
-            self.timers.remove(&(timer, key));
+    fn left(&mut self, key: &Key, now: Instant) {
+        match self.index.entries.get(key).map(|entry| &entry.workload) {
+            // The watch would have shown it losing the gate before it could go to a node, so it was deleted.
+            Some(workload) if workload.id.kind == HeldKind::Pod && workload.is_held() => self.forget(key),
+            _ => self.read_again(key, now),
+        }
+    }
+
+    fn read_again(&mut self, key: &Key, now: Instant) {
+        if let Some(entry) = self.index.entries.get_mut(key).filter(|entry| entry.ending.is_none()) {
+            entry.outdated = true;
+            self.wake(key, now);
+        }
+    }
+
+    fn forget(&mut self, key: &Key) {
+        self.behind.remove(key);
+        if let Some(State::Timed { timer, .. }) = self.index.remove(key).map(|entry| entry.state) {
+            self.timers.remove(&(timer, key.clone()));
         }
     }
 
     /// Something that it depends on may have changed, so no earlier read will do.
     fn wake(&mut self, key: &Key, now: Instant) {
-        if let Some(entry) = self.index.entries.get_mut(key) {
-            (entry.fresh, entry.last_reported) = (now, None);
-            self.check_at(key, now);
+        let Some(entry) = self.index.entries.get_mut(key) else { return };
+        if !entry.workload.has_marks() {
+            return self.act_at(key, now + REPAIR_DELAY);
         }
+        (entry.barrier, entry.last_reported) = (ReadBarrier::now(), None);
+        // A condition that cannot be written is no reason to keep a release waiting.
+        entry.refused.take_if(|refused| *refused == Refused::Condition);
+        self.act_at(key, now);
     }
 
-    /// Has it checked at `due`, unless it is due sooner already.
-    fn check_at(&mut self, key: &Key, due: Instant) {
+    /// Has a task take it at `due`, unless it is due sooner already.
+    fn act_at(&mut self, key: &Key, due: Instant) {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         match &mut entry.state {
             State::Queued => {}
+            State::Paced if entry.refused.is_some() => {}
             State::Busy { again } => *again = Some(again.map_or(due, |again| again.min(due))),
             State::Timed { due: earlier, .. } => {
                 *earlier = due.min(*earlier);
                 self.rearm(key);
             }
-            State::Idle => {
+            State::Idle | State::Paced => {
                 entry.state = State::Timed { due, timer: due };
                 self.rearm(key);
             }
@@ -225,25 +266,37 @@ impl Schedule {
 
     fn rearm(&mut self, key: &Key) {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
-        if let State::Timed { due, timer } = &mut entry.state {
-            self.timers.remove(&(*timer, key.clone()));
-            *timer = self.peers.start_at(&entry.workload.id.namespace, *due);
-            self.timers.insert((*timer, key.clone()));
+        if let State::Timed { due, timer } = entry.state {
+            self.timers.remove(&(timer, key.clone()));
+            let timer = start_at(&self.peers, entry, due);
+            entry.state = State::Timed { due, timer };
+            self.timers.insert((timer, key.clone()));
         }
     }
 
-    fn send(&mut self, write: StatusWrite, now: Instant) {
-        let is_repeat =
-            matches!(&write, StatusWrite::Event(note) if self.noted.insert(note.fingerprint(), ()).is_some());
-        if self.writes.queued() >= MOST_WRITES {
-            tracing::warn!("too many writes are queued; dropping a condition or an Event");
-        } else if !is_repeat {
-            let namespace = write.namespace().to_owned();
-            self.writes.push(&namespace, QueuedWrite::StatusWrite(write, now));
+    fn send(&mut self, draft: EventDraft, occasion: Occasion, now: Instant) {
+        if self.writes.queued.len() + self.failed_events.len() >= MOST_WRITES {
+            tracing::warn!("too many writes are queued; dropping an Event");
+        } else if self.event_limits.allows(&draft, occasion, now) {
+            self.writes.queued.push(&draft.about.namespace.clone(), QueuedWrite::Event(draft, 1));
         }
     }
+}
 
-    pub fn next_task(&mut self, now: Instant) -> Option<Task> {
+/// Only the replica that made a release knows how it ended, so that one does not wait for its turn.
+fn start_at(peers: &Peers, entry: &Entry, due: Instant) -> Instant {
+    if entry.ending.is_some() { due } else { peers.start_at(&entry.workload.id.namespace, due) }
+}
+
+/// Handing out tasks.
+impl Schedule {
+    pub fn next_due(&self) -> Instant {
+        let (timer, retry) =
+            (self.timers.first().map(|(timer, _)| *timer), (self.retries.len() > 0).then_some(self.next_retry));
+        timer.into_iter().chain(retry).fold(self.next_tick, Instant::min)
+    }
+
+    pub fn next_task(&mut self, now: Instant) -> Option<(Ticket, Task)> {
         if now >= self.next_tick {
             self.tick(now);
         }
@@ -251,211 +304,265 @@ impl Schedule {
             let (_, key) = self.timers.pop_first()?;
             let Some(entry) = self.index.entries.get_mut(&key) else { continue };
             match entry.state {
-                State::Timed { due, .. } if self.peers.start_at(&entry.workload.id.namespace, due) > now => {
-                    self.rearm(&key)
+                State::Timed { due, .. } if start_at(&self.peers, entry, due) > now => self.rearm(&key),
+                _ if entry.refused.is_some() => {
+                    entry.state = State::Paced;
+                    self.retries.push(&entry.workload.id.namespace, key);
                 }
-                _ => {
-                    entry.state = State::Queued;
-                    self.checks.push(&entry.workload.id.namespace, key);
-                }
+                _ => self.enqueue(key),
             }
         }
-        self.next_check().or_else(|| self.next_write())
+        if now >= self.next_retry && self.retry_one(|_| true) {
+            self.next_retry = now + RETRY_PAUSE;
+        }
+        self.next_check(now).or_else(|| self.next_write(now))
     }
 
-    fn next_check(&mut self) -> Option<Task> {
+    fn retry_one(&mut self, may_go: impl Fn(&str) -> bool) -> bool {
+        while let Some((_, key)) = self.retries.pop(&may_go) {
+            if self.index.entries.get(&key).is_some_and(|entry| entry.state == State::Paced) {
+                self.enqueue(key);
+                return true;
+            }
+        }
+        false
+    }
+
+    fn enqueue(&mut self, key: Key) {
+        let Some(entry) = self.index.entries.get_mut(&key) else { return };
+        entry.state = State::Queued;
+        match entry.workload.has_marks() {
+            true => self.checks.queued.push(&entry.workload.id.namespace, key),
+            false => self.writes.queued.push(&entry.workload.id.namespace, QueuedWrite::Close(key)),
+        }
+    }
+
+    fn next_check(&mut self, now: Instant) -> Option<(Ticket, Task)> {
         loop {
-            let (namespace, key) = self.checks.pop(|_| true)?;
+            let (slot, key) = self.checks.pop(now, |_| true)?;
             let Some(entry) = self.index.entries.get_mut(&key).filter(|entry| entry.state == State::Queued) else {
-                self.checks.done(&namespace);
+                self.checks.done(slot, now);
                 continue;
             };
+            if !entry.workload.has_marks() {
+                // Something else has released it while it was queued.
+                entry.state = State::Idle;
+                self.checks.done(slot, now);
+                self.wake(&key, now);
+                continue;
+            }
             entry.state = State::Busy { again: None };
             let plan = Plan {
-                fresh: entry.fresh,
-                pins: entry.pins.clone(),
-                refresh: std::mem::take(&mut entry.outdated),
-                // Once only for a Pod, so as not to fight whatever removes it. A Job cannot be followed without it.
-                relabel: !entry.relabelled || entry.workload.id.kind == HeldKind::Job,
+                barrier: entry.barrier,
+                earlier: entry.earlier.clone(),
+                refresh: std::mem::take(&mut entry.outdated) || entry.workload.is_trimmed,
+                // Only once, so as not to fight whatever removes the label.
+                relabel: !entry.relabelled,
                 first_seen: entry.first_seen,
                 waited_for: entry.reason,
             };
-            return Some(Task::Check { key, workload: entry.workload.clone(), plan });
+            let task = Task::Check { workload: entry.workload.clone(), plan };
+            return Some((Ticket { slot, is_check: true, key: Some(key) }, task));
         }
     }
 
-    fn next_write(&mut self) -> Option<Task> {
+    fn next_write(&mut self, now: Instant) -> Option<(Ticket, Task)> {
         loop {
-            let (namespace, queued_write) = self.writes.pop(|namespace| !self.checks.has_queued(namespace))?;
-            let key = match queued_write {
-                QueuedWrite::StatusWrite(write, queued) => return Some(Task::StatusWrite(write, queued + WRITE_DELAY)),
-                QueuedWrite::Report(key) => key,
+            let (slot, write) = self.writes.pop(now, |namespace| !self.checks.queued.has(namespace))?;
+            let (key, task) = match write {
+                QueuedWrite::Event(draft, attempt) => (None, Some(Task::Event { draft, attempt })),
+                QueuedWrite::Report(key) => (Some(key.clone()), self.report_task(&key)),
+                QueuedWrite::Close(key) => (Some(key.clone()), self.close_task(&key)),
             };
-            // One that is being checked will ask again. Writing now would make its release conflict.
-            if let Some(entry) = self.index.entries.get_mut(&key)
-                && let Some(report) = entry.report.take()
-                && let State::Idle | State::Timed { .. } = entry.state
-            {
-                let mut again = None;
-                if let State::Timed { due, timer } = entry.state {
-                    self.timers.remove(&(timer, key.clone()));
-                    again = Some(due);
-                }
-                entry.state = State::Busy { again };
-                return Some(Task::Report { key, workload: entry.workload.clone(), report });
+            match task {
+                Some(task) => return Some((Ticket { slot, is_check: false, key }, task)),
+                None => self.writes.done(slot, now),
             }
-            self.writes.done(&namespace);
         }
     }
 
-    pub fn finish(&mut self, done: Done, now: Instant) {
-        if done.was_check {
-            self.checks.done(&done.namespace)
-        } else {
-            self.writes.done(&done.namespace)
-        }
-        done.writes.into_iter().for_each(|write| self.send(write, now));
-        let Some((key, outcome)) = done.outcome else { return };
-        let Some(entry) = self.index.entries.get_mut(&key) else { return };
-        let State::Busy { again } = entry.state else { return };
-        entry.state = State::Idle;
-        entry.fresh = now;
-        match outcome {
-            Outcome::Released(version) => {
-                self.released.insert(key.clone(), version);
-                return self.forget(&key);
+    fn report_task(&mut self, key: &Key) -> Option<Task> {
+        let entry = self.index.entries.get_mut(key)?;
+        let waiting = *entry.report.take()?;
+        let again = match entry.state {
+            State::Idle => None,
+            State::Paced => Some(self.next_retry),
+            State::Timed { due, timer } => {
+                self.timers.remove(&(timer, key.clone()));
+                Some(due)
             }
-            Outcome::Gone => return self.forget(&key),
-            Outcome::Held { findings, pins, began } => {
-                // The needs may have been edited while the check ran, and the pins are for the old ones.
-                entry.pins = pins.filter(|(checked, _)| checked.needs == entry.workload.needs).map(|(_, pins)| pins);
-                self.held(&key, &findings, began, now);
-            }
-            Outcome::Reported(waiting, version) => {
-                entry.last_reported = Some(fingerprint(&waiting));
-                if version > entry.workload.version {
-                    let workload = Arc::make_mut(&mut entry.workload);
-                    (workload.waiting, workload.version) = (Some(waiting), version);
-                }
-            }
-            Outcome::Refreshed { workload, relabelled } => {
-                entry.relabelled |= relabelled;
-                let delay = entry.retry.get_or_insert_default().next_delay();
-                let moved = workload.version > entry.workload.version;
-                self.seen(*workload, now);
-                self.check_at(&key, if moved { now } else { now + delay });
-            }
-            Outcome::Failed => {
-                entry.outdated = true;
-                let delay = entry.retry.get_or_insert_default().next_delay();
-                self.check_at(&key, now + delay);
-            }
-        }
-        if let Some(again) = again {
-            self.check_at(&key, again);
-        }
-    }
-
-    /// `began` is when the check began, and how old the workload was then.
-    fn held(&mut self, key: &Key, findings: &[Finding], (began, age): (Instant, Duration), now: Instant) {
-        let Some(entry) = self.index.entries.get_mut(key) else { return };
-        let policy = entry.workload.needs.directives.policy(self.defaults);
-        entry.reason = leading_reason(findings);
-        entry.lacks_only = match findings {
-            [Finding { reason: Reason::ObjectMissing, object: Some(object), .. }] => Some(fingerprint(object)),
-            _ => None,
+            // Its check will ask for a report again. Writing now would make its release conflict.
+            State::Queued | State::Busy { .. } => return None,
         };
-        let report = Report::new(findings, &policy, age);
-        let saying = Some(fingerprint(&report.waiting));
-        if entry
-            .workload
-            .waiting
-            .as_ref()
-            .is_some_and(|stored| *stored == report.waiting || entry.last_reported == saying)
-        {
-            (entry.report, entry.last_reported) = (None, saying);
-        } else if entry.report.replace(Box::new(report)).is_none() {
-            self.writes.push(&entry.workload.id.namespace, QueuedWrite::Report(key.clone()));
-        }
-        let mut due = vec![
-            policy
-                .next_change(findings.iter().map(|finding| finding.hold), age)
-                .and_then(|wait| began.checked_add(wait)),
-        ];
-        if findings.iter().any(|finding| finding.reason.needs_polling()) {
-            due.push(Some(now + entry.retry.get_or_insert_default().next_delay()));
-        } else if entry.report.is_none() {
-            entry.retry = None;
-        }
-        if findings.iter().any(|finding| finding.reason == Reason::CacheBehind) {
-            self.behind.insert(key.clone());
-            due.push((self.progressed >= began).then_some(now + PROGRESS_PAUSE));
-        }
-        if let Some(due) = due.into_iter().flatten().min() {
-            self.check_at(key, due);
-        }
+        entry.state = State::Busy { again };
+        Some(Task::Report { workload: entry.workload.clone(), waiting })
+    }
+
+    fn close_task(&mut self, key: &Key) -> Option<Task> {
+        let entry = self.index.entries.get_mut(key).filter(|entry| entry.state == State::Queued)?;
+        entry.state = State::Busy { again: None };
+        Some(Task::Close { workload: entry.workload.clone(), ending: entry.ending.as_deref().cloned() })
     }
 
     fn tick(&mut self, now: Instant) {
         self.next_tick = now + TICK;
-        self.ticks = self.ticks.wrapping_add(1);
-        self.index.publish();
-        if !self.ticks.is_multiple_of(RESYNC.0) {
-            return;
+        for (_, draft, attempt) in Vec::from_iter(self.failed_events.extract_if(.., |(due, ..)| *due <= now)) {
+            self.writes.queued.push(&draft.about.namespace.clone(), QueuedWrite::Event(draft, attempt + 1));
         }
-        let followers_too = self.ticks.is_multiple_of(RESYNC.0 * FOLLOWER_RESYNC);
-        let (entries, last) = (&self.index.entries, &*self.resynced);
+        self.repeat_events(now);
+        if !self.resync.period.is_zero() && now >= self.resync.next {
+            self.resync(now);
+        }
+    }
+
+    fn repeat_events(&mut self, now: Instant) {
+        let mut events = Vec::new();
+        for entry in self.index.entries.values_mut().filter(|entry| now >= entry.announced + REPEAT_AFTER) {
+            entry.announced = now;
+            let (workload, waiting) = (&entry.workload, entry.workload.waiting.as_ref());
+            if workload.is_held() && self.peers.goes_first(&workload.id.namespace) {
+                let lasting = waiting.filter(|waiting| waiting.is_warning());
+                events.extend(lasting.into_iter().flat_map(|waiting| report::waiting_events(workload, waiting)));
+            }
+        }
+        events.into_iter().for_each(|(draft, occasion)| self.send(draft, occasion, now));
+    }
+
+    /// The net under the watches.
+    fn resync(&mut self, now: Instant) {
+        (self.resync.next, self.resync.turns) = (now + self.resync.period, self.resync.turns.wrapping_add(1));
+        let followers_too = self.resync.turns.is_multiple_of(FOLLOWER_RESYNC);
+        let (entries, last) = (&self.index.entries, &*self.resync.last);
         let in_turn = entries
             .range::<str, _>((Bound::Excluded(last), Bound::Unbounded))
             .chain(entries.range::<str, _>((Bound::Unbounded, Bound::Included(last))));
         let ours = in_turn.filter(|(_, entry)| followers_too || self.peers.goes_first(&entry.workload.id.namespace));
-        for key in ours.take(RESYNC.1).map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+        for key in Vec::from_iter(ours.take(RESYNC_SIZE).map(|(key, _)| key.clone())) {
             self.wake(&key, now);
-            self.resynced = key;
+            self.resync.last = key;
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::{
-        Kind,
-        check::data::judge,
-        names,
-        testing::{from, stored},
-    };
-    use serde_json::json;
+/// Taking their results.
+impl Schedule {
+    pub fn finish(
+        &mut self,
+        Ticket { slot, is_check, key }: Ticket,
+        Done { outcome, current, events }: Done,
+        now: Instant,
+    ) {
+        if is_check {
+            self.checks.done(slot, now)
+        } else {
+            self.writes.done(slot, now)
+        }
+        events.into_iter().for_each(|(draft, occasion)| self.send(draft, occasion, now));
+        if let Outcome::EventFailed { draft, attempt: attempt @ ..EVENT_ATTEMPTS } = outcome {
+            return self.failed_events.push((now + TICK * (1 << (attempt - 1)), draft, attempt));
+        }
+        let Some(key) = key else { return };
+        let Some(entry) = self.index.entries.get_mut(&key) else { return };
+        let State::Busy { again } = entry.state else { return };
+        entry.state = State::Idle;
+        let (was_read, newer) = (current.is_some(), current.filter(|current| current.version > entry.workload.version));
+        let (has_moved, mut has_changed) = (newer.is_some(), false);
+        if let Some(newer) = newer {
+            has_changed = entry.update(*newer);
+        }
+        match outcome {
+            Outcome::Held(holding) => self.held(&key, *holding, now),
+            Outcome::Released { version, ending } => return self.released(&key, version, ending, now),
+            Outcome::Closed(version) => return self.released(&key, version, None, now),
+            Outcome::Gone => return self.forget(&key),
+            Outcome::Reported(waiting, version) => {
+                (entry.last_reported, entry.announced) = (Some(fingerprint(&waiting)), now);
+                entry.refused.take_if(|refused| *refused == Refused::Condition);
+                if version > entry.workload.version {
+                    entry.update(HeldWorkload { waiting: Some(waiting), version, ..(*entry.workload).clone() });
+                }
+            }
+            Outcome::Relabelled => {
+                (entry.relabelled, entry.outdated) = (true, true);
+                self.act_at(&key, now);
+            }
+            Outcome::Refused(refusal) => {
+                let kind = if is_check { Refused::Release } else { entry.refused.unwrap_or(Refused::Condition) };
+                let (delay, is_held) = (entry.next_delay(), entry.workload.is_held());
+                (entry.refused, entry.barrier) = (Some(kind), ReadBarrier::now());
+                if is_check && is_held {
+                    self.report(&key, Waiting::for_refusal(&refusal));
+                }
+                self.act_at(&key, now + delay);
+            }
+            Outcome::Outdated => {
+                let delay = entry.next_delay();
+                (entry.outdated, entry.barrier) = (entry.outdated || !was_read, ReadBarrier::now());
+                if entry.workload.has_marks() {
+                    self.act_at(&key, if has_moved { now } else { now + delay });
+                } else {
+                    self.act_at(&key, now + if has_changed { REPAIR_DELAY } else { delay });
+                }
+            }
+            Outcome::EventRecorded | Outcome::EventFailed { .. } => {}
+        }
+        if let Some(again) = again {
+            self.act_at(&key, again);
+        }
+    }
 
-    #[test]
-    fn only_the_last_object_to_arrive_is_worth_anticipating() {
-        let (now, secret) = (Instant::now(), |name| DataRef::new(Kind::Secret, name));
-        let workload = HeldWorkload::from_pod(&from(json!({
-            "metadata": {
-                "namespace": "n", "name": "p", "uid": "u", "resourceVersion": "1",
-                "creationTimestamp": "2026-01-01T00:00:00Z", "annotations": {names::WAIT_FOR: "secret/awaited"},
-            },
-            "spec": {"schedulingGates": [{"name": names::GATE}], "containers": [{"envFrom": [{"secretRef": {"name": "used"}}]}]},
-        })))
-        .unwrap();
-        for (absent, changed, version, first, for_a_kubelet) in [
-            ("used", "used", Some("9"), "me", Some(true)),
-            ("awaited", "awaited", Some("9"), "me", Some(false)),
-            ("used", "used", None, "me", None),
-            ("used", "used", Some("9"), "other", None),
-            ("used", "awaited", Some("9"), "me", None),
-            ("used awaited", "used", Some("9"), "me", None),
-        ] {
-            let mut schedule = Schedule::new("me".into(), Policy::default(), now);
-            schedule.take(Input::Peers(vec![first.into()]), now);
-            schedule.take(Input::Seen(Box::new(workload.clone())), now);
-            let observed = ["used", "awaited"]
-                .map(|name| (secret(name), (!absent.contains(name)).then(|| stored(json!({}), &[]))));
-            schedule.held(&"u".into(), &judge(&workload.needs, &observed.into()), (now, Duration::ZERO), now);
-            let version = version.map(|version| version.parse().unwrap());
-            let arrival =
-                schedule.take(Input::Changed { namespace: "n".into(), object: secret(changed), version }, now);
-            assert_eq!(arrival.map(|arrival| arrival.for_a_kubelet), for_a_kubelet, "{absent}; {changed}; {first}");
+    fn released(&mut self, key: &Key, version: Version, ending: Option<Ending>, now: Instant) {
+        let Some(entry) = self.index.entries.get_mut(key) else { return };
+        if entry.refused.take().is_some() {
+            let namespace = entry.workload.id.namespace.clone();
+            (0..RETRIES_PER_SUCCESS).for_each(|_| _ = self.retry_one(|other| other == namespace));
+        }
+        self.finished.insert(key.clone(), version.clone());
+        let (Some(ending), Some(entry)) = (ending, self.index.entries.get_mut(key)) else { return self.forget(key) };
+        let version = version.max(entry.workload.version.clone());
+        Arc::make_mut(&mut entry.workload).note_released(version);
+        (entry.ending, entry.report, entry.retry, entry.earlier) = (Some(Box::new(ending)), None, None, None);
+        self.index.listen(key, &BTreeSet::new());
+        self.act_at(key, now + CLOSE_DELAY);
+    }
+
+    fn held(&mut self, key: &Key, Holding { waiting, reason, wake, age, earlier }: Holding, now: Instant) {
+        let was_overtaken = self.index.listen(key, &wake);
+        self.report(key, waiting);
+        let Some(entry) = self.index.entries.get_mut(key) else { return };
+        let cache_has_advanced = entry.barrier.precedes(self.progressed);
+        (entry.reason, entry.earlier, entry.barrier) = (reason, earlier, ReadBarrier::now());
+        // Its turn among the retries is used up by the condition, if that is what was refused.
+        entry.refused.take_if(|refused| *refused == Refused::Release || entry.report.is_none());
+        // A Job is watched by its label, so nothing would report a change to one that could not be given it.
+        let is_unwatched = entry.workload.id.kind == HeldKind::Job && !entry.workload.is_labelled();
+        entry.outdated |= is_unwatched;
+        entry.relabelled &= entry.workload.id.kind == HeldKind::Pod;
+        let mut due = Vec::from_iter(was_overtaken.then_some(now));
+        if wake.contains(&Wake::Retry) || is_unwatched {
+            due.push(now + entry.next_delay());
+        } else if entry.report.is_none() {
+            entry.retry = None;
+        }
+        for wake in wake {
+            match wake {
+                Wake::At(later) => due.extend(now.checked_add(later.saturating_sub(age))),
+                Wake::Cache if cache_has_advanced => due.push(now + PROGRESS_PAUSE),
+                Wake::Cache => drop(self.behind.insert(key.clone())),
+                _ => {}
+            }
+        }
+        due.into_iter().min().inspect(|due| self.act_at(key, *due));
+    }
+
+    /// Queues a write of the condition, unless it says this already.
+    fn report(&mut self, key: &Key, waiting: Waiting) {
+        let Some(entry) = self.index.entries.get_mut(key).filter(|entry| entry.workload.is_held()) else { return };
+        let saying = Some(fingerprint(&waiting));
+        if entry.stored_report.is_some() && (entry.stored_report == saying || entry.last_reported == saying) {
+            (entry.report, entry.last_reported) = (None, saying);
+        } else if entry.report.replace(Box::new(waiting)).is_none() {
+            self.writes.queued.push(&entry.workload.id.namespace, QueuedWrite::Report(key.clone()));
         }
     }
 }

@@ -1,16 +1,17 @@
 //! Looks at Pods that are not held, on their way to a node, for what would otherwise go wrong in silence.
 
+use super::event_limits::REPEAT_AFTER;
 use crate::{
     cluster::{
         client::{bounded_map::BoundedMap, watch::Event},
-        scope::{Mode, Namespaces},
-        write::workloads::EventDraft,
+        read::namespaces::{Mode, Namespaces},
+        write::events::EventDraft,
     },
     model::{
         Needs, Record,
-        check::placement::Placement,
         hold::{
             patch::PodShape,
+            steering,
             workload::{HeldKind, Identity},
         },
         names, text,
@@ -18,11 +19,7 @@ use crate::{
     },
     telemetry::METRICS,
 };
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// A steered Pod may be unschedulable for a moment, while another makes room.
@@ -30,8 +27,8 @@ const STAYS_UNSCHEDULABLE: Duration = Duration::from_secs(10);
 
 pub struct UnheldPods {
     namespaces: Arc<Namespaces>,
-    /// By UID. The Event is taken once it is due.
-    unschedulable: HashMap<String, (Instant, Option<EventDraft>)>,
+    /// By UID, with the time at which its Event is next due.
+    unschedulable: HashMap<String, (Instant, EventDraft)>,
     /// A Pod that refgate has had its say on may lose its annotations, or its gate, without being unchecked.
     accounted_for: BoundedMap<String, ()>,
 }
@@ -48,8 +45,9 @@ impl UnheldPods {
             Event::Delete(pod) => drop(self.unschedulable.remove(pod.metadata.uid.as_ref()?)),
             Event::InitApply(pod) | Event::Apply(pod) => {
                 let (id, record) = (Identity::of(HeldKind::Pod, &pod.metadata)?, Record::read(&pod.metadata));
-                if let Some(note) = record.as_ref().and_then(|record| blocked_by_exclusion(&id, pod, record)) {
-                    self.unschedulable.entry(id.uid.clone()).or_insert((now + STAYS_UNSCHEDULABLE, Some(note)));
+                if let Some(warning) = record.as_ref().and_then(|record| steering::warning(pod, record)) {
+                    let draft = EventDraft::new(&id, true, "UnschedulableAfterSteering", warning);
+                    self.unschedulable.entry(id.uid.clone()).or_insert((now + STAYS_UNSCHEDULABLE, draft));
                 }
                 return self.unchecked(&id, pod, record.as_ref());
             }
@@ -58,7 +56,11 @@ impl UnheldPods {
     }
 
     pub fn due(&mut self, now: Instant) -> Vec<EventDraft> {
-        self.unschedulable.values_mut().filter(|(due, _)| *due <= now).filter_map(|(_, note)| note.take()).collect()
+        let repeat_later = |(due, draft): &mut (Instant, EventDraft)| {
+            *due = now + REPEAT_AFTER;
+            draft.clone()
+        };
+        self.unschedulable.values_mut().filter(|(due, _)| *due <= now).map(repeat_later).collect()
     }
 
     fn unchecked(&mut self, id: &Identity, pod: &Pod, record: Option<&Record>) -> Option<EventDraft> {
@@ -87,21 +89,4 @@ impl UnheldPods {
         tracing::warn!(namespace = id.namespace, name = id.name, why = message, "a Pod went unchecked");
         Some(EventDraft::new(id, true, "Unchecked", message))
     }
-}
-
-fn blocked_by_exclusion(id: &Identity, pod: &Pod, record: &Record) -> Option<EventDraft> {
-    pod.status
-        .conditions
-        .iter()
-        .find(|condition| condition.type_ == "PodScheduled" && condition.reason.as_deref() == Some("Unschedulable"))?;
-    let placement = Placement::of(&pod.spec);
-    let stale = record.objects.values().flatten().flat_map(|pin| &pin.stale_on);
-    let excluded: BTreeSet<_> =
-        stale.filter(|node| placement.excludes(node)).map(|node| text::printable(node)).collect();
-    let message = format!(
-        "This Pod is still unschedulable. The cause may be that refgate keeps it off {}, which held a stale copy. That \
-         cannot be undone: delete the Pod to clear it",
-        text::some_of(&excluded, 10, ", ")
-    );
-    (!excluded.is_empty()).then(|| EventDraft::new(id, true, "UnschedulableAfterSteering", message))
 }

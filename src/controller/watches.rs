@@ -1,130 +1,169 @@
 //! Turns watches into the schedule's inputs.
 
-use super::{Controller, unheld::UnheldPods};
+use super::{messages::Input, unheld::UnheldPods};
 use crate::{
     cluster::{
-        Api,
+        Api, Error,
         client::{
             retry::Retry,
-            watch::{self, Change, Event},
+            watch::{Change, Event},
         },
+        read::namespaces::Namespaces,
+        scope::{Scope, WatchId, Watched},
         servers::discovery,
-        write::workloads::{self, EventDraft},
+        write::workloads,
     },
+    confirm::Checker,
     model::{
-        DataRef, Kind, Version,
+        DataRef, Kind,
+        check::decide::Wake,
         hold::workload::{HeldKind, HeldWorkload},
     },
 };
 use futures::{Stream, StreamExt, stream};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::{pin::pin, sync::Arc, time::Duration};
-use tokio::{sync::mpsc::Sender, task::JoinSet, time::Instant};
+use tokio::{
+    sync::{Notify, mpsc::Sender},
+    task::JoinSet,
+    time::Instant,
+};
 
-pub enum Input {
-    Seen(Box<HeldWorkload>),
-    /// No longer held: `released`, or else no longer in the watch.
-    Gone {
-        uid: String,
-        released: bool,
-    },
-    Listing(HeldKind),
-    /// What has not been seen since the list began is gone.
-    Listed(HeldKind),
-    Changed {
-        namespace: String,
-        object: DataRef,
-        /// `None` where it was deleted.
-        version: Option<Version>,
-    },
-    /// Any object may have changed.
-    Gap,
-    /// A cache has advanced.
-    Progress,
-    Peers(Vec<String>),
-    Noticed(EventDraft),
+pub struct Watches {
+    api: Api,
+    inputs: Sender<Input>,
+    tasks: JoinSet<()>,
 }
 
-pub fn start(controller: &Arc<Controller>, inputs: Sender<Input>) -> JoinSet<()> {
-    let api = &controller.api;
-    let mut feeds = JoinSet::new();
-    feeds.spawn(pods(controller.clone(), inputs.clone()));
-    let jobs = workloads::watch_held_jobs(api, None).map(|event| input(HeldKind::Job, &event, HeldWorkload::from_job));
-    feeds.spawn(forward(stream::select(jobs, stream::once(unlabelled_jobs(api.clone())).flatten()), inputs.clone()));
-    for kind in Kind::ALL {
-        let checker = controller.checker.clone();
-        let changes = watch::object_changes(api, kind).map(move |change| match change {
-            Change::Gap => Input::Gap,
-            Change::Object { namespace, name, mut version, deleted } => {
-                let object = DataRef::new(kind, name);
-                if let Some(json) = deleted {
-                    checker.note_deleted(&namespace, &object, version.take(), &json);
+impl Watches {
+    pub fn new(api: Api, inputs: Sender<Input>) -> Self {
+        Self { api, inputs, tasks: JoinSet::new() }
+    }
+
+    /// No watch ends unless it has panicked.
+    pub async fn one_has_ended(&mut self) {
+        self.tasks.join_next().await;
+    }
+
+    fn forward(&mut self, stream: impl Stream<Item = Input> + Send + 'static) {
+        let inputs = self.inputs.clone();
+        self.tasks.spawn(async move {
+            let mut stream = pin!(stream);
+            while let Some(input) = stream.next().await
+                && inputs.send(input).await.is_ok()
+            {}
+        });
+    }
+
+    /// Follows what is held. Returns the watches whose first lists the replica has to wait for.
+    pub fn held(&mut self, scope: &Scope, namespaces: &Arc<Namespaces>) -> [WatchId; 2] {
+        let ids =
+            [HeldKind::Pod, HeldKind::Job].map(|kind| WatchId { scope: scope.clone(), resource: Watched::Held(kind) });
+        let [pods, jobs] = ids.clone();
+
+        let (listed, mut unheld) = (self.sweep(HeldKind::Pod, scope, namespaces), UnheldPods::new(namespaces.clone()));
+        let ticks = stream::unfold((), async |()| {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            Some((None, ()))
+        });
+        let events = stream::select(workloads::watch_unscheduled_pods(&self.api, scope).map(Some), ticks);
+        self.forward(events.flat_map(move |event| {
+            let noticed = match &event {
+                Some(event) => Vec::from_iter(unheld.look(event, Instant::now())),
+                None => unheld.due(Instant::now()),
+            };
+            let held = event.map(|event| input(&pods, &listed, &event, HeldWorkload::from_pod));
+            stream::iter(held.into_iter().chain(noticed.into_iter().map(Input::Noticed)))
+        }));
+
+        let listed = self.sweep(HeldKind::Job, scope, namespaces);
+        let events = workloads::watch_held_jobs(&self.api, scope);
+        self.forward(events.map(move |event| input(&jobs, &listed, &event, HeldWorkload::from_job)));
+        ids
+    }
+
+    /// After each list of a watch, looks for what left that watch unseen and still needs refgate.
+    fn sweep(&mut self, kind: HeldKind, scope: &Scope, namespaces: &Arc<Namespaces>) -> Arc<Notify> {
+        let listed = Arc::new(Notify::new());
+        let state = (listed.clone(), self.api.clone(), scope.clone(), namespaces.clone());
+        let sweeps = stream::unfold(state, move |state| async move {
+            let (listed, api, scope, namespaces) = &state;
+            listed.notified().await;
+            let mut retry = Retry::default();
+            loop {
+                match outside_the_watch(api, kind, scope, namespaces).await {
+                    Ok(found) => return Some((stream::iter(found), state)),
+                    Err(error) => tracing::warn!(kind = kind.title(), %error, "a list failed, and will be tried again"),
                 }
-                Input::Changed { namespace, object, version }
+                retry.wait().await;
             }
         });
-        feeds.spawn(forward(changes, inputs.clone()));
+        self.forward(sweeps.flatten().map(|workload| Input::Seen(Box::new(workload))));
+        listed
     }
-    let progress = stream::unfold(controller.checker.servers.progress(), async |mut progress| {
-        progress.changed().await.ok().map(|()| (Input::Progress, progress))
-    });
-    feeds.spawn(forward(progress, inputs.clone()));
-    let slices = discovery::endpoint_slices(api, &controller.namespace, &controller.service);
-    feeds.spawn(forward(slices.map(|slices| Input::Peers(discovery::ready_pods(&slices))), inputs));
-    feeds
-}
 
-/// The watch goes by the label, which a Job may have lost while no replica was running.
-async fn unlabelled_jobs(api: Api) -> impl Stream<Item = Input> {
-    let mut retry = Retry::default();
-    loop {
-        match workloads::list_held(&api, HeldKind::Job, None).await {
-            Ok(jobs) => {
-                return stream::iter(
-                    jobs.into_iter().filter(|job| !job.is_labelled()).map(|job| Input::Seen(Box::new(job))),
-                );
-            }
-            Err(error) => tracing::warn!(%error, "cannot list Jobs, and will try again"),
+    /// Follows what a verdict can wait for.
+    pub fn evidence(&mut self, scope: &Scope, checker: &Arc<Checker>) {
+        for kind in Kind::ALL {
+            let (checker, id) = (checker.clone(), WatchId { scope: scope.clone(), resource: Watched::Data(kind) });
+            self.forward(checker.store.changes(scope, kind).map(move |change| {
+                checker.note_change(&id.scope, kind, &change);
+                match change {
+                    Change::Gap(_) => Input::Gap(id.clone()),
+                    Change::Object { namespace, name, .. } => {
+                        Input::Happened { namespace, wake: Wake::Data(DataRef::new(kind, name)) }
+                    }
+                }
+            }));
         }
-        retry.wait().await;
+        self.forward(stream::unfold(checker.servers.progress(), async |mut progress| {
+            progress.changed().await.ok().map(|()| (Input::CacheAdvanced, progress))
+        }));
+        let names = stream::unfold(checker.holders.clone(), async |holders| {
+            Some((stream::iter(holders.to_wake.take().await), holders))
+        });
+        self.forward(names.flatten().map(|(namespace, data)| Input::Happened { namespace, wake: Wake::Holders(data) }));
+    }
+
+    pub fn peers(&mut self, namespace: &str, service: &str) {
+        let slices = discovery::endpoint_slices(&self.api, namespace, service);
+        self.forward(slices.map(|slices| Input::Peers(discovery::ready_pods(&slices))));
     }
 }
 
-async fn forward(stream: impl Stream<Item = Input>, inputs: Sender<Input>) {
-    let mut stream = pin!(stream);
-    while let Some(input) = stream.next().await {
-        if inputs.send(input).await.is_err() {
-            return;
-        }
+/// Jobs that have lost their label, or Pods that have gone to a node before they were tidied up.
+async fn outside_the_watch(
+    api: &Api,
+    kind: HeldKind,
+    scope: &Scope,
+    namespaces: &Namespaces,
+) -> Result<Vec<HeldWorkload>, Error> {
+    if kind == HeldKind::Job {
+        return workloads::jobs(api, scope.namespace(), |job| !job.is_labelled()).await;
     }
+    let mut found = workloads::untidy_pods(api, scope, true).await?;
+    // No selector finds a condition, and every Pod of the cluster would be too many to read.
+    for namespace in namespaces.all().await.into_iter().filter(|namespace| scope.contains(namespace)) {
+        found.extend(workloads::untidy_pods(api, &Scope::Namespace(namespace), false).await?);
+    }
+    Ok(found)
 }
 
-fn input<K: kube::Resource>(kind: HeldKind, event: &Event<K>, workload: fn(&K) -> Option<HeldWorkload>) -> Input {
-    let gone = |meta: &ObjectMeta, released| Input::Gone { uid: meta.uid.clone().unwrap_or_default(), released };
+fn input<K: kube::Resource>(
+    id: &WatchId,
+    listed: &Notify,
+    event: &Event<K>,
+    held: fn(&K) -> Option<HeldWorkload>,
+) -> Input {
+    let uid = |object: &K| object.meta().uid.clone().unwrap_or_default();
     match event {
-        Event::Init => Input::Listing(kind),
-        Event::InitDone => Input::Listed(kind),
-        Event::Delete(object) => gone(object.meta(), false),
-        Event::InitApply(object) | Event::Apply(object) => match workload(object) {
-            Some(workload) => Input::Seen(Box::new(workload)),
-            None => gone(object.meta(), object.meta().deletion_timestamp.is_none()),
-        },
-    }
-}
-
-async fn pods(controller: Arc<Controller>, inputs: Sender<Input>) {
-    let mut unheld = UnheldPods::new(controller.namespaces.clone());
-    let ticks = stream::unfold((), async |()| {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        Some((None, ()))
-    });
-    let events = stream::select(workloads::watch_unscheduled_pods(&controller.api, None).map(Some), ticks);
-    let batches = events.map(|event| match event {
-        None => unheld.due(Instant::now()).into_iter().map(Input::Noticed).collect(),
-        Some(event) => {
-            let noticed = unheld.look(&event, Instant::now()).map(Input::Noticed);
-            Vec::from_iter([input(HeldKind::Pod, &event, HeldWorkload::from_pod)].into_iter().chain(noticed))
+        Event::Init => Input::Listing(id.clone()),
+        Event::InitDone => {
+            listed.notify_one();
+            Input::Listed(id.clone())
         }
-    });
-    forward(batches.flat_map(stream::iter), inputs).await;
+        Event::Delete(object) => Input::Left(uid(object)),
+        Event::InitApply(object) | Event::Apply(object) => {
+            held(object).map_or_else(|| Input::Settled(uid(object)), |held| Input::Seen(Box::new(held)))
+        }
+    }
 }

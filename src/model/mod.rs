@@ -1,8 +1,19 @@
-//! The rules, as pure functions: no client, no runtime, no clock.
+//! The rules, as pure functions. Nothing here has a client, a runtime or a clock, and nothing here calls the rest of
+//! the crate.
 //!
-//! A Pod or Job has [`Needs`]: the objects that it reads, and the [`Directives`] in its annotations. Reading an
-//! object gives [`Facts`]. Judging needs against facts gives [`Finding`]s, and a [`Policy`] says how long each one
-//! holds. What passed is written down as a [`Record`], by one of the patches in [`patch`] and [`job`].
+//! ```text
+//! a Pod ──> Needs ──┐                  ┌─> Hold: Findings, and what would wake it
+//!           Policy ─┼─> check::decide ─┤
+//! reads ─> Evidence ┘                  └─> Release: a Clearance ──> one patch, with the Record
+//! ```
+//!
+//! Each directory may use only those before it in this list, and all may use [`names`] and [`text`].
+//!
+//! 1. [`wire`] parses what the API stores.
+//! 2. [`needs`] finds out what a Pod asks for, and how long it may wait.
+//! 3. [`check`] compares that with what was observed.
+//! 4. [`hold`] makes the patches that hold and release.
+//! 5. [`offline`] applies the same rules to manifests.
 
 pub mod check;
 pub mod hold;
@@ -15,13 +26,19 @@ pub mod wire;
 #[cfg(test)]
 pub mod testing;
 
-pub use check::facts::Facts;
-pub use check::finding::{Finding, Reason};
-pub use hold::record::Record;
-pub use needs::Needs;
-pub use needs::annotations::Directives;
-pub use needs::policy::{Hold, Policy};
-pub use wire::refs::{DataRef, Kind, Version};
+pub use check::{
+    facts::Facts,
+    finding::{Finding, Reason},
+};
+pub use needs::{
+    Needs,
+    annotations::Directives,
+    policy::{Hold, Policy},
+};
+pub use wire::{
+    record::Record,
+    refs::{DataRef, Kind, Version},
+};
 
 /// A hash on which all replicas of one release agree.
 pub fn fingerprint(value: impl std::hash::Hash) -> u64 {

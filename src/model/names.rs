@@ -17,6 +17,10 @@ pub const ON_TIMEOUT: &str = "refgate.dev/on-timeout";
 pub const JOB_HOLD: &str = "refgate.dev/job-hold";
 pub const CONFIRMED: &str = "refgate.dev/confirmed";
 pub const SUSPENDED: &str = "refgate.dev/suspended";
+pub const WAIVED: &str = "refgate.dev/waived";
+
+/// The API refuses an object whose annotations, keys and values together, are larger than this.
+pub const ANNOTATION_BYTES: usize = 256 * 1024;
 
 pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     meta.labels.as_ref()?.get(key).map(String::as_str)

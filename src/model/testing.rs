@@ -1,6 +1,6 @@
 //! Builders and strategies for unit tests.
 
-use crate::model::{Facts, check::facts::AnnotationMatch, hold::patch::Edits, names};
+use crate::model::{DataRef, Facts, Kind, hold::patch::Edits, names, needs::annotations::AnnotationMatch};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde::de::DeserializeOwned;
@@ -24,6 +24,15 @@ pub fn annotated(annotations: &[(&str, &str)]) -> ObjectMeta {
 pub fn mounting(mut volume: Value) -> Value {
     volume["name"] = json!("v");
     json!({"containers": [{"name": "c", "volumeMounts": [{"name": "v"}]}], "volumes": [volume]})
+}
+
+pub fn secret(name: &str) -> DataRef {
+    DataRef::new(Kind::Secret, name)
+}
+
+/// So many seconds after the beginning of a test's story.
+pub fn at(second: i64) -> jiff::Timestamp {
+    jiff::Timestamp::from_second(1_700_000_000 + second).unwrap()
 }
 
 pub fn stored(fields: Value, matches: &[AnnotationMatch]) -> Arc<Facts> {

@@ -15,7 +15,7 @@ use std::sync::{LazyLock, atomic::AtomicU64};
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
-type Server = [(&'static str, String); 1];
+type OneLabel = [(&'static str, String); 1];
 type Seconds = Gauge<f64, AtomicU64>;
 
 pub struct Metrics {
@@ -30,8 +30,9 @@ pub struct Metrics {
     pub races_caught: Family<Labels<1>, Counter>,
     pub unchecked_pods: Counter,
     pub api_requests: Family<Labels<2>, Counter>,
-    pub server_lag: Family<Server, Seconds>,
-    pub server_reachable: Family<Server, Gauge>,
+    pub watch_relists: Family<OneLabel, Counter>,
+    pub server_lag: Family<OneLabel, Seconds>,
+    pub server_reachable: Family<OneLabel, Gauge>,
     pub coverage_reduced: Gauge,
     pub certificate_expiry: Gauge,
 }
@@ -65,6 +66,7 @@ impl Metrics {
             ),
             unchecked_pods: add(r, "unchecked_pods", "Pods of opted-in namespaces that were created without a review"),
             api_requests: add(r, "api_requests", "Requests to the API apart from watches, by operation and outcome"),
+            watch_relists: add(r, "watch_relists", "Times that a watch had to start afresh, by resource"),
             server_lag: add(r, "apiserver_lag_seconds", "How long a Pod has been waiting for this server's cache"),
             server_reachable: add(r, "apiserver_reachable", "Whether this server answers at its own address"),
             coverage_reduced: add(r, "coverage_reduced", "1 while some API server is not probed directly"),

@@ -1,4 +1,4 @@
-//! Logs, metrics and readiness.
+//! Logs, metrics and readiness. Every layer but `model` reports through these, and they call nothing else in the crate.
 
 pub mod logs;
 pub mod metrics;

@@ -2,11 +2,18 @@
 
 use super::review::{Creation, Spec};
 use crate::{
-    cluster::scope::{Mode, Namespaces},
-    confirm::{Check, Checker, Verdict},
+    cluster::{
+        client::barrier::ReadBarrier,
+        read::namespaces::{Mode, Namespaces},
+    },
+    confirm::{Check, Checker},
     model::{
         Finding, Needs, Record,
-        check::{data::judge, facts::Observed, placement::Placement},
+        check::{
+            data::{judge, judge_spec},
+            decide::Verdict,
+            placement::Placement,
+        },
         hold::{
             job::{JobHold, JobView},
             patch::{Edits, PodShape, Shape},
@@ -19,7 +26,7 @@ use crate::{
     telemetry::METRICS,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use parking_lot::Mutex;
+
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout_at};
 
@@ -29,13 +36,7 @@ pub struct Admission {
     /// Zero means never to call the API from here.
     pub budget: Duration,
     pub job_hold: JobHold,
-    /// When the last check of a Pod with many references began.
-    pub last_large: Mutex<Option<Instant>>,
 }
-
-/// A replica checks one Pod with more references than this each second. The rest of a burst is left to the
-/// controller, which takes them together and reads each object once for many.
-const LARGE: (usize, Duration) = (16, Duration::from_secs(1));
 
 #[derive(Default)]
 pub struct Answer {
@@ -120,10 +121,9 @@ impl Admission {
         context.answer.warnings.extend(annotations::lint(meta));
         let needs = Needs::of(meta, spec);
         if spec.node().is_some() || names::annotation(meta, "kubernetes.io/config.mirror").is_some() {
-            // A later webhook may have set nodeName since the first invocation. The API refuses both together.
-            if shape.gate.is_some() {
-                shape.release(&mut context.answer.edits, None);
-            }
+            // A later webhook may have set nodeName since the first invocation, and the API refuses that beside a gate.
+            // A copy of a running Pod has a nodeName too, and a record that is not its own.
+            shape.release(&mut context.answer.edits, None);
             if let Outcome::Unmet(reasons) = self.check(context, &needs, None).await {
                 context
                     .answer
@@ -132,11 +132,7 @@ impl Admission {
             }
             return Decision::Ungateable;
         }
-        let outcome = match context.mode {
-            Mode::Enforce if needs.objects.len() > LARGE.0 && self.is_in_burst(context.arrived) => Outcome::Unknown,
-            _ => self.check(context, &needs, Some(&Placement::of(spec))).await,
-        };
-        match outcome {
+        match self.check(context, &needs, Some(&Placement::of(spec))).await {
             Outcome::Confirmed(record) if shape.gate.is_none() => {
                 shape.release(&mut context.answer.edits, Some(&record));
                 Decision::Confirmed
@@ -193,12 +189,6 @@ impl Admission {
         if skipped { Decision::Skipped } else { Decision::Passed }
     }
 
-    fn is_in_burst(&self, now: Instant) -> bool {
-        let mut last = self.last_large.lock();
-        last.take_if(|last| now > *last + LARGE.1);
-        *last.get_or_insert(now) != now
-    }
-
     /// Anyone who can reach this port can ask, so it reads nothing in a namespace that has not opted in.
     fn may_read(&self, namespace: &str) -> bool {
         !self.budget.is_zero() && self.namespaces.get(namespace).is_some()
@@ -206,20 +196,22 @@ impl Admission {
 
     async fn check(&self, context: &Context<'_>, needs: &Needs, placement: Option<&Placement>) -> Outcome {
         let Context { namespace, arrived, .. } = *context;
-        let check =
-            Check { namespace, needs, placement, age: Duration::ZERO, fresh: arrived, patience: self.budget / 2 };
-        let verdict = if needs.objects.is_empty() || self.may_read(namespace) {
+        let (barrier, patience) = (ReadBarrier::at_request(arrived), self.budget / 2);
+        let check = Check { namespace, needs, placement, created: None, barrier, patience, earlier: None };
+        let checked = if needs.objects.is_empty() || self.may_read(namespace) {
             // Boxed, or every review would carry, and copy, this large future.
-            timeout_at(arrived + self.budget, Box::pin(self.checker.check(check, None))).await.ok()
+            timeout_at(arrived + self.budget, Box::pin(self.checker.check(check))).await.ok()
         } else {
             None
         };
-        match verdict {
-            None => unmet(judge(needs, &Observed::new())).unwrap_or(Outcome::Unknown),
+        match checked.map(|checked| checked.verdict) {
+            None => unmet(judge_spec(needs)).unwrap_or(Outcome::Unknown),
             Some(Verdict::Hold { findings, .. }) => unmet(findings).unwrap_or(Outcome::Unknown),
             // Steering and giving up are left to the controller, which can record an Event on a Pod that exists.
-            Some(Verdict::Release { stale, .. }) if !stale.is_empty() => Outcome::Unmet(stale),
-            Some(Verdict::Release { clearance, .. }) => {
+            Some(Verdict::Release(clearance)) if !clearance.stale.is_empty() => {
+                Outcome::Unmet(clearance.stale.iter().map(ToString::to_string).collect())
+            }
+            Some(Verdict::Release(clearance)) => {
                 unmet(clearance.waived).unwrap_or(Outcome::Confirmed(clearance.record))
             }
         }
@@ -227,18 +219,16 @@ impl Admission {
 
     /// Only the store: by the time that a Job's Pods are created, the caches are in another state anyway.
     async fn preview(&self, context: &Context<'_>, needs: &Needs) -> Vec<Finding> {
-        let pin = async || {
-            timeout_at(context.arrived + self.budget, self.checker.pin(context.namespace, needs, context.arrived))
-                .await
-                .ok()
-        };
-        let pins = if self.may_read(context.namespace) { pin().await } else { None };
-        pins.map_or_else(|| judge(needs, &Observed::new()), |pins| pins.findings)
+        let Context { namespace, arrived, .. } = *context;
+        let pin = self.checker.store.pin(namespace, &needs.objects, ReadBarrier::at_request(arrived));
+        let pins =
+            if self.may_read(namespace) { timeout_at(arrived + self.budget, Box::pin(pin)).await.ok() } else { None };
+        pins.map_or_else(|| judge_spec(needs), |pins| judge(needs, &pins))
     }
 }
 
 fn unmet(findings: Vec<Finding>) -> Option<Outcome> {
-    (!findings.is_empty()).then(|| Outcome::Unmet(findings.into_iter().map(|finding| finding.text).collect()))
+    (!findings.is_empty()).then(|| Outcome::Unmet(findings.iter().map(Finding::to_string).collect()))
 }
 
 impl Context<'_> {

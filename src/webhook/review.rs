@@ -2,9 +2,9 @@
 
 use super::limits;
 use crate::model::{
-    check::facts::Unparseable,
     text,
     wire::{
+        Unparseable,
         meta::Lean,
         pod::{JobSpec, PodSpec},
         refs::is_object_name,

@@ -7,7 +7,7 @@ use super::{
     review::{self, Review},
 };
 use crate::{
-    cluster::scope::Mode,
+    cluster::read::namespaces::Mode,
     telemetry::{METRICS, readiness::Readiness},
 };
 use bytes::{Buf, BufMut};

@@ -6,11 +6,15 @@ use super::{
     connection::{Connection, Session},
     output::{self, BAD, BOLD, CAUTION, GOOD, Output, PLAIN, count, paint},
 };
-use crate::model::{Needs, Reason, offline::forecast::Bundle, text::quote, wire::refs::is_object_name};
+use crate::{
+    cluster::client::barrier::ReadBarrier,
+    model::{
+        Needs, Policy, Reason, check::data::judge, offline::forecast::Bundle, text::quote, wire::refs::is_object_name,
+    },
+};
 use anyhow::{anyhow, bail, ensure};
 use serde::Serialize;
 use std::path::PathBuf;
-use tokio::time::Instant;
 
 const EXAMPLES: &str =
     "Exits with 0 if nothing would wait beyond the grace period, 1 if something would, and 2 on an error.
@@ -69,7 +73,7 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
         &manifests,
         session.as_ref().map(|session| session.namespace.as_str()).or(connection.namespace.as_deref()),
     );
-    let (mut workloads, began) = (Vec::new(), Instant::now());
+    let (mut workloads, barrier) = (Vec::new(), ReadBarrier::now());
     for input::Document { file, line, manifest } in &documents {
         let place = || format!("{file}:{line}: {} {}", manifest.kind(), quote(manifest.name()));
         let Some(template) = manifest.template().map_err(|cause| anyhow!("{}: {cause}", place()))? else { continue };
@@ -77,13 +81,14 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
         let mut stored = None;
         if let Some((checker, namespace)) = checker.as_ref().zip(namespace).filter(|_| template.can_be_held()) {
             ensure!(is_object_name(namespace), "{}: {} is not a valid namespace", place(), quote(namespace));
-            let pins = checker.pin(namespace, &Needs::of(&template.meta, &template.spec), began).await;
-            if let Some(failure) = pins.findings.iter().find(|finding| finding.reason == Reason::ApiError) {
-                bail!("{}: {}. To check without the cluster, add --offline", place(), failure.text);
+            let needs = Needs::of(&template.meta, &template.spec);
+            let pins = checker.store.pin(namespace, &needs.objects, barrier).await;
+            if let Some(failure) = judge(&needs, &pins).iter().find(|finding| finding.reason() == Reason::ApiError) {
+                bail!("{}: {failure}. To check without the cluster, add --offline", place());
             }
-            stored = Some(pins.observed);
+            stored = Some(pins);
         }
-        let forecast = bundle.forecast(manifest, &template, stored.as_ref());
+        let forecast = bundle.forecast(manifest, &template, stored.as_ref(), Policy::default());
         workloads.push(Checked {
             file: file.clone(),
             line: *line,

@@ -5,7 +5,9 @@ use crate::{
     cli::{connection::Session, target::Target},
     cluster::read::inspect,
     model::{
-        DataRef, Facts, Finding, Kind, Reason, names,
+        DataRef, Facts, Finding, Kind, Reason,
+        check::finding::Problem,
+        names,
         needs::Need,
         text::{self, quote},
     },
@@ -42,10 +44,10 @@ impl<'a> Advisor<'a> {
     ) -> Vec<String> {
         let mut next = Vec::new();
         for finding in findings {
-            let step = match (finding.reason, facts) {
+            let step = match (finding.reason(), facts) {
                 (Reason::ObjectMissing, None) => self.missing(&need.object).await,
                 (Reason::ObjectMissing, Some(_)) => "let its finalizers finish, then create it again".into(),
-                (Reason::KeyMissing, Some(facts)) => missing_key(finding.key.as_deref().unwrap_or_default(), facts),
+                (Reason::KeyMissing, Some(facts)) => missing_key(finding.problem(), facts),
                 (Reason::Placeholder, _) => "look at the controller that should fill it".into(),
                 (Reason::ExpectationUnmet, _) => format!("update the object, or correct {}", names::WAIT_FOR),
                 (Reason::CacheBehind, _) => {
@@ -58,7 +60,7 @@ impl<'a> Advisor<'a> {
             }
         }
         if let Some(hook) =
-            self.hook.filter(|_| findings.iter().any(|finding| finding.reason <= Reason::ExpectationUnmet))
+            self.hook.filter(|_| findings.iter().any(|finding| finding.reason() <= Reason::ExpectationUnmet))
         {
             next.push(format!("this is {hook}, so the release's ordinary objects are applied only after it. If this is one, make it an earlier hook"));
         }
@@ -97,7 +99,7 @@ impl<'a> Advisor<'a> {
     pub fn conclude(&self, explanation: &Explanation, target: &Target, findings: &[Finding]) -> Vec<String> {
         let namespace = &self.session.namespace;
         let mut next = Vec::new();
-        if findings.iter().any(|finding| finding.reason == Reason::InvalidAnnotation) {
+        if findings.iter().any(|finding| finding.reason() == Reason::InvalidAnnotation) {
             next.push("correct or remove the annotation; on a held Pod that takes effect at once".into());
         }
         if explanation.state == State::Held {
@@ -112,13 +114,16 @@ impl<'a> Advisor<'a> {
     }
 }
 
-fn missing_key(key: &str, facts: &Facts) -> String {
+fn missing_key(problem: Option<&Problem>, facts: &Facts) -> String {
     let keys = || facts.keys.keys().map(String::as_str);
-    match (facts.keys.get(key), text::nearest(key, keys())) {
-        (Some(found), _) if found.empty => format!("give {} a value", quote(key)),
-        (Some(_), _) => format!("move {} to data", quote(key)),
-        (None, Some(near)) => format!("did you mean the key {}?", quote(near)),
-        (None, None) if facts.keys.is_empty() => format!("add the key {}; it has none yet", quote(key)),
-        (None, None) => format!("add the key {}; it has {}", quote(key), text::some_of(keys(), 8, ", ")),
+    match problem {
+        Some(Problem::KeyEmpty(key)) => format!("give {} a value", quote(key)),
+        Some(Problem::KeyOnlyBinary(key)) => format!("move {} to data", quote(key)),
+        Some(Problem::KeyMissing(key)) => match text::nearest(key, keys()) {
+            Some(near) => format!("did you mean the key {}?", quote(near)),
+            None if facts.keys.is_empty() => format!("add the key {}; it has none yet", quote(key)),
+            None => format!("add the key {}; it has {}", quote(key), text::some_of(keys(), 8, ", ")),
+        },
+        _ => "add the key".into(),
     }
 }

@@ -3,12 +3,16 @@
 use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored, advice::Advisor};
 use crate::{
     cli::{connection::Session, output, target::Target},
-    cluster::{client::api::parse, read::inspect, write::workloads},
-    confirm::{Check, Checker, Pins, Verdict},
+    cluster::{
+        client::{api::parse, barrier::ReadBarrier},
+        read::inspect,
+        write::workloads,
+    },
+    confirm::{Check, Checked, Checker},
     model::{
         DataRef, Facts, Finding, Needs, Record,
-        check::placement::Placement,
-        hold::workload::HeldWorkload,
+        check::{decide::Verdict, evidence::Observed, message, placement::Placement},
+        hold::{steering, workload::HeldWorkload},
         names,
         needs::Need,
         offline::manifest::{Manifest, Template, WORKLOAD_KINDS},
@@ -16,10 +20,9 @@ use crate::{
     },
 };
 use anyhow::{Context, anyhow};
-use jiff::Timestamp;
+
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
-use tokio::time::Instant;
 
 pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explanation> {
     let Session { api, namespace, .. } = session;
@@ -35,10 +38,10 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
         "Job" => (None, HeldWorkload::from_job(&parse(json.as_bytes())?)),
         _ => (None, None),
     };
-    let record = pod.as_ref().and_then(|pod| Record::read(&pod.metadata));
+    let record = pod.as_ref().and_then(|pod| Record::read_trusted(&pod.metadata));
     let (state, summary, reported) = match (workload.filter(HeldWorkload::is_held), &pod) {
         (Some(workload), _) => {
-            let summary = format!("held for {}", output::age(workload.age(Timestamp::now())));
+            let summary = format!("held for {}", output::age(workload.age(api.clock.now())));
             (State::Held, summary, Vec::from_iter(workload.waiting.map(|waiting| waiting.message)))
         }
         (None, Some(_)) => pod_state(&template, record.as_ref()),
@@ -48,25 +51,26 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
     let checker = session.checker();
     // Without the EndpointSlice, the one cache behind the kubeconfig's address is still worth showing.
     let _ = checker.servers.discover(api).await;
-    let (needs, placement, fresh) =
-        (Needs::of(&template.meta, &template.spec), Placement::of(&template.spec), Instant::now());
-    let pins = Arc::new(checker.pin(namespace, &needs, fresh).await);
+    let (needs, placement) = (Needs::of(&template.meta, &template.spec), Placement::of(&template.spec));
     let node = template.spec.node();
     let check = Check {
         namespace,
         needs: &needs,
         placement: node.is_none().then_some(&placement),
-        age: Duration::ZERO,
-        fresh,
+        created: None,
+        barrier: ReadBarrier::now(),
         patience: Duration::from_secs(1),
+        earlier: None,
     };
-    let (mut findings, mut problems) = match checker.check(check, Some(pins.clone())).await {
+    let Checked { verdict, pins, .. } = checker.check(check).await;
+    let (mut findings, mut problems) = match verdict {
         Verdict::Hold { findings, .. } => (findings, Vec::new()),
-        Verdict::Release { clearance, stale } => (clearance.waived, stale),
+        Verdict::Release(clearance) => (clearance.waived, clearance.stale.iter().map(ToString::to_string).collect()),
     };
     // What this user cannot read says nothing about what refgate can.
-    findings.retain(|finding| finding.error.is_none());
-    problems.extend(findings.iter().filter(|finding| finding.object.is_none()).map(|finding| finding.text.clone()));
+    findings.retain(|finding| !finding.is_failure());
+    problems.extend(findings.iter().filter(|finding| finding.data().is_none()).map(Finding::to_string));
+    problems.extend(pod.as_ref().zip(record.as_ref()).and_then(|(pod, record)| steering::warning(pod, record)));
     problems.extend(template.warnings.clone());
 
     let mount_failed = match &pod {
@@ -76,20 +80,19 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
     let mut advisor = Advisor::new(session, hook(session, &manifest).await);
     let mut references = Vec::new();
     for need in &needs.objects {
-        let own: Vec<&Finding> =
-            findings.iter().filter(|finding| finding.object.as_ref() == Some(&need.object)).collect();
-        let facts = pins.observed.get(&need.object).map(Option::as_deref);
+        let own: Vec<&Finding> = findings.iter().filter(|finding| finding.data() == Some(&need.object)).collect();
+        let pin = pins.get(&need.object);
         let mut reference = Reference {
             object: need.object.to_string(),
             used_by: used_by(need),
-            stored: stored(&pins, &need.object),
-            confirmed: record.as_ref().and_then(|record| confirmed(record, &need.object, facts)),
-            caches: caches(&checker, check, &need.object, facts).await,
+            stored: stored(pin),
+            confirmed: record.as_ref().and_then(|record| confirmed(record, &need.object, pin)),
+            caches: caches(&checker, check, &need.object, pin).await,
             node_may_read: node_may_read(session, node.filter(|_| mount_failed), &need.object).await,
-            problems: own.iter().map(|finding| finding.text.clone()).collect(),
+            problems: own.iter().map(|finding| finding.to_string()).collect(),
             next: Vec::new(),
         };
-        reference.next = advisor.advise(need, &reference, facts.flatten(), &own).await;
+        reference.next = advisor.advise(need, &reference, pin.present().map(|facts| &**facts), &own).await;
         references.push(reference);
     }
     let mut explanation = Explanation {
@@ -99,6 +102,7 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
         state,
         summary,
         reported,
+        expected_report: message::list(&findings),
         references,
         problems,
         next: Vec::new(),
@@ -182,40 +186,41 @@ fn used_by(need: &Need) -> Vec<String> {
         .collect()
 }
 
-fn stored(pins: &Pins, object: &DataRef) -> Stored {
-    match pins.observed.get(object) {
-        Some(Some(facts)) => {
+type Read = Observed<Arc<Facts>>;
+
+fn stored(read: &Read) -> Stored {
+    match read {
+        Observed::Present(facts) => {
             Stored::Present { uid: facts.uid.clone(), rv: facts.version.clone(), immutable: facts.immutable }
         }
-        Some(None) => Stored::Absent,
-        None => {
-            let failure = pins.findings.iter().find(|finding| finding.object.as_ref() == Some(object));
-            Stored::Unreadable { error: failure.and_then(|finding| finding.error.clone()).unwrap_or_default() }
-        }
+        Observed::Absent => Stored::Absent,
+        Observed::Failed(error) => Stored::Unreadable { error: error.clone() },
+        Observed::NotAsked => Stored::Unreadable { error: "it was not asked for".into() },
     }
 }
 
-/// In `facts`, the outer `None` is "unreadable" and the inner one "absent".
-fn confirmed(record: &Record, object: &DataRef, facts: Option<Option<&Facts>>) -> Option<Confirmed> {
+fn confirmed(record: &Record, object: &DataRef, read: &Read) -> Option<Confirmed> {
     let pin = record.objects.get(&object.to_string())?.clone();
-    let since = match (&pin, facts) {
-        (_, None) => Change::Unknown,
-        (None, Some(None)) => Change::Unchanged,
-        (None, Some(Some(_))) => Change::Created,
-        (Some(_), Some(None)) => Change::Deleted,
-        (Some(pin), Some(Some(facts))) if pin.uid != facts.uid => Change::Recreated,
-        (Some(pin), Some(Some(facts))) if pin.rv != facts.version => Change::Updated,
-        (Some(_), Some(Some(_))) => Change::Unchanged,
+    let since = match (&pin, read) {
+        (_, Observed::NotAsked | Observed::Failed(_)) => Change::Unknown,
+        (None, Observed::Absent) => Change::Unchanged,
+        (None, Observed::Present(_)) => Change::Created,
+        (Some(_), Observed::Absent) => Change::Deleted,
+        (Some(pin), Observed::Present(facts)) if pin.uid != facts.uid => Change::Recreated,
+        (Some(pin), Observed::Present(facts)) if pin.rv != facts.version => Change::Updated,
+        (Some(_), Observed::Present(_)) => Change::Unchanged,
     };
     Some(Confirmed { pin, since })
 }
 
-async fn caches(checker: &Checker, check: Check<'_>, object: &DataRef, facts: Option<Option<&Facts>>) -> Vec<Cache> {
-    let Some(facts) = facts.filter(|_| object.can_exist()) else { return Vec::new() };
+async fn caches(checker: &Checker, check: Check<'_>, object: &DataRef, read: &Read) -> Vec<Cache> {
+    if matches!(read, Observed::NotAsked | Observed::Failed(_)) || !object.can_exist() {
+        return Vec::new();
+    }
     let mut caches = Vec::new();
     for server in checker.servers.to_probe().unwrap_or_default() {
-        let view = server.view(check.namespace, object, Instant::now()).await;
-        let state = match (&view, facts) {
+        let view = server.view(check.namespace, object, ReadBarrier::now()).await;
+        let state = match (&view, read.present()) {
             (Err(_), _) => CacheState::Unknown,
             (Ok(view), Some(facts)) if view.position < facts.version => CacheState::Behind,
             (Ok(view), None) if view.object.is_some() => CacheState::Behind,

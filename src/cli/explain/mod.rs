@@ -9,7 +9,7 @@ use super::{
     output::{self, Output},
     target,
 };
-use crate::model::{Version, hold::record::Pin};
+use crate::model::{Version, wire::record::Pin};
 use anyhow::bail;
 use serde::Serialize;
 
@@ -38,6 +38,9 @@ struct Explanation {
     summary: String,
     /// What refgate's controller says, from the conditions. It needs no access to Secrets.
     reported: Vec<String>,
+    /// What the controller would say if it had found just what this user has.
+    #[serde(skip)]
+    expected_report: String,
     references: Vec<Reference>,
     /// Those that concern no one reference.
     problems: Vec<String>,

@@ -36,11 +36,7 @@ pub fn render(explanation: &Explanation, wide: bool) -> String {
         text += "└─ no Secret or ConfigMap to wait for\n";
     }
     // The controller's message is worth a line where it adds to what this user could find out.
-    let found = || explanation.references.iter().flat_map(|reference| &reference.problems).chain(&explanation.problems);
-    let adds = |message: &&String| {
-        wide || !found()
-            .any(|problem| message.starts_with(problem.as_str()) && message.len() <= found().map(|p| p.len() + 2).sum())
-    };
+    let adds = |message: &&String| wide || **message != explanation.expected_report;
     let mut footer = String::new();
     footer.extend(
         explanation.reported.iter().filter(adds).map(|message| format!("refgate reports: {}\n", paint(BAD, message))),

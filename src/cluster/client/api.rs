@@ -3,7 +3,11 @@
 //! kube's typed calls have neither limit, retry for minutes, and quote a response that they cannot parse.
 
 use crate::{
-    model::{check::facts::Unparseable, text, wire::meta::Meta},
+    cluster::client::clock::Clock,
+    model::{
+        text,
+        wire::{Unparseable, meta::Meta},
+    },
     telemetry::METRICS,
 };
 use bytes::Bytes;
@@ -13,6 +17,7 @@ use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Client, Config,
@@ -20,17 +25,21 @@ use kube::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{fmt::Write, time::Duration};
+use tokio::time::Instant;
 use tower::{BoxError, ServiceBuilder};
 
 pub const JSON: &str = "application/json";
 pub const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+pub const MERGE_PATCH: &str = "application/merge-patch+json";
 pub const JSON_PATCH: &str = "application/json-patch+json";
 
 /// A probe of a cache that is behind takes 3 s to say so.
 const READ_DEADLINE: Duration = Duration::from_secs(5);
-/// A write passes through other admission webhooks, whose default timeout is 10 s.
-const SLOW_DEADLINE: Duration = Duration::from_secs(15);
+/// Other people's webhooks can make a write slow. The API server itself gives up on one after 34 s, so with this
+/// deadline refgate never abandons a write that could still succeed.
+const WRITE_DEADLINE: Duration = Duration::from_secs(40);
+const PAGE_DEADLINE: Duration = Duration::from_secs(15);
 /// An object is at most 1.5 MiB in etcd, and JSON's escapes can make that six times as large.
 pub const OBJECT_BYTES: usize = 10 << 20;
 const PAGE_BYTES: usize = 32 << 20;
@@ -44,6 +53,9 @@ pub enum Error {
     TimedOut,
     #[error("the API server answered {code}{}", message.as_ref().map(|text| format!(": {text}")).unwrap_or_default())]
     Refused { code: StatusCode, message: Option<String> },
+    /// A 404 for the resource as a whole, which says nothing about any object.
+    #[error("the API server does not serve this resource")]
+    NotServed,
     #[error("the API server's answer is too large")]
     TooLarge,
     #[error("the API server's answer is {0}")]
@@ -85,12 +97,16 @@ pub fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
 
 /// A URL path and query. Everything but the prefix is percent-encoded, so users' text stays one component.
 #[derive(Clone, Debug)]
-pub struct Path(String);
+pub struct Path {
+    text: String,
+    /// The API's messages about a Secret can quote its data, so they are not passed on.
+    is_secret: bool,
+}
 
 impl Path {
     /// `prefix` is a group and version, such as `/api/v1`. Without a namespace it is every namespace, or none.
     pub fn new(prefix: &'static str, namespace: Option<&str>, plural: &str) -> Self {
-        let root = Self(prefix.into());
+        let root = Self { text: prefix.into(), is_secret: plural == "secrets" };
         namespace.map_or(root.clone(), |namespace| root.join("namespaces").join(namespace)).join(plural)
     }
 
@@ -98,14 +114,23 @@ impl Path {
         Self::new("/api/v1", namespace, plural)
     }
 
+    pub fn webhook_configurations() -> Self {
+        Self::new("/apis/admissionregistration.k8s.io/v1", None, "mutatingwebhookconfigurations")
+    }
+
+    /// The last component of the path to a collection.
+    pub fn resource(&self) -> &str {
+        self.text.rsplit('/').next().unwrap_or_default()
+    }
+
     pub fn join(mut self, component: &str) -> Self {
-        self.0.push('/');
+        self.text.push('/');
         self.push_encoded(component)
     }
 
     pub fn query(mut self, name: &'static str, value: impl ToString) -> Self {
-        let separator = if self.0.contains('?') { "&" } else { "?" };
-        self.0.extend([separator, name, "="]);
+        let separator = if self.text.contains('?') { "&" } else { "?" };
+        self.text.extend([separator, name, "="]);
         self.push_encoded(&value.to_string())
     }
 
@@ -116,9 +141,9 @@ impl Path {
     fn push_encoded(mut self, text: &str) -> Self {
         for byte in text.bytes() {
             if byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte) {
-                self.0.push(byte.into());
+                self.text.push(byte.into());
             } else {
-                let _ = write!(self.0, "%{byte:02X}");
+                let _ = write!(self.text, "%{byte:02X}");
             }
         }
         self
@@ -161,7 +186,7 @@ impl Call {
         body: &impl Serialize,
     ) -> Self {
         let body = Some((content_type, serde_json::to_vec(body).unwrap_or_default()));
-        Self { method, body, deadline: SLOW_DEADLINE, ..Self::get(operation, path) }
+        Self { method, body, deadline: WRITE_DEADLINE, ..Self::get(operation, path) }
     }
 
     pub fn accept(self, accept: &'static str) -> Self {
@@ -195,19 +220,21 @@ pub struct ListMeta {
     #[serde(default)]
     pub resource_version: String,
     #[serde(default, rename = "continue")]
-    next: String,
+    pub next: String,
 }
 
 #[derive(Clone)]
 pub struct Api {
     client: Client,
+    pub clock: Clock,
 }
 
 impl Api {
     pub fn connect(mut config: Config) -> Result<Self, kube::Error> {
         config.default_retry = false;
+        let clock = Clock::starting_at(Timestamp::now());
         if config.proxy_url.is_some() {
-            return Ok(Self { client: config.try_into()? });
+            return Ok(Self { client: config.try_into()?, clock });
         }
         // kube's own connector sets none of these. They find a connection that has died in about 10 s.
         let mut tcp = HttpConnector::new();
@@ -226,7 +253,7 @@ impl Api {
             .layer(config.extra_headers_layer()?)
             .map_err(BoxError::from)
             .service(pool);
-        Ok(Self { client: Client::new(service, config.default_namespace) })
+        Ok(Self { client: Client::new(service, config.default_namespace), clock })
     }
 
     pub(in crate::cluster) fn client(&self) -> Client {
@@ -235,8 +262,8 @@ impl Api {
 
     /// A successful response whose body has not been read. The caller sets the limits.
     pub(in crate::cluster) async fn open(&self, call: Call) -> Result<Response<Body>, Error> {
-        let about_secrets = call.path.0.contains("/secrets");
-        let mut request = http::Request::builder().method(call.method).uri(call.path.0);
+        let about_secrets = call.path.is_secret;
+        let mut request = http::Request::builder().method(call.method).uri(call.path.text);
         request = request
             .header(header::ACCEPT, call.accept)
             .header(header::USER_AGENT, concat!("refgate/", env!("CARGO_PKG_VERSION")));
@@ -246,21 +273,19 @@ impl Api {
         let request = request
             .body(call.body.map_or(Body::empty(), |(_, body)| body.into()))
             .map_err(|error| Error::unreachable(&error))?;
+        let sent = Instant::now();
         let response = self.client.send(request).await.map_err(|error| Error::unreachable(&error))?;
+        if let Some(date) =
+            response.headers().get(header::DATE).and_then(|date| DateTimeParser::new().parse_timestamp(date).ok())
+        {
+            self.clock.correct(date, sent);
+        }
         let code = response.status();
         if code.is_success() {
             return Ok(response);
         }
-        #[derive(Deserialize)]
-        struct Status {
-            message: String,
-        }
         let body = collect(response.into_body(), OBJECT_BYTES).await.unwrap_or_default();
-        let status = parse::<Status>(&body).ok().filter(|_| !about_secrets);
-        Err(Error::Refused {
-            code,
-            message: status.map(|status| text::printable(&text::shorten(&status.message, 1024))),
-        })
+        Err(refusal(code, &body, about_secrets))
     }
 
     pub async fn respond(&self, call: Call) -> Result<Response<Bytes>, Error> {
@@ -300,17 +325,19 @@ impl Api {
         let (mut kept, mut next, mut size) = (Vec::new(), String::new(), PAGE_ITEMS);
         loop {
             let path = path.clone().query("limit", size).query("continue", &next);
-            let page = match self
-                .send(Call::get(operation, path).accept(accept).deadline(SLOW_DEADLINE).limit(PAGE_BYTES))
-                .await
-            {
+            let call = Call::get(operation, path).accept(accept).deadline(PAGE_DEADLINE).limit(PAGE_BYTES);
+            let page = match self.send(call).await {
                 Err(Error::TooLarge) if size > 1 => {
                     size = size.div_ceil(8);
                     continue;
                 }
                 other => other?,
             };
-            next = reduce(&page, &mut kept, &mut keep)?;
+            let list: List<&serde_json::value::RawValue> = parse(&page)?;
+            for item in list.items.into_iter().flatten() {
+                kept.extend(keep(parse(item.get().as_bytes())?));
+            }
+            next = list.metadata.next;
             if next.is_empty() {
                 return Ok(kept);
             }
@@ -318,17 +345,26 @@ impl Api {
     }
 }
 
-/// Parses a list's items one at a time, and returns its token for the next page.
-pub(in crate::cluster) fn reduce<T: DeserializeOwned, U>(
-    page: &[u8],
-    kept: &mut Vec<U>,
-    mut keep: impl FnMut(T) -> Option<U>,
-) -> Result<String, Error> {
-    let list: List<&serde_json::value::RawValue> = parse(page)?;
-    for item in list.items.into_iter().flatten() {
-        kept.extend(keep(parse(item.get().as_bytes())?));
+fn refusal(code: StatusCode, body: &[u8], about_secrets: bool) -> Error {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Status {
+        message: Option<String>,
+        details: Details,
     }
-    Ok(list.metadata.next)
+    #[derive(Default, Deserialize)]
+    struct Details {
+        name: Option<String>,
+    }
+    let Status { message, details } = parse(body).unwrap_or_default();
+    // A webhook can refuse a write with any code, and its text is worth keeping.
+    let is_generic =
+        message.as_ref().is_none_or(|text| text.starts_with("the server could not find the requested resource"));
+    if code == StatusCode::NOT_FOUND && details.name.is_none() && is_generic {
+        return Error::NotServed;
+    }
+    let message = message.filter(|_| !about_secrets).map(|message| text::printable(&text::shorten(&message, 1024)));
+    Error::Refused { code, message }
 }
 
 async fn collect(body: Body, limit: usize) -> Result<Bytes, Error> {
@@ -346,6 +382,23 @@ mod tests {
     #[test]
     fn users_text_stays_one_component() {
         let path = Path::core(Some("a/b"), "pods").join("x?watch=1#").named("y&z");
-        assert_eq!(path.0, "/api/v1/namespaces/a%2Fb/pods/x%3Fwatch%3D1%23?fieldSelector=metadata.name%3Dy%26z");
+        assert_eq!(path.text, "/api/v1/namespaces/a%2Fb/pods/x%3Fwatch%3D1%23?fieldSelector=metadata.name%3Dy%26z");
+    }
+
+    #[test]
+    fn only_the_resource_says_whether_a_path_is_about_secrets() {
+        assert!(Path::core(Some("shop"), "secrets").join("db").is_secret);
+        assert!(!Path::core(Some("secrets-prod"), "pods").join("secrets").is_secret);
+    }
+
+    #[test]
+    fn a_resource_that_is_not_served_is_not_an_absent_object() {
+        let read = |body: &str| optional::<()>(Err(refusal(StatusCode::NOT_FOUND, body.as_bytes(), false)));
+        assert!(matches!(read(r#"{"message": "jobs \"a\" not found", "details": {"name": "a"}}"#), Ok(None)));
+        for body in
+            ["404 page not found", r#"{"message": "the server could not find the requested resource", "details": {}}"#]
+        {
+            assert!(matches!(read(body), Err(Error::NotServed)), "{body}");
+        }
     }
 }

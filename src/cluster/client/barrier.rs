@@ -4,6 +4,39 @@ use parking_lot::Mutex;
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 use tokio::{sync::Semaphore, time::Instant};
 
+/// Only reads that begin after this count for a check.
+///
+/// The promise rests on it. A barrier is never earlier than the request that created the Pod, so such a read sees
+/// everything that was stored before that request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ReadBarrier(Instant);
+
+impl ReadBarrier {
+    /// For the review of a new Pod, whose request reached the webhook at `arrived`.
+    pub fn at_request(arrived: Instant) -> Self {
+        Self(arrived)
+    }
+
+    /// For anything that is stored already.
+    pub fn now() -> Self {
+        Self(Instant::now())
+    }
+
+    pub fn admits(self, read_began: Instant) -> bool {
+        read_began > self.0
+    }
+
+    /// Whether a read that this admits could still have missed what happened at `moment`.
+    pub fn precedes(self, moment: Instant) -> bool {
+        self.0 <= moment
+    }
+
+    /// The same number for all barriers within one `period`.
+    pub fn batch(self, epoch: Instant, period: Duration) -> u128 {
+        self.0.saturating_duration_since(epoch).as_nanos() / period.as_nanos()
+    }
+}
+
 /// A result that nobody has asked for in this long is dropped.
 const IDLE: Duration = Duration::from_secs(2);
 
@@ -26,13 +59,13 @@ impl<K: Eq + Hash, V: Clone + Send + 'static> SharedReads<K, V> {
         Self { slots: Mutex::new(slots), permits: Arc::new(Semaphore::new(concurrency)) }
     }
 
-    /// The result of a read that began after `fresh`.
-    pub async fn get<F>(&self, key: K, fresh: Instant, read: impl FnOnce() -> F) -> V
+    /// The result of a read that began after the barrier.
+    pub async fn get<F>(&self, key: K, barrier: ReadBarrier, read: impl FnOnce() -> F) -> V
     where
         F: Future<Output = V> + Send + 'static,
     {
         let mut last = self.slot(key).lock_owned().await;
-        if let Some((_, value)) = last.as_ref().filter(|(began, _)| *began > fresh) {
+        if let Some((_, value)) = last.as_ref().filter(|(began, _)| barrier.admits(*began)) {
             return value.clone();
         }
         let permit = self.permits.clone().acquire_owned().await;
@@ -87,7 +120,7 @@ mod tests {
                 sleep(Duration::from_millis(50)).await;
                 seen
             };
-            assert!(shared.get("key", Instant::now(), read).await >= version);
+            assert!(shared.get("key", ReadBarrier::now(), read).await >= version);
         };
         futures::future::join_all((1..=100).map(caller)).await;
         assert!(reads.load(SeqCst) <= 8, "{reads:?} reads for 300 ms of callers, at 50 ms each");
@@ -97,7 +130,7 @@ mod tests {
     async fn results_that_nobody_asks_for_are_dropped() {
         let shared = SharedReads::new(1);
         for key in 0..100 {
-            shared.get(key, Instant::now(), || sleep(Duration::from_secs(1))).await;
+            shared.get(key, ReadBarrier::now(), || sleep(Duration::from_secs(1))).await;
         }
         assert!(shared.slots.lock().by_key.len() <= 5);
     }

@@ -26,11 +26,25 @@ impl<K: Eq + Hash, V> BoundedMap<K, V> {
     }
 
     pub fn insert(&mut self, key: K, value: V) -> Option<V> {
-        let previous = self.remove(&key);
+        let previous = self.make_room(&key);
+        self.newer.insert(key, value);
+        previous
+    }
+
+    /// Counts as an insertion.
+    pub fn get_or_default(&mut self, key: K) -> &mut V
+    where
+        V: Default,
+    {
+        let value = self.make_room(&key).unwrap_or_default();
+        self.newer.entry(key).or_insert(value)
+    }
+
+    fn make_room(&mut self, key: &K) -> Option<V> {
+        let previous = self.remove(key);
         if self.newer.len() >= self.capacity {
             self.older = std::mem::take(&mut self.newer);
         }
-        self.newer.insert(key, value);
         previous
     }
 }
@@ -39,9 +53,9 @@ impl<K: Eq + Hash, V> BoundedMap<K, V> {
 mod tests {
     #[test]
     fn the_last_insertions_are_kept_and_early_ones_are_not() {
-        let mut recent = super::BoundedMap::new(10);
-        (0..95).for_each(|key| assert_eq!(recent.insert(key, ()), None));
-        assert!((85..95).all(|key| recent.get(&key).is_some()));
-        assert!((0..75).all(|key| recent.get(&key).is_none()));
+        let mut map = super::BoundedMap::new(10);
+        (0..95).for_each(|key| assert_eq!(map.insert(key, ()), None));
+        assert!((85..95).all(|key| map.get(&key).is_some()));
+        assert!((0..75).all(|key| map.get(&key).is_none()));
     }
 }

@@ -1,4 +1,4 @@
-//! Watches that never end. They only wake things up: no decision rests on what they have not delivered.
+//! Watches that never end, and that say when they may have missed something.
 
 use crate::{
     cluster::{
@@ -8,7 +8,8 @@ use crate::{
             retry::Retry,
         },
     },
-    model::{Kind, Version},
+    model::Version,
+    telemetry::METRICS,
 };
 use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt, stream};
@@ -39,6 +40,7 @@ where
 {
     let start = move || watcher(api.clone(), config.clone()).boxed();
     let state = (start(), start, Retry::default(), Instant::now(), false);
+    let mut relists = Relists::new(K::plural(&()).into_owned());
     stream::unfold(state, async |(mut events, start, mut retry, mut failed, mut listing)| {
         loop {
             let next = if listing { timeout(SILENCE, events.next()).await.ok().flatten() } else { events.next().await };
@@ -57,6 +59,28 @@ where
             back_off(&mut retry, &mut failed).await;
         }
     })
+    .inspect(move |event| {
+        if matches!(event, Event::InitDone) {
+            relists.count();
+        }
+    })
+}
+
+/// Counts the times that a watch had to start afresh. Its first start is not one of them.
+struct Relists {
+    resource: String,
+    has_started: bool,
+}
+
+impl Relists {
+    fn new(resource: String) -> Self {
+        Self { resource, has_started: false }
+    }
+
+    fn count(&mut self) {
+        let again = std::mem::replace(&mut self.has_started, true);
+        METRICS.watch_relists.get_or_create(&[("resource", self.resource.clone())]).inc_by(again.into());
+    }
 }
 
 /// The delay starts afresh after a quiet spell, since a watch that works may have nothing to deliver.
@@ -87,14 +111,14 @@ where
 }
 
 pub enum Change {
-    /// Changes up to now may have been missed. This is also the first item.
-    Gap,
+    /// Changes up to this version may have been missed. This is also the first item.
+    Gap(Option<Version>),
     Object {
         namespace: String,
         name: String,
         version: Option<Version>,
-        /// The JSON of the object, if it was deleted.
-        deleted: Option<Bytes>,
+        deleted: bool,
+        json: Bytes,
     },
 }
 
@@ -105,7 +129,9 @@ pub(in crate::cluster) fn changes(
     selector: Option<String>,
     accept: &'static str,
 ) -> impl Stream<Item = Change> + Send {
-    let follower = Follower { api, path, selector, accept, version: None, body: None, buffer: BytesMut::new() };
+    let relists = Relists::new(path.resource().into());
+    let follower =
+        Follower { api, path, selector, accept, relists, version: None, body: None, buffer: BytesMut::new() };
     stream::unfold((follower, Retry::default(), Instant::now()), async |(mut follower, mut retry, mut failed)| {
         loop {
             match follower.step().await {
@@ -114,7 +140,9 @@ pub(in crate::cluster) fn changes(
                 Err(error) => {
                     warn!(path = ?follower.path, %error, "a watch failed, and will be tried again");
                     follower.body = None;
-                    if matches!(error, Error::TooLarge | Error::Unparseable(_)) || error.is(http::StatusCode::GONE) {
+                    // The version has expired, or the server has never reached it, as after a restore of etcd.
+                    let is_unusable = error.is(http::StatusCode::GONE) || error.is(http::StatusCode::GATEWAY_TIMEOUT);
+                    if is_unusable || matches!(error, Error::TooLarge | Error::Unparseable(_)) {
                         follower.version = None;
                     }
                     back_off(&mut retry, &mut failed).await;
@@ -129,6 +157,7 @@ struct Follower {
     path: Path,
     selector: Option<String>,
     accept: &'static str,
+    relists: Relists,
     version: Option<String>,
     body: Option<Body>,
     buffer: BytesMut,
@@ -142,8 +171,8 @@ impl Follower {
             let path = self.path.clone().named(watched.unwrap_or("refgate-no-such-object")).query("resourceVersion", 0);
             let list: List<serde::de::IgnoredAny> =
                 self.api.json(Call::get("start_watch", path).accept(METADATA_LIST)).await?;
-            self.version = Some(list.metadata.resource_version);
-            return Ok(Some(Change::Gap));
+            self.relists.count();
+            return Ok(Some(Change::Gap(self.version.insert(list.metadata.resource_version).parse().ok())));
         };
         let Some(body) = &mut self.body else {
             let path = self.path.clone().query("watch", true).query("allowWatchBookmarks", true);
@@ -192,19 +221,22 @@ impl Follower {
             resource_version: String,
         }
         let Line { r#type: kind, object } = api::parse(&line)?;
-        if kind == "ERROR" {
-            return Err(Error::Refused { code: http::StatusCode::GONE, message: None });
-        }
         let json = object.get().as_bytes();
+        if kind == "ERROR" {
+            #[derive(Deserialize)]
+            struct Status {
+                code: u16,
+            }
+            let code = http::StatusCode::from_u16(api::parse::<Status>(json)?.code);
+            return Err(Error::Refused {
+                code: code.unwrap_or(http::StatusCode::INTERNAL_SERVER_ERROR),
+                message: None,
+            });
+        }
         let Meta { namespace, name, resource_version } = api::parse::<Object>(json)?.metadata;
         let version = resource_version.parse().ok();
         self.version = Some(resource_version);
-        let deleted = (kind == "DELETED").then(|| line.slice_ref(json));
-        Ok((kind != "BOOKMARK").then_some(Change::Object { namespace, name, version, deleted }))
+        let (deleted, json) = (kind == "DELETED", line.slice_ref(json));
+        Ok((kind != "BOOKMARK").then_some(Change::Object { namespace, name, version, deleted, json }))
     }
-}
-
-/// Changes to every Secret, or to every ConfigMap.
-pub fn object_changes(api: &Api, kind: Kind) -> impl Stream<Item = Change> + Send + use<> {
-    changes(api.clone(), Path::core(None, kind.plural()), None, api::METADATA)
 }

@@ -4,33 +4,83 @@ use crate::{
     cluster::{
         Api, Error,
         client::{
-            api::{self, Call, Path},
-            barrier::SharedReads,
+            api::{self, Call, List, METADATA, METADATA_LIST, Path},
+            barrier::{ReadBarrier, SharedReads},
             bounded_map::BoundedMap,
+            watch::{self, Change},
         },
+        scope::Scope,
     },
-    model::{DataRef, Facts, Version, check::facts::AnnotationMatch},
+    model::{
+        DataRef, Facts, Kind, Version,
+        check::evidence::Pins,
+        needs::{Need, annotations::AnnotationMatch},
+    },
 };
+use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
-use std::{sync::Arc, time::Duration};
+use serde::Deserialize;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 pub type Read = Result<Option<Arc<Facts>>, Error>;
+type Key = (String, DataRef, Vec<AnnotationMatch>);
+/// The version of every object of one kind in a namespace, by name.
+type Versions = HashMap<String, Version>;
 
 /// Each takes a connection, and up to 1.4 MiB while a large Secret passes through.
 const CONCURRENT_READS: usize = 16;
+/// One Pod with many references leaves half of the connections to the others.
+const READS_PER_CHECK: usize = CONCURRENT_READS / 2;
 /// Versions can go back when etcd is restored, and a cache would then not reach this one.
 const DELETION_LIFETIME: Duration = Duration::from_secs(300);
 
+/// In a burst of Pods with more references of one kind than this, one list shows which objects need no new read.
+const MANY: usize = 16;
+/// A burst begins when two such checks overlap, and ends after this long without one.
+const BURST_PAUSE: Duration = Duration::from_millis(500);
+/// A list costs more in a larger namespace. Past these limits it is not used, and not tried again for a while.
+const MOST_LISTED: usize = 1000;
+const LIST_BYTES: usize = 4 << 20;
+const LIST_RETRY: Duration = Duration::from_secs(60);
+/// A consistent list can wait 100 ms for etcd. Checks this close together share one, and others do not queue behind it.
+const LIST_BATCH: Duration = Duration::from_millis(25);
+
 pub struct Store {
     api: Api,
-    reads: SharedReads<(String, DataRef, Vec<AnnotationMatch>), Read>,
+    reads: SharedReads<Key, Read>,
     deletions: Mutex<BoundedMap<(String, DataRef), (Version, Instant)>>,
+    lists: SharedReads<(String, Kind, u128), Option<Arc<Versions>>>,
+    bursts: Mutex<BoundedMap<(String, Kind), Burst>>,
+    /// What Pods with many references have read. An entry is used only where a list shows it to be current.
+    known: Mutex<BoundedMap<Key, Arc<Facts>>>,
+    started: Instant,
+}
+
+#[derive(Default)]
+struct Burst {
+    /// Each check that is under way holds a clone.
+    checks: Arc<()>,
+    until: Option<Instant>,
+    no_list_until: Option<Instant>,
 }
 
 impl Store {
     pub fn new(api: Api) -> Self {
-        Self { api, reads: SharedReads::new(CONCURRENT_READS), deletions: Mutex::new(BoundedMap::new(2048)) }
+        Self {
+            api,
+            reads: SharedReads::new(CONCURRENT_READS),
+            deletions: Mutex::new(BoundedMap::new(2048)),
+            lists: SharedReads::new(8),
+            bursts: Mutex::new(BoundedMap::new(256)),
+            known: Mutex::new(BoundedMap::new(512)),
+            started: Instant::now(),
+        }
+    }
+
+    /// The metadata of each change to a Secret, or to a ConfigMap.
+    pub fn changes(&self, scope: &Scope, kind: Kind) -> impl Stream<Item = Change> + Send + use<> {
+        watch::changes(self.api.clone(), Path::core(scope.namespace(), kind.plural()), None, METADATA)
     }
 
     pub fn note_deleted(&self, namespace: &str, object: &DataRef, version: Version) {
@@ -44,8 +94,47 @@ impl Store {
         (seen.elapsed() < DELETION_LIFETIME).then(|| version.clone())
     }
 
-    /// The object as it was at some moment after `fresh`.
-    pub async fn read(&self, namespace: &str, object: &DataRef, matches: Vec<AnnotationMatch>, fresh: Instant) -> Read {
+    /// Every object as it was at some moment after the barrier.
+    pub async fn pin(&self, namespace: &str, needs: &[Need], barrier: ReadBarrier) -> Pins {
+        let mut many = HashMap::new();
+        for kind in Kind::ALL {
+            if needs.iter().filter(|need| need.object.kind == kind).count() > MANY {
+                many.insert(kind, self.join_burst(namespace, kind, barrier).await);
+            }
+        }
+        let many = &many;
+        let read = |need| self.pin_one(namespace, need, barrier, many);
+        let reads: Vec<_> =
+            stream::iter(Vec::from_iter(needs.iter().map(read))).buffered(READS_PER_CHECK).collect().await;
+        Pins(needs.iter().zip(reads).map(|(need, read)| (need.object.clone(), read.into())).collect())
+    }
+
+    async fn pin_one(&self, namespace: &str, need: &Need, barrier: ReadBarrier, many: &HashMap<Kind, InBurst>) -> Read {
+        let Some(InBurst { versions, .. }) = many.get(&need.object.kind) else {
+            return self.read(namespace, &need.object, need.matches(), barrier).await;
+        };
+        let key = (namespace.to_owned(), need.object.clone(), need.matches());
+        if let Some(versions) = versions {
+            let Some(version) = versions.get(&need.object.name) else { return Ok(None) };
+            if let Some(facts) = self.known.lock().get(&key).filter(|facts| facts.version == *version) {
+                return Ok(Some(facts.clone()));
+            }
+        }
+        let read = self.read(namespace, &need.object, need.matches(), barrier).await;
+        if let Ok(Some(facts)) = &read {
+            self.known.lock().insert(key, facts.clone());
+        }
+        read
+    }
+
+    /// The object as it was at some moment after the barrier.
+    pub async fn read(
+        &self,
+        namespace: &str,
+        object: &DataRef,
+        matches: Vec<AnnotationMatch>,
+        barrier: ReadBarrier,
+    ) -> Read {
         if !object.can_exist() {
             return Ok(None);
         }
@@ -57,6 +146,52 @@ impl Store {
                 Ok(body.map(|body| Facts::parse(&body, &matches)).transpose()?.map(Arc::new))
             }
         };
-        self.reads.get(key, fresh, read).await
+        self.reads.get(key, barrier, read).await
     }
+
+    async fn join_burst(&self, namespace: &str, kind: Kind, barrier: ReadBarrier) -> InBurst {
+        let (now, key) = (Instant::now(), (namespace.to_owned(), kind));
+        let (_check, lists) = {
+            let mut bursts = self.bursts.lock();
+            let burst = bursts.get_or_default(key.clone());
+            let overlaps = Arc::strong_count(&burst.checks) > 1;
+            if overlaps {
+                burst.until = Some(now + BURST_PAUSE);
+            }
+            (burst.checks.clone(), burst.until > Some(now) && burst.no_list_until < Some(now))
+        };
+        if !lists {
+            return InBurst { _check, versions: None };
+        }
+        let list = || list_versions(self.api.clone(), Path::core(Some(namespace), kind.plural()));
+        let versions =
+            self.lists.get((key.0.clone(), kind, barrier.batch(self.started, LIST_BATCH)), barrier, list).await;
+        if versions.is_none() {
+            self.bursts.lock().get_or_default(key).no_list_until = Some(now + LIST_RETRY);
+        }
+        InBurst { _check, versions }
+    }
+}
+
+struct InBurst {
+    _check: Arc<()>,
+    versions: Option<Arc<Versions>>,
+}
+
+/// `None` where one request does not give them all. The objects are then read one by one, which reports any error.
+async fn list_versions(api: Api, path: Path) -> Option<Arc<Versions>> {
+    #[derive(Deserialize)]
+    struct Item {
+        metadata: Meta,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Meta {
+        name: String,
+        resource_version: Version,
+    }
+    let call = Call::get("read", path.query("limit", MOST_LISTED)).accept(METADATA_LIST).limit(LIST_BYTES);
+    let list = api.json::<List<Item>>(call).await.ok().filter(|list| list.metadata.next.is_empty())?;
+    let versions = list.items.into_iter().flatten().map(|item| (item.metadata.name, item.metadata.resource_version));
+    Some(Arc::new(versions.collect()))
 }

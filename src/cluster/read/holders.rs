@@ -1,170 +1,261 @@
-//! Gathers the evidence for stale nodes: a namespace's running Pods, and what was seen to be deleted.
+//! The index of the Pods that are on nodes, by the objects that they name.
+//!
+//! Each namespace is listed once, and from then on [`super::holder_watch`] feeds it. So a check normally makes no
+//! request for it, however many Pods there are. The rules themselves are in [`Copies`].
 
 use crate::{
     cluster::{
         Api, Error,
         client::{
-            api::{self, Call, JSON, Path},
-            barrier::SharedReads,
-            bounded_map::BoundedMap,
-            watch::{self, Change},
+            api::{JSON, Path},
+            barrier::{ReadBarrier, SharedReads},
         },
+        read::data::Store,
     },
     model::{
-        DataRef, Facts,
-        check::stale::{Holder, Predecessor, Staleness},
+        DataRef, Facts, Kind, Version,
+        check::{
+            copies::Copies,
+            evidence::OldCopies,
+            history::{History, Stored, Uid},
+            holder::Holder,
+        },
         wire::pod::Pod,
     },
 };
-use futures::StreamExt;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use std::{collections::VecDeque, sync::Arc, time::Duration};
-use tokio::time::Instant;
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+use tokio::{
+    sync::{Notify, SetOnce, watch},
+    time::{Instant, timeout_at},
+};
 
-/// A kubelet gives a force-deleted Pod 2 s to stop, and lets go of its objects only after unmounting its volumes.
-const FORCE_DELETED_LINGERS: Duration = Duration::from_secs(10);
-/// A Pod shows as finished before its volumes are unmounted. One that lands in that moment reads the old copy.
-const FINISHED_LINGERS: Duration = Duration::from_secs(5);
-/// A list can miss a Pod before the watch has said how it went.
-const VANISHED_LINGERS: Duration = Duration::from_secs(1);
-/// Longer than the time between two checks of a held Pod.
-const STILL_WATCHED: Duration = Duration::from_secs(10);
-const MOST_DEPARTED: usize = 4096;
-/// About 500 Pods. The cache answers at once, but all in one piece; beyond this the list is read in pages.
-const UNPAGED_BYTES: usize = 4 << 20;
-const RUNNING: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
+pub(super) const RUNNING: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
+
+/// A name of a Secret or ConfigMap, with its namespace.
+pub type Name = (String, DataRef);
 
 pub struct Holders {
-    api: Api,
-    lists: SharedReads<String, Result<Arc<Vec<Holder>>, Error>>,
-    memory: Mutex<Memory>,
+    pub(super) api: Api,
+    store: Arc<Store>,
+    pub(super) state: Mutex<State>,
+    lists: SharedReads<String, Result<(), Error>>,
+    /// How far the watches of Secrets and ConfigMaps have got.
+    pub(super) positions: watch::Sender<HashMap<Kind, Version>>,
+    /// Set in `serve`. A command that runs once has no watches and no ledger, and goes by one list.
+    pub(super) is_followed: OnceLock<()>,
+    ledger_was_read: SetOnce<()>,
+    /// Names whose history has changed, for the controller to wake their Pods and for the ledger to store them.
+    pub to_wake: Changed,
+    pub to_store: Changed,
 }
 
-struct Memory {
-    /// By UID: objects that have no stale copy anywhere, and until when that is taken on trust.
-    clean: BoundedMap<String, Instant>,
-    stale: BoundedMap<String, (Staleness, Instant)>,
-    predecessors: BoundedMap<(String, DataRef), Predecessor>,
-    departed: VecDeque<(Instant, String, Holder)>,
+#[derive(Default)]
+pub(super) struct State {
+    pub namespaces: HashMap<String, Namespace>,
+    /// The end of the last gap in the watch of Pods.
+    pub watched_since: Option<Timestamp>,
+    /// Counts the gaps in all three watches, so that a read can tell whether there was one while it ran.
+    pub gaps: u64,
+    ledger: BTreeMap<Name, History>,
+}
+
+#[derive(Default)]
+pub(super) struct Namespace {
+    pub copies: Copies,
+    /// When its last list began. Until there has been one, only the Pods that leave are noted.
+    pub listed: Option<Timestamp>,
+    pub has_gap: bool,
+    /// While a list is under way, the Pods that the watch has reported since it began.
+    pub reported: Option<HashSet<Uid>>,
+    pub asked: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Changed {
+    names: Mutex<BTreeSet<Name>>,
+    added: Notify,
+}
+
+impl Changed {
+    pub fn extend(&self, names: impl IntoIterator<Item = Name>) {
+        self.names.lock().extend(names);
+        self.added.notify_one();
+    }
+
+    /// Waits until there is at least one.
+    pub async fn take(&self) -> BTreeSet<Name> {
+        while self.names.lock().is_empty() {
+            self.added.notified().await;
+        }
+        std::mem::take(&mut self.names.lock())
+    }
 }
 
 impl Holders {
-    pub fn new(api: Api) -> Self {
-        let memory = Memory {
-            clean: BoundedMap::new(4096),
-            stale: BoundedMap::new(256),
-            predecessors: BoundedMap::new(2048),
-            departed: VecDeque::new(),
-        };
-        Self { api, lists: SharedReads::new(2), memory: Mutex::new(memory) }
+    pub fn new(api: Api, store: Arc<Store>) -> Self {
+        let (state, positions, is_followed, ledger_was_read, to_wake, to_store) = Default::default();
+        Self {
+            api,
+            store,
+            state,
+            lists: SharedReads::new(8),
+            positions,
+            is_followed,
+            ledger_was_read,
+            to_wake,
+            to_store,
+        }
     }
 
-    /// Those of `objects` that some node holds an older copy of.
-    pub async fn stale(
-        &self,
+    /// What is known about old copies of these objects. It waits for a watch that is late, but only for `patience`.
+    pub async fn old_copies(
+        self: &Arc<Self>,
         namespace: &str,
-        mut objects: Vec<(&DataRef, &Facts)>,
-        fresh: Instant,
-    ) -> Result<Vec<(DataRef, Staleness)>, Error> {
-        let now = Instant::now();
-        objects.retain(|(_, facts)| self.memory.lock().clean.get(&facts.uid).is_none_or(|until| *until < now));
-        if objects.is_empty() {
-            return Ok(Vec::new());
+        pins: Vec<(&DataRef, Option<&Facts>)>,
+        patience: Duration,
+    ) -> Result<Vec<(DataRef, OldCopies)>, Error> {
+        // Once the watch has reported an object, it has also reported the deletion of every predecessor.
+        let is_watched = |positions: &HashMap<Kind, Version>, (data, facts): &(&DataRef, Option<&Facts>)| {
+            self.is_followed.get().is_none()
+                || facts.is_none_or(|facts| positions.get(&data.kind) >= Some(&facts.version))
+        };
+        let mut positions = self.positions.subscribe();
+        let caught_up = positions.wait_for(|positions| pins.iter().all(|pin| is_watched(positions, pin)));
+        drop(timeout_at(Instant::now() + patience, caught_up).await);
+
+        let objects: Vec<_> = pins.iter().map(|(data, _)| *data).collect();
+        self.edit(namespace, |namespace, _| namespace.asked = Some(Instant::now()));
+        self.list_if_needed(namespace, &objects).await?;
+        for data in objects {
+            self.read_if_needed(namespace, data).await?;
         }
-        let running = self.running(namespace, fresh).await?;
-        let mut memory = self.memory.lock();
-        memory.departed.retain(|(until, ..)| *until > now);
-        Ok(objects
-            .into_iter()
-            .filter_map(|(object, facts)| Some((object.clone(), memory.assess(namespace, object, facts, &running)?)))
-            .collect())
+        let (watched_since, positions) = (self.state.lock().watched_since, self.positions.borrow());
+        Ok(self.edit(namespace, |Namespace { copies, has_gap, .. }, now| {
+            copies.expire_pods(now);
+            let answer =
+                |pin @ (data, facts): &(&DataRef, Option<&Facts>)| match is_watched(&positions, pin) && !*has_gap {
+                    true => ((*data).clone(), copies.old_copies(data, &Stored::of(*facts), watched_since, now)),
+                    false => ((*data).clone(), OldCopies::WatchBehind),
+                };
+            pins.iter().map(answer).collect()
+        }))
     }
 
-    /// Starts the list that [`Holders::stale`] will ask for, if it is given a `fresh` from before now.
-    pub fn start_listing(self: &Arc<Self>, namespace: &str) {
-        let (holders, namespace, now) = (self.clone(), namespace.to_owned(), Instant::now());
-        tokio::spawn(async move { holders.running(&namespace, now).await });
+    pub(super) fn edit<T>(&self, name: &str, edit: impl FnOnce(&mut Namespace, Timestamp) -> T) -> T {
+        let mut state = self.state.lock();
+        let namespace = state.namespaces.entry(name.to_owned()).or_default();
+        let result = edit(namespace, self.api.clock.now());
+        self.pass_on_changes(name, namespace);
+        result
     }
 
-    async fn running(&self, namespace: &str, fresh: Instant) -> Result<Arc<Vec<Holder>>, Error> {
-        self.lists.get(namespace.to_owned(), fresh, || running(self.api.clone(), namespace.to_owned())).await
-    }
-
-    pub fn note_deleted(&self, namespace: &str, object: &DataRef, json: &[u8]) {
-        let Some(mut predecessor) = Predecessor::parse(json) else { return };
-        let key = (namespace.to_owned(), object.clone());
-        let mut memory = self.memory.lock();
-        // After several deletions a Pod may have read any of the objects.
-        if let Some(earlier) =
-            memory.predecessors.get(&key).filter(|earlier| earlier.surely_mutable == predecessor.surely_mutable)
-        {
-            predecessor.created = earlier.created;
-        }
-        memory.predecessors.insert(key, predecessor);
-    }
-
-    /// Follows Pods that finish or are deleted, for ever. The watch reports each as it last was while it ran.
-    pub async fn run(self: Arc<Self>) {
-        let mut changes =
-            watch::changes(self.api.clone(), Path::core(None, "pods"), Some(RUNNING.into()), JSON).boxed();
-        while let Some(change) = changes.next().await {
-            if let Change::Object { namespace, deleted: Some(json), .. } = change
-                && let Ok(pod) = api::parse::<Pod>(&json)
-                && let Some(holder) = Holder::of(&pod)
-            {
-                let forced = pod.metadata.deletion_grace_period_seconds == Some(0);
-                self.memory.lock().depart(
-                    namespace,
-                    holder,
-                    if forced { FORCE_DELETED_LINGERS } else { FINISHED_LINGERS },
-                );
+    pub(super) fn pass_on_changes(&self, name: &str, namespace: &mut Namespace) {
+        let changed = namespace.copies.take_changed();
+        if !changed.is_empty() {
+            for queue in [&self.to_wake, &self.to_store] {
+                queue.extend(changed.iter().map(|data| (name.to_owned(), data.clone())));
             }
         }
     }
+
+    pub(super) async fn list_if_needed(self: &Arc<Self>, name: &str, objects: &[&DataRef]) -> Result<(), Error> {
+        let objects: Vec<DataRef> = objects.iter().copied().cloned().collect();
+        let is_needed = move |namespace: &mut Namespace, _| {
+            let is_too_old = |listed| objects.iter().any(|data| namespace.copies.needs_list(data, listed));
+            namespace.has_gap || namespace.listed.is_none_or(is_too_old)
+        };
+        if !self.edit(name, &is_needed) {
+            return Ok(());
+        }
+        // Lists of one namespace take turns, and the one before may have done all that was needed.
+        let (holders, owned) = (self.clone(), name.to_owned());
+        let list = || async move { if holders.edit(&owned, is_needed) { holders.list(&owned).await } else { Ok(()) } };
+        self.lists.get(name.to_owned(), ReadBarrier::now(), list).await
+    }
+
+    async fn list(&self, name: &str) -> Result<(), Error> {
+        if self.is_followed.get().is_some() {
+            self.ledger_was_read.wait().await;
+        }
+        let (began, after_gap) = self.edit(name, |namespace, now| {
+            namespace.reported = Some(HashSet::new());
+            (now, namespace.has_gap || namespace.listed.is_none())
+        });
+        let gaps = self.state.lock().gaps;
+        let path = Path::core(Some(name), "pods").query("fieldSelector", RUNNING);
+        let listed = self.api.list("list_pods", path, JSON, |pod: Pod| Holder::of(&pod)).await;
+
+        let state = self.state.lock();
+        let stored = state.ledger.iter().filter(|((namespace, _), _)| after_gap && namespace == name);
+        let stored: Vec<_> = stored.map(|((_, data), history)| (data.clone(), history.clone())).collect();
+        let had_gap_meanwhile = state.gaps != gaps;
+        drop(state);
+        self.edit(name, |namespace, now| {
+            let reported = namespace.reported.take().unwrap_or_default();
+
+            namespace.has_gap = had_gap_meanwhile || (listed.is_err() && after_gap);
+            namespace.copies.pods_listed(listed?, &reported, after_gap, now);
+            stored.into_iter().for_each(|(data, history)| namespace.copies.import(&data, history, now));
+            namespace.listed = Some(began);
+            Ok(())
+        })
+    }
+
+    pub(super) async fn read_if_needed(&self, name: &str, data: &DataRef) -> Result<(), Error> {
+        if !self.edit(name, |namespace, _| namespace.copies.needs_read(data)) {
+            return Ok(());
+        }
+        let gaps = self.state.lock().gaps;
+        let facts = self.store.read(name, data, Vec::new(), ReadBarrier::now()).await?;
+        if self.state.lock().gaps == gaps {
+            self.edit(name, |namespace, now| namespace.copies.object_read(data, Stored::of(facts.as_deref()), now));
+        }
+        Ok(())
+    }
+
+    /// Takes what the ledger has now, which another replica may have written.
+    pub fn import(&self, ledger: BTreeMap<Name, History>) {
+        let (mut state, now) = (self.state.lock(), self.api.clock.now());
+        let State { namespaces, ledger: before, .. } = &mut *state;
+        for (name, history) in ledger.iter().filter(|(name, history)| before.get(name) != Some(history)) {
+            if let Some(namespace) = namespaces.get_mut(&name.0).filter(|namespace| namespace.is_current()) {
+                namespace.copies.import(&name.1, history.clone(), now);
+                self.to_wake.extend([name.clone()]);
+            }
+        }
+        *before = ledger;
+        let _ = self.ledger_was_read.set(());
+    }
+
+    /// What the ledger should have for a name. The outer `None` means that this replica cannot tell yet.
+    pub fn export(&self, (namespace, data): &Name, leaving: bool) -> Option<Option<History>> {
+        let state = self.state.lock();
+        let namespace = state.namespaces.get(namespace).filter(|namespace| namespace.is_current())?;
+        (!namespace.copies.is_unsettled(data)).then(|| namespace.copies.export(data, leaving))
+    }
+
+    pub fn names(&self) -> Vec<Name> {
+        let state = self.state.lock();
+        let names = state
+            .namespaces
+            .iter()
+            .flat_map(|(name, namespace)| namespace.copies.names().map(move |data| (name, data)));
+        names.map(|(name, data)| (name.clone(), data.clone())).collect()
+    }
+
+    pub fn follows(&self, namespace: &str) -> bool {
+        self.state.lock().namespaces.get(namespace).is_some_and(|namespace| namespace.asked.is_some())
+    }
 }
 
-impl Memory {
-    fn depart(&mut self, namespace: String, mut holder: Holder, lingers: Duration) {
-        let now = Instant::now();
-        while self.departed.front().is_some_and(|(until, ..)| *until < now) || self.departed.len() >= MOST_DEPARTED {
-            self.departed.pop_front();
-        }
-        holder.departed = true;
-        self.departed.push_back((now + lingers, namespace, holder));
+impl Namespace {
+    pub fn is_current(&self) -> bool {
+        self.listed.is_some() && !self.has_gap
     }
-
-    fn assess(&mut self, namespace: &str, object: &DataRef, facts: &Facts, running: &[Holder]) -> Option<Staleness> {
-        let now = Instant::now();
-        let (earlier, when) = self.stale.remove(&facts.uid).unwrap_or((Staleness::default(), now));
-        let vanished =
-            |old: &&Holder| !old.departed && when + STILL_WATCHED > now && running.iter().all(|pod| pod.uid != old.uid);
-        for holder in earlier.holders().filter(vanished) {
-            self.depart(namespace.to_owned(), holder.clone(), VANISHED_LINGERS);
-        }
-        let departed = self.departed.iter().filter(|(_, from, _)| from == namespace).map(|(.., holder)| holder);
-        let predecessor = self.predecessors.get(&(namespace.to_owned(), object.clone()));
-        let found = Staleness::find(object, facts, running.iter().chain(departed), predecessor, &earlier);
-        if found.nodes.is_empty() {
-            // No copy of an earlier object can appear from now on. But the list came from a cache that may be
-            // behind, so it is trusted only for as long again as the object has existed.
-            let age =
-                facts.created.and_then(|created| Duration::try_from(Timestamp::now().duration_since(created)).ok());
-            self.clean.insert(facts.uid.clone(), now + age.unwrap_or_default().max(Duration::from_secs(1)));
-            return None;
-        }
-        self.stale.insert(facts.uid.clone(), (found.clone(), now));
-        Some(found)
-    }
-}
-
-async fn running(api: Api, namespace: String) -> Result<Arc<Vec<Holder>>, Error> {
-    let path = Path::core(Some(&namespace), "pods").query("fieldSelector", RUNNING);
-    let keep = |pod: Pod| Holder::of(&pod);
-    let mut holders = Vec::new();
-    match api.send(Call::get("list_pods", path.clone().query("resourceVersion", 0)).limit(UNPAGED_BYTES)).await {
-        Err(Error::TooLarge) => holders = api.list("list_pods", path, JSON, keep).await?,
-        page => drop(api::reduce(&page?, &mut holders, keep)?),
-    }
-    Ok(Arc::new(holders))
 }

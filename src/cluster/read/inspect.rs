@@ -5,7 +5,6 @@ use crate::{
         Api, Error,
         client::api::{self, Call, JSON, METADATA_LIST, Metadata, Path},
         servers::discovery,
-        write::tls,
     },
     model::{
         Kind, names,
@@ -59,7 +58,7 @@ pub async fn installations(api: &Api) -> Result<Vec<MutatingWebhookConfiguration
     let is_ours = |configuration: &MutatingWebhookConfiguration| {
         configuration.webhooks.iter().flatten().any(|webhook| webhook.name == "pods.refgate.dev")
     };
-    api.list("inspect", tls::configurations(), JSON, |configuration| Some(configuration).filter(is_ours)).await
+    api.list("inspect", Path::webhook_configurations(), JSON, |configuration| Some(configuration).filter(is_ours)).await
 }
 
 /// The ready Pods behind refgate's Service, each with its metrics if they can be read through the API's proxy.

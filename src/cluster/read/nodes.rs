@@ -5,18 +5,17 @@ use crate::{
         Api, Error,
         client::{
             api::{self, Call, JSON, Path},
-            barrier::SharedReads,
+            barrier::{ReadBarrier, SharedReads},
         },
     },
-    model::check::placement::{NodeFacts, Placement},
+    model::check::placement::{NodeFacts, Placement, VolumeFacts},
 };
-use k8s_openapi::api::core::v1::{NodeSelector, NodeSpec, PersistentVolumeClaimSpec, PersistentVolumeSpec, Taint};
+use k8s_openapi::api::core::v1::{NodeSpec, PersistentVolumeClaimSpec, PersistentVolumeSpec, Taint};
 use serde::Deserialize;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
-use tokio::time::Instant;
 
 pub struct Nodes {
     api: Api,
@@ -32,39 +31,42 @@ impl Nodes {
         &self,
         namespace: &str,
         placement: &Placement,
-        fresh: Instant,
+        barrier: ReadBarrier,
     ) -> Result<BTreeSet<String>, Error> {
         let mut volumes = Vec::new();
         for claim in &placement.claims {
-            volumes.extend(self.volume_affinity(namespace, claim).await?);
+            volumes.extend(self.volume(namespace, claim).await?);
         }
         let api = self.api.clone();
         let list = || async move { api.list("list_nodes", Path::core(None, "nodes"), JSON, facts).await.map(Arc::new) };
-        let nodes = self.lists.get((), fresh, list).await?;
+        let nodes = self.lists.get((), barrier, list).await?;
         Ok(placement.candidates(&nodes, &volumes))
     }
 
-    async fn volume_affinity(&self, namespace: &str, claim: &str) -> Result<Option<NodeSelector>, Error> {
+    async fn volume(&self, namespace: &str, claim: &str) -> Result<Option<VolumeFacts>, Error> {
         let call = Call::get("read_volume", Path::core(Some(namespace), "persistentvolumeclaims").join(claim));
-        let claim: Option<OnlySpec<PersistentVolumeClaimSpec>> = api::optional(self.api.json(call).await)?;
-        let Some(name) = claim.and_then(|claim| claim.spec?.volume_name) else { return Ok(None) };
+        let claim: Option<Object<PersistentVolumeClaimSpec>> = api::optional(self.api.json(call).await)?;
+        let Some(Object { mut metadata, spec }) = claim else { return Ok(None) };
+        let Some(name) = spec.volume_name else {
+            let selected_node = metadata.annotations.remove("volume.kubernetes.io/selected-node");
+            return Ok(Some(VolumeFacts { selected_node, ..VolumeFacts::default() }));
+        };
         let call = Call::get("read_volume", Path::core(None, "persistentvolumes").join(&name));
-        let volume: Option<OnlySpec<PersistentVolumeSpec>> = api::optional(self.api.json(call).await)?;
-        Ok(volume.and_then(|volume| volume.spec?.node_affinity?.required))
+        let volume: Option<Object<PersistentVolumeSpec>> = api::optional(self.api.json(call).await)?;
+        Ok(volume.map(|Object { metadata, spec }| VolumeFacts {
+            affinity: spec.node_affinity.and_then(|affinity| affinity.required),
+            labels: metadata.labels,
+            selected_node: None,
+        }))
     }
 }
 
+/// An object without its status, which is most of a Node.
 #[derive(Deserialize)]
-struct OnlySpec<S> {
-    spec: Option<S>,
-}
-
-/// A Node without its status, which is most of it.
-#[derive(Deserialize)]
-struct Node {
+struct Object<Spec> {
     metadata: Meta,
     #[serde(default)]
-    spec: NodeSpec,
+    spec: Spec,
 }
 
 #[derive(Deserialize)]
@@ -72,9 +74,11 @@ struct Meta {
     name: String,
     #[serde(default)]
     labels: BTreeMap<String, String>,
+    #[serde(default)]
+    annotations: BTreeMap<String, String>,
 }
 
-fn facts(Node { metadata, spec }: Node) -> Option<NodeFacts> {
+fn facts(Object { metadata, spec }: Object<NodeSpec>) -> Option<NodeFacts> {
     let cordon =
         || Taint { key: "node.kubernetes.io/unschedulable".into(), effect: "NoSchedule".into(), ..Taint::default() };
     let taints = spec.taints.into_iter().flatten().chain((spec.unschedulable == Some(true)).then(cordon)).collect();

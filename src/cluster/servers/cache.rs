@@ -1,30 +1,24 @@
-//! Follows one API server's watch caches.
+//! Probes one API server's watch caches.
 //!
-//! A cache takes the changes to one kind of object in order and never goes back, so one number says all that it
-//! has seen: its position. Checks leave the versions that they want, and one task for each cache asks for the
-//! lowest of them until none is left. However many Pods wait, a server gets one probe at a time for each kind.
+//! Checks leave the versions that they want, and one task for each cache asks for them until none is left. However
+//! many Pods wait, a server gets one probe at a time for each kind.
 
 use crate::{
     cluster::{
         Api, Error,
         client::{
-            api::{Call, List, METADATA_LIST, Path},
-            barrier::SharedReads,
+            api::{self, Call, List, METADATA_LIST, Path},
+            barrier::{ReadBarrier, SharedReads},
             retry::Retry,
         },
+        servers::{health::Health, position::Position},
     },
     model::{DataRef, Kind, Version},
 };
-use http::StatusCode;
+use parking_lot::Mutex;
 use serde::Deserialize;
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 use tokio::{sync::watch, time::Instant};
-
-/// A position can go back when etcd is restored, so it is not trusted for ever.
-const POSITION_LIFETIME: Duration = Duration::from_secs(60);
-/// Checks ask again at least every 7 s, so a version that none has asked for in this long has no Pod waiting.
-const WANT_LIFETIME: Duration = Duration::from_secs(15);
-const MOST_WANTS: usize = 1024;
 
 /// Why a server has not confirmed a version.
 #[derive(Clone, Debug)]
@@ -49,65 +43,39 @@ pub struct Seen {
 
 pub struct Server {
     pub name: String,
+    pub health: Mutex<Health>,
     api: Api,
     /// False for an address that may lead to a different server each time.
     direct: bool,
-    state: watch::Sender<State>,
+    secrets: watch::Sender<Cache>,
+    config_maps: watch::Sender<Cache>,
     progress: watch::Sender<u64>,
     views: SharedReads<(String, DataRef), Result<View, Error>>,
 }
 
 #[derive(Default)]
-struct State {
-    answered: bool,
-    silent_since: Option<Instant>,
-    caches: [Cache; 2],
-}
-
-#[derive(Default)]
 struct Cache {
-    /// With the time at which the probe that found it began.
-    position: Option<(Version, Instant)>,
-    wanted: BTreeMap<Version, Want>,
-    probing: bool,
-    failure: Option<Error>,
-}
-
-struct Want {
-    namespace: String,
-    name: String,
-    since: Instant,
-    asked: Instant,
-}
-
-impl Cache {
-    fn behind_since(&self) -> Option<Instant> {
-        self.wanted.values().map(|want| want.since).min()
-    }
+    position: Position,
+    is_probed: bool,
 }
 
 impl Server {
     /// `progress` is raised each time that a cache reaches a version that was wanted.
     pub fn new(name: String, api: Api, direct: bool, progress: watch::Sender<u64>) -> Arc<Self> {
-        Arc::new(Self { name, api, direct, progress, state: watch::Sender::default(), views: SharedReads::new(8) })
+        let (health, secrets, config_maps) = Default::default();
+        Arc::new(Self { name, health, api, direct, secrets, config_maps, progress, views: SharedReads::new(8) })
     }
 
-    pub fn has_answered(&self) -> bool {
-        self.state.borrow().answered
-    }
-
-    pub fn silent_for(&self) -> Option<Duration> {
-        self.state.borrow().silent_since.map(|since| since.elapsed())
+    fn cache(&self, kind: Kind) -> &watch::Sender<Cache> {
+        match kind {
+            Kind::Secret => &self.secrets,
+            Kind::ConfigMap => &self.config_maps,
+        }
     }
 
     pub fn lag(&self) -> Duration {
-        self.state
-            .borrow()
-            .caches
-            .iter()
-            .filter_map(Cache::behind_since)
-            .min()
-            .map_or(Duration::ZERO, |since| since.elapsed())
+        let since = Kind::ALL.into_iter().filter_map(|kind| self.cache(kind).borrow().position.behind_since());
+        since.min().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// Finds out whether the server answers at all, and keeps a connection to it warm.
@@ -122,28 +90,16 @@ impl Server {
         namespace: &str,
         object: &DataRef,
         version: &Version,
-        fresh: Instant,
+        barrier: ReadBarrier,
         patience: Duration,
     ) -> Result<(), Unconfirmed> {
-        let (now, slot) = (Instant::now(), object.kind as usize);
-        let reached = |state: &State| {
-            let trusted = |probed: Instant| if self.direct { probed + POSITION_LIFETIME > now } else { probed > fresh };
-            state.caches[slot]
-                .position
-                .as_ref()
-                .is_some_and(|(position, probed)| position >= version && trusted(*probed))
-        };
-        let mut changes = self.state.subscribe();
-        let mut deadline = None;
-        // A probe that began too early for this caller can clear its want, so that it has to leave it again.
-        while !reached(&changes.borrow_and_update()) {
+        let (mut cache, mut deadline) = (self.cache(object.kind).subscribe(), None);
+        // A probe that began too early for this caller can clear its request, so that it has to leave it again.
+        while !cache.borrow_and_update().position.has_reached(version, (!self.direct).then_some(barrier)) {
             let behind_since = self.request(namespace, object, version);
             let deadline = *deadline.get_or_insert(behind_since + patience);
-            if Instant::now() >= deadline || tokio::time::timeout_at(deadline, changes.changed()).await.is_err() {
-                return Err(self.state.borrow().caches[slot]
-                    .failure
-                    .clone()
-                    .map_or(Unconfirmed::Behind, Unconfirmed::Failed));
+            if Instant::now() >= deadline || tokio::time::timeout_at(deadline, cache.changed()).await.is_err() {
+                return Err(cache.borrow().position.failure.clone().map_or(Unconfirmed::Behind, Unconfirmed::Failed));
             }
         }
         Ok(())
@@ -151,49 +107,40 @@ impl Server {
 
     /// Has the cache followed until it reaches `version`, and returns since when it has been behind.
     pub fn request(self: &Arc<Self>, namespace: &str, object: &DataRef, version: &Version) -> Instant {
-        let now = Instant::now();
-        let mut behind_since = now;
-        self.state.send_if_modified(|state| {
-            let cache = &mut state.caches[object.kind as usize];
-            let new = || Want { namespace: namespace.into(), name: object.name.clone(), since: now, asked: now };
-            cache.wanted.entry(version.clone()).or_insert_with(new).asked = now;
-            if cache.wanted.len() > MOST_WANTS {
-                cache.wanted.pop_last();
-            }
-            behind_since = cache.behind_since().unwrap_or(now);
-            if !std::mem::replace(&mut cache.probing, true) {
+        let mut behind_since = None;
+        self.cache(object.kind).send_if_modified(|cache| {
+            cache.position.request(namespace, &object.name, version);
+            behind_since = cache.position.behind_since();
+            if !std::mem::replace(&mut cache.is_probed, true) {
                 tokio::spawn(self.clone().probe_loop(object.kind));
             }
             false
         });
-        behind_since
+        behind_since.unwrap_or_else(Instant::now)
     }
 
-    /// What a kubelet's first read would get, at some moment after `fresh`.
-    pub async fn view(self: &Arc<Self>, namespace: &str, object: &DataRef, fresh: Instant) -> Result<View, Error> {
+    /// What a kubelet's first read would get, at some moment after the barrier.
+    pub async fn view(
+        self: &Arc<Self>,
+        namespace: &str,
+        object: &DataRef,
+        barrier: ReadBarrier,
+    ) -> Result<View, Error> {
         let read = || {
             let (server, path) =
                 (self.clone(), by_name(namespace, object.kind, &object.name).query("resourceVersion", 0));
             async move { server.probe(path).await }
         };
-        self.views.get((namespace.to_owned(), object.clone()), fresh, read).await
+        self.views.get((namespace.to_owned(), object.clone()), barrier, read).await
     }
 
     async fn probe_loop(self: Arc<Self>, kind: Kind) {
         let mut retry = Retry::default();
-        while let Some(path) = self.next_probe(kind) {
+        while let Some((version, path)) = self.next_probe(kind) {
             let began = Instant::now();
-            let result = self.probe(path).await;
-            self.state.send_modify(|state| {
-                let cache = &mut state.caches[kind as usize];
-                let is_behind = |error: &&Error| error.is(StatusCode::GATEWAY_TIMEOUT);
-                cache.failure = result.as_ref().err().filter(|error| !is_behind(error)).cloned();
-                if let Ok(View { position, .. }) = &result {
-                    cache.wanted.retain(|version, _| version > position);
-                    cache.position = Some((position.clone(), began));
-                }
-            });
-            match result {
+            let answer = self.probe(path).await.map(|view| view.position);
+            self.cache(kind).send_modify(|cache| cache.position.probed(&version, began, answer.clone()));
+            match answer {
                 Ok(_) => {
                     retry.reset();
                     self.progress.send_modify(|count| *count += 1);
@@ -209,20 +156,16 @@ impl Server {
     }
 
     /// A GET could be answered from the store. This LIST is answered by the cache, the moment that it catches up.
-    fn next_probe(&self, kind: Kind) -> Option<Path> {
+    fn next_probe(&self, kind: Kind) -> Option<(Version, Path)> {
         let mut next = None;
-        self.state.send_if_modified(|state| {
-            let cache = &mut state.caches[kind as usize];
-            cache.wanted.retain(|_, want| want.asked.elapsed() < WANT_LIFETIME);
-            next = cache.wanted.first_key_value().map(|(version, want)| {
-                by_name(&want.namespace, kind, &want.name)
-                    .query("resourceVersion", version)
-                    .query("resourceVersionMatch", "NotOlderThan")
-            });
-            cache.probing = next.is_some();
+        self.cache(kind).send_if_modified(|cache| {
+            next = cache.position.next_probe();
+            cache.is_probed = next.is_some();
             false
         });
-        next
+        let (version, request) = next?;
+        let path = by_name(&request.namespace, kind, &request.name).query("resourceVersion", &version);
+        Some((version, path.query("resourceVersionMatch", "NotOlderThan")))
     }
 
     async fn probe(&self, path: Path) -> Result<View, Error> {
@@ -230,8 +173,7 @@ impl Server {
         struct Item {
             metadata: Seen,
         }
-        let list: List<Item> =
-            crate::cluster::client::api::parse(&self.send(Call::get("probe", path).accept(METADATA_LIST)).await?)?;
+        let list: List<Item> = api::parse(&self.send(Call::get("probe", path).accept(METADATA_LIST)).await?)?;
         let position = list
             .metadata
             .resource_version
@@ -241,14 +183,8 @@ impl Server {
     }
 
     async fn send(&self, call: Call) -> Result<bytes::Bytes, Error> {
-        let began = Instant::now();
         let result = self.api.send(call).await;
-        let silent = result.as_ref().is_err_and(Error::is_unanswered);
-        self.state.send_if_modified(|state| {
-            state.answered |= !silent;
-            state.silent_since = silent.then(|| state.silent_since.unwrap_or(began));
-            false
-        });
+        self.health.lock().note_request(!result.as_ref().is_err_and(Error::is_unanswered));
         result
     }
 }

@@ -15,11 +15,16 @@ use futures::{StreamExt, future::join_all};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::Config;
 use parking_lot::Mutex;
-use std::{collections::BTreeSet, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+use tokio::time::Instant;
 use tracing::{info, warn};
 
-/// A dead server leaves the EndpointSlice within 25 s, so one that is silent for longer is cut off from us alone.
-pub const LEAVE_OUT_AFTER: Duration = Duration::from_secs(30);
 const PING_EVERY: Duration = Duration::from_secs(2);
 const PING_DEADLINE: Duration = Duration::from_secs(3);
 
@@ -62,7 +67,7 @@ impl Servers {
     }
 
     pub fn is_left_out(&self, server: &Server) -> bool {
-        server.silent_for().is_some_and(|silent| silent >= self.leave_out_after)
+        server.health.lock().is_left_out(self.leave_out_after)
     }
 
     /// For a command that runs once. Where this fails, checks go through the configured address.
@@ -102,28 +107,58 @@ impl Servers {
             info!(server = name, "an API server has joined");
             Some(Server::new(name, api, true, self.progress.clone()))
         };
-        let servers: Vec<_> = addresses.iter().filter_map(server).collect();
-        for gone in known.iter().filter(|old| !servers.iter().any(|server| server.name == old.name)) {
-            info!(server = gone.name, "an API server has left");
+        let mut servers: Vec<_> = addresses.iter().filter_map(server).collect();
+        servers.iter().for_each(|server| server.health.lock().note_listed(true));
+        // Kubelets go on using a server that drains, so it stays until `forget_gone` finds that it has stopped.
+        for old in &known {
+            if servers.iter().all(|server| server.name != old.name) {
+                old.health.lock().note_listed(false);
+                servers.push(old.clone());
+            }
         }
         *self.direct.lock() = Some(servers);
         self.progress.send_modify(|count| *count += 1);
     }
 
+    fn forget_gone(&self) {
+        let mut direct = self.direct.lock();
+        for gone in
+            direct.iter_mut().flat_map(|servers| servers.extract_if(.., |server| server.health.lock().has_gone()))
+        {
+            info!(server = gone.name, "an API server has left");
+            self.progress.send_modify(|count| *count += 1);
+        }
+    }
+
+    /// Pings every server. `worked_at` is the end of the last round, if the API could be reached in that.
+    async fn ping_all(&self, worked_at: &mut Option<Instant>) -> BTreeMap<String, Error> {
+        let servers = self.listed();
+        let pings = join_all(servers.iter().map(|server| server.ping(PING_DEADLINE))).await;
+        let works = pings.iter().any(Result::is_ok) || self.service.ping(PING_DEADLINE).await.is_ok();
+        if let Some(before) = std::mem::replace(worked_at, works.then(Instant::now)).filter(|_| works) {
+            // A longer round means that this process was paused.
+            let time = before.elapsed().min(PING_EVERY + PING_DEADLINE);
+            servers.iter().for_each(|server| server.health.lock().note_network_worked(time));
+        }
+        servers.iter().zip(pings).filter_map(|(server, ping)| Some((server.name.clone(), ping.err()?))).collect()
+    }
+
     async fn monitor(&self, starting: Starting) {
         let mut reported: Option<(BTreeSet<String>, bool)> = None;
         let mut labels: Vec<[(&str, String); 1]> = Vec::new();
+        let (mut progress, mut worked_at) = (self.progress(), None);
+        while self.direct.lock().is_none() {
+            let _ = progress.changed().await;
+        }
         loop {
-            let Some(servers) = self.direct.lock().clone() else {
-                let _ = self.progress().changed().await;
-                continue;
-            };
-            let pings = join_all(servers.iter().map(|server| server.ping(PING_DEADLINE))).await;
+            let failures = self.ping_all(&mut worked_at).await;
+            self.forget_gone();
+            let servers = self.listed();
             let left_out: BTreeSet<_> =
                 servers.iter().filter(|server| self.is_left_out(server)).map(|server| server.name.clone()).collect();
             let coverage = (left_out.clone(), left_out.len() == servers.len());
             if reported.as_ref() != Some(&coverage) {
-                report(&servers, &pings, &coverage);
+                report(servers.len(), &failures, &coverage);
                 self.progress.send_modify(|count| *count += 1);
             }
             METRICS.coverage_reduced.set(i64::from(!left_out.is_empty() || coverage.1));
@@ -136,11 +171,11 @@ impl Servers {
             }
             for (server, label) in servers.iter().zip(&current) {
                 METRICS.server_lag.get_or_create(label).set(server.lag().as_secs_f64());
-                METRICS.server_reachable.get_or_create(label).set(server.silent_for().is_none().into());
+                METRICS.server_reachable.get_or_create(label).set((!server.health.lock().is_silent()).into());
             }
             labels = current;
             // A new replica that took traffic any sooner would hold Pods for a server that the others have left out.
-            if servers.iter().all(|server| server.has_answered() || self.is_left_out(server)) {
+            if servers.iter().all(|server| self.is_left_out(server) || server.health.lock().has_answered) {
                 starting.done();
             }
             tokio::time::sleep(PING_EVERY).await;
@@ -148,15 +183,15 @@ impl Servers {
     }
 }
 
-fn report(servers: &[Arc<Server>], pings: &[Result<(), Error>], (left_out, none_direct): &(BTreeSet<String>, bool)) {
-    for (server, ping) in servers.iter().zip(pings).filter(|(server, _)| left_out.contains(&server.name)) {
-        let error = ping.as_ref().err().map(ToString::to_string);
-        warn!(server = server.name, error, "reduced coverage: this API server is left out until it answers again");
+fn report(servers: usize, failures: &BTreeMap<String, Error>, (left_out, none_direct): &(BTreeSet<String>, bool)) {
+    for server in left_out {
+        let error = failures.get(server).map(ToString::to_string);
+        warn!(server, error, "reduced coverage: this API server is left out until it answers again");
     }
     if *none_direct {
         warn!("reduced coverage: no API server can be reached at its own address, so probes go through the Service");
     } else if left_out.is_empty() {
-        info!(servers = servers.len(), "probing every API server");
+        info!(servers, "probing every API server");
     }
 }
 

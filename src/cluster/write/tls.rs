@@ -31,10 +31,6 @@ pub struct Stored {
     version: Option<String>,
 }
 
-pub fn configurations() -> Path {
-    Path::new("/apis/admissionregistration.k8s.io/v1", None, "mutatingwebhookconfigurations")
-}
-
 pub struct TlsObjects {
     pub api: Api,
     pub namespace: String,
@@ -51,11 +47,17 @@ impl TlsObjects {
     pub fn changes(&self) -> impl Stream<Item = ()> + Send + use<> {
         let follow =
             |path, name| watch::changes(self.api.clone(), path, Some(format!("metadata.name={name}")), METADATA);
-        stream::select(follow(self.secrets(), &self.secret), follow(configurations(), &self.configuration)).map(drop)
+        stream::select(
+            follow(self.secrets(), &self.secret),
+            follow(Path::webhook_configurations(), &self.configuration),
+        )
+        .map(drop)
     }
 
     pub async fn read_configuration(&self) -> Result<Option<MutatingWebhookConfiguration>, Error> {
-        api::optional(self.api.json(Call::get("certificate", configurations().join(&self.configuration))).await)
+        api::optional(
+            self.api.json(Call::get("certificate", Path::webhook_configurations().join(&self.configuration))).await,
+        )
     }
 
     pub async fn read_secret(&self) -> Result<Option<Stored>, Error> {
@@ -109,7 +111,7 @@ impl TlsObjects {
         for index in 0..configuration.webhooks.as_ref().map_or(0, Vec::len) {
             edits.add(&["webhooks", &index.to_string(), "clientConfig", "caBundle"], bundle.clone());
         }
-        let path = configurations().join(&self.configuration);
+        let path = Path::webhook_configurations().join(&self.configuration);
         self.api.send(Call::write("certificate", Method::PATCH, path, JSON_PATCH, &edits.into_patch())).await.map(drop)
     }
 }
@@ -117,6 +119,6 @@ impl TlsObjects {
 /// Stops all new gating. Returns false where there was no such configuration.
 pub async fn delete_configuration(api: &Api, name: &str, dry_run: bool) -> Result<bool, Error> {
     let options = if dry_run { json!({"dryRun": ["All"]}) } else { json!({}) };
-    let call = Call::write("uninstall", Method::DELETE, configurations().join(name), JSON, &options);
+    let call = Call::write("uninstall", Method::DELETE, Path::webhook_configurations().join(name), JSON, &options);
     Ok(api::optional(api.send(call).await)?.is_some())
 }

@@ -7,17 +7,21 @@ use crate::{
             api::{self, Call, JSON, JSON_PATCH, METADATA, Path},
             watch::{self, Event},
         },
+        scope::Scope,
+        servers::cache::Seen,
     },
     model::{
-        Version, fingerprint,
+        Version,
+        check::decide::Clearance,
         hold::workload::{HeldKind, HeldWorkload, Identity},
-        names, text,
+        names,
         wire::pod::{Job, Pod},
     },
 };
 use futures::Stream;
-use http::{Method, StatusCode};
+use http::Method;
 use json_patch::Patch;
+use k8s_openapi::api::core::v1::PodSchedulingGate;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -35,13 +39,17 @@ fn path(id: &Identity) -> Path {
     collection(id.kind, Some(&id.namespace)).join(&id.name)
 }
 
-pub fn watch_unscheduled_pods(api: &Api, namespace: Option<&str>) -> impl Stream<Item = Event<Pod>> + Send + use<> {
-    let pods = namespace.map_or_else(|| kube::Api::all(api.client()), |name| kube::Api::namespaced(api.client(), name));
+pub fn watch_unscheduled_pods(api: &Api, scope: &Scope) -> impl Stream<Item = Event<Pod>> + Send + use<> {
+    let pods = scope
+        .namespace()
+        .map_or_else(|| kube::Api::all(api.client()), |name| kube::Api::namespaced(api.client(), name));
     watch::objects(pods, watch::config().fields(UNSCHEDULED))
 }
 
-pub fn watch_held_jobs(api: &Api, namespace: Option<&str>) -> impl Stream<Item = Event<Job>> + Send + use<> {
-    let jobs = namespace.map_or_else(|| kube::Api::all(api.client()), |name| kube::Api::namespaced(api.client(), name));
+pub fn watch_held_jobs(api: &Api, scope: &Scope) -> impl Stream<Item = Event<Job>> + Send + use<> {
+    let jobs = scope
+        .namespace()
+        .map_or_else(|| kube::Api::all(api.client()), |name| kube::Api::namespaced(api.client(), name));
     watch::objects(jobs, watch::config().labels(names::HELD))
 }
 
@@ -49,11 +57,18 @@ pub fn watch_held_jobs(api: &Api, namespace: Option<&str>) -> impl Stream<Item =
 pub async fn list_held(api: &Api, kind: HeldKind, namespace: Option<&str>) -> Result<Vec<HeldWorkload>, Error> {
     match kind {
         HeldKind::Pod => held_pods(api, namespace, |_| true).await,
-        HeldKind::Job => {
-            let keep = |job: Job| HeldWorkload::from_job(&job).filter(HeldWorkload::is_held);
-            api.list("list_jobs", collection(kind, namespace), JSON, keep).await
-        }
+        HeldKind::Job => jobs(api, namespace, HeldWorkload::is_held).await,
     }
+}
+
+/// The Jobs that have a mark of refgate's or a condition that is still `False`, and are `wanted`.
+pub async fn jobs(
+    api: &Api,
+    namespace: Option<&str>,
+    wanted: fn(&HeldWorkload) -> bool,
+) -> Result<Vec<HeldWorkload>, Error> {
+    let keep = |job: Job| HeldWorkload::from_job(&job).filter(wanted);
+    api.list("list_jobs", collection(HeldKind::Job, namespace), JSON, keep).await
 }
 
 pub async fn held_pods(
@@ -62,8 +77,16 @@ pub async fn held_pods(
     wanted: impl Fn(&Pod) -> bool,
 ) -> Result<Vec<HeldWorkload>, Error> {
     let path = collection(HeldKind::Pod, namespace).query("fieldSelector", UNSCHEDULED);
-    api.list("list_pods", path, JSON, |pod| HeldWorkload::from_pod(&pod).filter(|held| held.is_held() && wanted(&pod)))
-        .await
+    let keep =
+        |pod| Some(&pod).filter(|pod| wanted(pod)).and_then(HeldWorkload::from_pod).filter(HeldWorkload::is_held);
+    api.list("list_pods", path, JSON, keep).await
+}
+
+/// Pods that have gone to a node with refgate's label still on them or, unless `labelled_only`, its condition `False`.
+pub async fn untidy_pods(api: &Api, scope: &Scope, labelled_only: bool) -> Result<Vec<HeldWorkload>, Error> {
+    let path = collection(HeldKind::Pod, scope.namespace()).query("fieldSelector", "spec.nodeName!=");
+    let path = if labelled_only { path.query("labelSelector", names::HELD) } else { path };
+    api.list("list_pods", path, JSON, |pod| HeldWorkload::from_pod(&pod)).await
 }
 
 /// `None` where it has none of refgate's marks.
@@ -81,9 +104,54 @@ pub async fn refresh(api: &Api, id: &Identity) -> Result<Option<HeldWorkload>, E
     Ok(found.flatten().filter(|workload| workload.id.uid == id.uid))
 }
 
-pub async fn patch(api: &Api, id: &Identity, patch: &Patch, dry_run: bool) -> Result<Version, Error> {
-    let path = if dry_run { path(id).query("dryRun", "All") } else { path(id) };
-    written(api, Call::write("patch", Method::PATCH, path, JSON_PATCH, patch)).await
+pub async fn patch(api: &Api, id: &Identity, patch: &Patch) -> Result<Version, Error> {
+    written(api, Call::write("patch", Method::PATCH, path(id), JSON_PATCH, patch)).await
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReleaseError {
+    #[error(transparent)]
+    Api(#[from] Error),
+    #[error("another admission webhook {0}")]
+    Undone(&'static str),
+}
+
+/// Lets it go, and returns its new version. The API's success is not enough, because a webhook can undo the change.
+pub async fn release(
+    api: &Api,
+    workload: &HeldWorkload,
+    clearance: Option<&Clearance>,
+    dry_run: bool,
+) -> Result<Version, ReleaseError> {
+    #[derive(Deserialize)]
+    struct Released {
+        metadata: Seen,
+        spec: Spec,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Spec {
+        scheduling_gates: Vec<PodSchedulingGate>,
+        suspend: bool,
+    }
+    let patch = workload.release(clearance);
+    let send = async |dry_run| {
+        let path = if dry_run { path(&workload.id).query("dryRun", "All") } else { path(&workload.id) };
+        let Released { metadata, spec } =
+            api.json(Call::write("patch", Method::PATCH, path, JSON_PATCH, &patch)).await?;
+        if spec.scheduling_gates.iter().any(|gate| gate.name == names::GATE) {
+            Err(ReleaseError::Undone("puts the scheduling gate back"))
+        } else if spec.suspend && workload.is_held() {
+            Err(ReleaseError::Undone("suspends the Job again"))
+        } else {
+            Ok(metadata.resource_version)
+        }
+    };
+    // A Job that stayed suspended but lost its marks would no longer be known as refgate's, and never be resumed.
+    if workload.id.kind == HeldKind::Job && workload.is_held() && !dry_run {
+        send(true).await?;
+    }
+    send(dry_run).await
 }
 
 pub struct Condition<'a> {
@@ -105,7 +173,7 @@ pub async fn set_condition(
     let mut entry =
         json!({"type": names::CONDITION, "status": status, "reason": condition.reason, "message": condition.message});
     if condition.transition {
-        entry["lastTransitionTime"] = json!(now());
+        entry["lastTransitionTime"] = json!(format!("{:.0}", api.clock.now()));
     }
     let mut patch = json!({"metadata": {"uid": id.uid}, "status": {"conditions": [entry]}});
     if let Some(version) = guard {
@@ -118,54 +186,7 @@ pub async fn set_condition(
 async fn written(api: &Api, call: Call) -> Result<Version, Error> {
     #[derive(Deserialize)]
     struct Written {
-        metadata: crate::cluster::servers::cache::Seen,
+        metadata: Seen,
     }
     Ok(api.json::<Written>(call.accept(METADATA)).await?.metadata.resource_version)
-}
-
-/// An Event. Its name comes from its content, so writing it twice, even from two replicas, makes one.
-#[derive(Clone, Debug)]
-pub struct EventDraft {
-    pub about: Identity,
-    pub warning: bool,
-    pub reason: &'static str,
-    pub message: String,
-    /// Tells apart Events that say the same.
-    pub occasion: Option<Version>,
-}
-
-impl EventDraft {
-    pub fn new(about: &Identity, warning: bool, reason: &'static str, message: String) -> Self {
-        Self { about: about.clone(), warning, reason, message, occasion: None }
-    }
-
-    pub fn fingerprint(&self) -> u64 {
-        fingerprint((&self.about.uid, self.reason, &self.message, &self.occasion))
-    }
-
-    /// In the core API: `events.k8s.io` refuses a message of more than 1 kB.
-    pub async fn record(&self, api: &Api) -> Result<(), Error> {
-        let Identity { kind, namespace, name, uid } = &self.about;
-        let stem = text::shorten(name, 200);
-        let api_version = if *kind == HeldKind::Job { "batch/v1" } else { "v1" };
-        let event = json!({
-            "metadata": {"name": format!("{}.{:016x}", stem.trim_end_matches(['.', '-']), self.fingerprint())},
-            "involvedObject": {"apiVersion": api_version, "kind": kind.title(), "namespace": namespace, "name": name, "uid": uid},
-            "type": if self.warning { "Warning" } else { "Normal" },
-            "reason": self.reason,
-            "message": self.message,
-            "source": {"component": "refgate"},
-            "firstTimestamp": now(),
-            "lastTimestamp": now(),
-            "count": 1,
-        });
-        match api.send(Call::post("event", Path::core(Some(namespace), "events"), &event).accept(METADATA)).await {
-            Err(error) if !error.is(StatusCode::CONFLICT) => Err(error),
-            _ => Ok(()),
-        }
-    }
-}
-
-fn now() -> String {
-    format!("{:.0}", jiff::Timestamp::now())
 }

@@ -1,141 +1,134 @@
 //! Compares what a Pod needs with what is stored, and lists every shortfall.
 
 use crate::model::{
-    Facts, Finding, Hold, Kind, Needs, Reason,
-    check::facts::{Observed, Placeholder},
-    names::WAIT_FOR,
+    Facts, Finding, Hold, Kind, Needs,
+    check::{
+        evidence::{Observed, Pins},
+        facts::Placeholder,
+        finding::{Cause, Problem},
+    },
     needs::{
-        MAX_OBJECTS, Need,
+        Need,
         annotations::Condition,
         references::{Place, Use},
     },
-    text::{self, quote},
 };
 use std::collections::BTreeMap;
 
-pub fn judge(needs: &Needs, observed: &Observed) -> Vec<Finding> {
-    let mut findings = needs.directives.invalid.clone();
-    if needs.too_many {
-        let text = format!("it names more than {MAX_OBJECTS} Secrets and ConfigMaps, so none is checked");
-        findings.push(Finding::new(Reason::TooManyReferences, Hold::Grace, text));
-    }
+/// The findings that take no read.
+pub fn judge_spec(needs: &Needs) -> Vec<Finding> {
+    let invalid = needs.directives.invalid.iter().map(|complaint| Cause::InvalidAnnotation(complaint.clone()));
+    let too_many = needs.too_many.then(|| Cause::TooManyReferences.holds(Hold::Grace));
+    invalid.map(|cause| cause.holds(Hold::UntilResolved)).chain(too_many).collect()
+}
+
+pub fn judge(needs: &Needs, pins: &Pins) -> Vec<Finding> {
+    let mut findings = judge_spec(needs);
     for need in &needs.objects {
-        let mut shortfalls = Shortfalls::default();
-        match observed.get(&need.object) {
-            None => continue,
-            Some(None) if !need.object.can_exist() => {
-                shortfalls.absent(needs, need, "cannot exist: that is not a valid name")
-            }
-            Some(None) => shortfalls.absent(needs, need, "does not exist"),
-            Some(Some(facts)) if facts.deleting => shortfalls.absent(needs, need, "is being deleted"),
-            Some(Some(facts)) => shortfalls.present(need, facts, observed),
+        let (data, mut shortfalls) = (&need.object, Shortfalls::default());
+        let unreadable =
+            |error: &str| Cause::Unreadable { data: data.clone(), error: error.into() }.holds(Hold::UntilResolved);
+        match pins.get(data) {
+            Observed::NotAsked => findings.push(unreadable("it was not asked for")),
+            Observed::Failed(error) => findings.push(unreadable(error)),
+            Observed::Absent if !data.can_exist() => shortfalls.absent(needs, need, Problem::InvalidName),
+            Observed::Absent => shortfalls.absent(needs, need, Problem::Absent),
+            Observed::Present(facts) if facts.deleting => shortfalls.absent(needs, need, Problem::Deleting),
+            Observed::Present(facts) => shortfalls.present(need, facts, pins),
         }
-        findings.extend(shortfalls.0.into_iter().map(|((reason, problem, key), (hold, places))| {
-            let text = format!("{} {problem} ({})", need.object.titled(), text::some_of(places, 5, "; "));
-            Finding { reason, hold, object: Some(need.object.clone()), key, error: None, text }
-        }));
+        let finding = |(problem, (hold, places))| Cause::Data { data: data.clone(), problem, places }.holds(hold);
+        findings.extend(shortfalls.0.into_iter().map(finding));
     }
     findings
 }
 
 /// Each problem with one object, with the strictest hold and all the places that it affects.
 #[derive(Default)]
-struct Shortfalls(BTreeMap<Problem, (Hold, Vec<String>)>);
-
-type Problem = (Reason, String, Option<String>);
+struct Shortfalls(BTreeMap<Problem, (Hold, Vec<Place>)>);
 
 impl Shortfalls {
-    fn add(&mut self, reason: Reason, problem: String, key: Option<&String>, hold: Hold, place: impl ToString) {
-        let (strictest, places) = self.0.entry((reason, problem, key.cloned())).or_insert((hold, Vec::new()));
+    fn add(&mut self, problem: Problem, hold: Hold, place: &Place) {
+        let (strictest, places) = self.0.entry(problem).or_insert((hold, Vec::new()));
         *strictest = hold.max(*strictest);
-        let place = place.to_string();
-        if places.last() != Some(&place) {
-            places.push(place);
+        if places.last() != Some(place) {
+            places.push(place.clone());
         }
     }
 
-    fn absent(&mut self, needs: &Needs, need: &Need, problem: &str) {
+    fn absent(&mut self, needs: &Needs, need: &Need, problem: Problem) {
         let made_by_the_mount = needs.mount_creates_secrets && need.object.kind == Kind::Secret;
         for used in need.uses.iter().filter(|used| !made_by_the_mount && !matches!(used.place, Place::SubPath { .. })) {
             if let Some(hold) = used.hold {
-                self.add(Reason::ObjectMissing, problem.into(), None, hold, &used.place);
+                self.add(problem.clone(), hold, &used.place);
             }
         }
         if need.expected.is_some() {
-            self.add(Reason::ObjectMissing, problem.into(), None, Hold::UntilResolved, WAIT_FOR);
+            self.add(problem, Hold::UntilResolved, &Place::WaitFor);
         }
     }
 
-    fn present(&mut self, need: &Need, facts: &Facts, observed: &Observed) {
+    fn present(&mut self, need: &Need, facts: &Facts, pins: &Pins) {
         for used in &need.uses {
             if let (Some(key), Some(hold)) = (&used.key, used.hold)
-                && let Some(problem) = key_problem(used, key, facts, observed)
+                && let Some(problem) = key_problem(used, key, facts, pins)
             {
-                self.add(Reason::KeyMissing, problem, Some(key), hold, &used.place);
+                self.add(problem, hold, &used.place);
             }
         }
-        for condition in need.expected.iter().flatten() {
-            if let Some(problem) = unmet(condition, facts) {
-                let (reason, key) = match condition {
-                    Condition::Key(key) => (Reason::KeyMissing, Some(key)),
-                    _ => (Reason::ExpectationUnmet, None),
-                };
-                self.add(reason, problem, key, Hold::UntilResolved, WAIT_FOR);
-            }
+        for problem in need.expected.iter().flatten().filter_map(|condition| unmet(condition, facts)) {
+            self.add(problem, Hold::UntilResolved, &Place::WaitFor);
         }
-        let (problem, hold) = match facts.placeholder {
-            None => return,
-            Some(Placeholder::UnfilledReplica) => {
-                ("has not been filled by kubernetes-replicator yet".into(), Hold::Timeout)
-            }
-            Some(Placeholder::BlankKey(key)) => (format!("is a placeholder with a blank {}", quote(key)), Hold::Grace),
+        let Some(placeholder) = facts.placeholder else { return };
+        let hold = match placeholder {
+            // The replicator writes nothing to a target that has the source's data already, not even its mark.
+            Placeholder::UnfilledReplica if facts.keys.values().all(|key| key.empty) => Hold::Timeout,
+            Placeholder::UnfilledReplica | Placeholder::BlankKey(_) => Hold::Grace,
         };
-        let places = need.uses.iter().map(|used| used.place.to_string());
-        for place in places.chain(need.expected.iter().map(|_| WAIT_FOR.to_owned())) {
-            self.add(Reason::Placeholder, problem.clone(), None, hold, place);
+        for place in need.places() {
+            self.add(Problem::Placeholder(placeholder), hold, place);
         }
     }
 }
 
-fn key_problem(used: &Use, key: &str, facts: &Facts, observed: &Observed) -> Option<String> {
+fn key_problem(used: &Use, key: &str, facts: &Facts, pins: &Pins) -> Option<Problem> {
     if let Place::SubPath { others, .. } = &used.place {
-        // A source that was ignored or could not be read may have it too.
-        let may_supply =
-            |other| observed.get(other).is_none_or(|facts| facts.iter().any(|facts| facts.keys.contains_key(key)));
+        let may_supply = |other| match pins.get(other) {
+            Observed::Present(facts) => facts.keys.contains_key(key),
+            Observed::Absent => false,
+            // A source that was ignored or could not be read may have it too.
+            Observed::NotAsked | Observed::Failed(_) => true,
+        };
         if others.iter().any(may_supply) {
             return None;
         }
     }
     match facts.keys.get(key) {
-        None => Some(format!("has no key {}", quote(key))),
-        Some(found) if found.binary && used.place.is_env() => {
-            Some(format!("has key {} only in binaryData, which env does not read", quote(key)))
-        }
+        None => Some(Problem::KeyMissing(key.into())),
+        Some(found) if found.binary && used.place.is_env() => Some(Problem::KeyOnlyBinary(key.into())),
         Some(_) => None,
     }
 }
 
-fn unmet(condition: &Condition, facts: &Facts) -> Option<String> {
-    match condition {
-        Condition::Version(version) => (facts.version < *version)
-            .then(|| format!("has not reached resourceVersion {}", text::shorten(&version.to_string(), 64))),
-        Condition::Uid(uid) => {
-            (!facts.uid.eq_ignore_ascii_case(uid)).then(|| format!("does not have UID {}", quote(uid)))
+fn unmet(condition: &Condition, facts: &Facts) -> Option<Problem> {
+    let is_met = match condition {
+        Condition::Version(version) => facts.version >= *version,
+        Condition::Uid(uid) => facts.uid.eq_ignore_ascii_case(uid),
+        Condition::Annotation(wanted) => facts.answered.contains(wanted),
+        Condition::Key(key) => {
+            return match facts.keys.get(key) {
+                None => Some(Problem::KeyMissing(key.clone())),
+                Some(found) => found.empty.then(|| Problem::KeyEmpty(key.clone())),
+            };
         }
-        Condition::Key(key) => match facts.keys.get(key) {
-            None => Some(format!("has no key {}", quote(key))),
-            Some(found) => found.empty.then(|| format!("has an empty key {}", quote(key))),
-        },
-        Condition::Annotation(wanted @ (name, value)) => (!facts.answered.contains(wanted))
-            .then(|| format!("does not have annotation {} with the value {}", quote(name), quote(value))),
-    }
+    };
+    (!is_met).then(|| Problem::Unmet(condition.clone()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::model::{
-        names::IGNORE,
+        names::{IGNORE, WAIT_FOR},
         testing::{annotated, from, mounting, stored},
     };
     use Hold::{Grace, Timeout, UntilResolved};
@@ -144,8 +137,10 @@ mod tests {
     /// Judges a Pod for which every object is stored as `object`.
     fn findings(spec: &Value, annotations: &[(&str, &str)], object: Option<Value>) -> Vec<Finding> {
         let needs = Needs::of(&annotated(annotations), &from(spec.clone()));
-        let read = |need: &Need| (need.object.clone(), object.clone().map(|object| stored(object, &need.matches())));
-        judge(&needs, &needs.objects.iter().map(read).collect())
+        let read = |need: &Need| {
+            object.clone().map_or(Observed::Absent, |object| Observed::Present(stored(object, &need.matches())))
+        };
+        judge(&needs, &Pins(needs.objects.iter().map(|need| (need.object.clone(), read(need))).collect()))
     }
 
     fn env(source: &str, optional: bool) -> Value {
@@ -161,7 +156,7 @@ mod tests {
     #[test]
     fn a_finding_names_the_object_the_key_and_the_place() {
         let found = findings(&env("secretKeyRef", false), &[], Some(json!({})));
-        assert_eq!(found[0].text, r#"Secret "db" has no key "password" (container "app", env DB_PASSWORD)"#);
+        assert_eq!(found[0].to_string(), r#"Secret "db" has no key "password" (container "app", env DB_PASSWORD)"#);
     }
 
     #[test]
@@ -192,6 +187,8 @@ mod tests {
         let replica = |more: &str| {
             Some(json!({"metadata": {"annotations": {"replicator.v1.mittwald.de/replicate-from": "a/b", more: "7"}}}))
         };
+        let mut copied = replica("other").unwrap();
+        copied["data"] = json!({"password": "eA=="});
         let tls = |value| Some(json!({"type": "kubernetes.io/tls", "data": {"tls.crt": value, "tls.key": value}}));
         let table = [
             ("missing object", volume.clone(), None, Some(Timeout)),
@@ -213,6 +210,7 @@ mod tests {
             ("subPath of an optional key", sub_path(&optional_volume, "password"), empty.clone(), None),
             ("subPath of a token", sub_path(&token, "t"), empty, None),
             ("unfilled replica", optional_volume, replica("other"), Some(Timeout)),
+            ("replica that may be up to date", volume.clone(), Some(copied), Some(Grace)),
             ("filled replica", volume.clone(), replica("replicator.v1.mittwald.de/replicated-from-version"), None),
             ("blank TLS", volume.clone(), tls(""), Some(Grace)),
             ("filled TLS", volume.clone(), tls("eA=="), None),

@@ -1,6 +1,6 @@
 //! What refgate knows about a Secret or ConfigMap. There is no field that could hold a value.
 
-use crate::model::{DataRef, Version};
+use crate::model::{Version, needs::annotations::AnnotationMatch, wire::Unparseable};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Deserializer, de};
@@ -8,17 +8,10 @@ use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     fmt,
-    sync::Arc,
 };
 
 const REPLICATE_FROM: &str = "replicator.v1.mittwald.de/replicate-from";
 const REPLICATED_VERSION: &str = "replicator.v1.mittwald.de/replicated-from-version";
-
-/// An annotation and the value that is expected of it.
-pub type AnnotationMatch = (String, String);
-
-/// What one pass over the store found. `None` is "absent"; an object that could not be read is left out.
-pub type Observed = BTreeMap<DataRef, Option<Arc<Facts>>>;
 
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -40,24 +33,10 @@ pub struct Key {
     pub binary: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Placeholder {
     UnfilledReplica,
     BlankKey(&'static str),
-}
-
-/// Says where, and not what: serde's own messages quote the input.
-#[derive(Debug, thiserror::Error)]
-#[error("not the expected JSON at line {line}, column {column}")]
-pub struct Unparseable {
-    line: usize,
-    column: usize,
-}
-
-impl From<serde_json::Error> for Unparseable {
-    fn from(error: serde_json::Error) -> Self {
-        Self { line: error.line(), column: error.column() }
-    }
 }
 
 impl Facts {

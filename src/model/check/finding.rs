@@ -1,10 +1,20 @@
-//! One reason to wait.
+//! The reasons to wait, as data. Their sentences are in [`super::message`].
 
-use crate::model::{DataRef, Hold, text};
+use crate::model::{
+    DataRef, Hold,
+    check::{
+        evidence::{Lag, Lagging},
+        facts::Placeholder,
+    },
+    needs::{annotations::Condition, references::Place},
+};
+use std::collections::BTreeSet;
 
 /// Used as the condition's reason and as a metric label, so the names are public. The first is the most telling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
+    /// No finding has this reason. The check has passed, and the API refuses the release.
+    ReleaseFailed,
     InvalidAnnotation,
     ApiError,
     ObjectMissing,
@@ -17,7 +27,8 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub const ALL: [Reason; 9] = [
+    pub const ALL: [Reason; 10] = [
+        Reason::ReleaseFailed,
         Reason::InvalidAnnotation,
         Reason::ApiError,
         Reason::ObjectMissing,
@@ -31,6 +42,7 @@ impl Reason {
 
     pub fn name(self) -> &'static str {
         match self {
+            Reason::ReleaseFailed => "ReleaseFailed",
             Reason::InvalidAnnotation => "InvalidAnnotation",
             Reason::ApiError => "ApiError",
             Reason::ObjectMissing => "ObjectMissing",
@@ -42,53 +54,124 @@ impl Reason {
             Reason::TooManyReferences => "TooManyReferences",
         }
     }
-
-    /// Whether this can clear without any change to the Pod or to an object that it names.
-    pub fn needs_polling(self) -> bool {
-        matches!(self, Reason::ApiError | Reason::StaleNodes | Reason::CacheBehind)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
-    pub reason: Reason,
+    pub cause: Cause,
     pub hold: Hold,
-    pub object: Option<DataRef>,
-    /// The key that is missing, where that is the trouble.
-    pub key: Option<String>,
-    /// Why the API could not tell, where that is the trouble and not the object.
-    pub error: Option<String>,
-    /// A sentence without a full stop. It holds nothing that changes by itself, so that replicas agree on it.
-    pub text: String,
+}
+
+/// It holds nothing that changes by itself, so that replicas agree on what the condition says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// With the parser's complaint.
+    InvalidAnnotation(String),
+    TooManyReferences,
+    Unreadable {
+        data: DataRef,
+        error: String,
+    },
+    Data {
+        data: DataRef,
+        problem: Problem,
+        places: Vec<Place>,
+    },
+    ServersUnknown(String),
+    CacheBehind(Lagging),
+    WatchBehind(DataRef),
+    RecentGap(DataRef),
+    CopiesUnknown(String),
+    StaleNodes(Box<Blocked>),
+}
+
+/// What is wrong with a Secret or ConfigMap.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Problem {
+    InvalidName,
+    Absent,
+    Deleting,
+    KeyMissing(String),
+    KeyEmpty(String),
+    KeyOnlyBinary(String),
+    Placeholder(Placeholder),
+    Unmet(Condition),
+}
+
+/// Every node that fits has an old copy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Blocked {
+    pub namespace: String,
+    pub data: DataRef,
+    pub recreated: bool,
+    pub nodes: BTreeSet<String>,
+    /// The node that is easiest to free, whether it is certain to be stale, and the Pods that would have to go.
+    pub easiest: String,
+    pub certain: bool,
+    pub pods: BTreeSet<String>,
+}
+
+impl Cause {
+    pub fn holds(self, hold: Hold) -> Finding {
+        Finding { cause: self, hold }
+    }
 }
 
 impl Finding {
-    pub fn new(reason: Reason, hold: Hold, text: String) -> Self {
-        Self { reason, hold, object: None, key: None, error: None, text }
+    pub fn reason(&self) -> Reason {
+        match &self.cause {
+            Cause::InvalidAnnotation(_) => Reason::InvalidAnnotation,
+            Cause::TooManyReferences => Reason::TooManyReferences,
+            Cause::Unreadable { .. } | Cause::ServersUnknown(_) | Cause::CopiesUnknown(_) => Reason::ApiError,
+            Cause::CacheBehind(_) | Cause::WatchBehind(_) => Reason::CacheBehind,
+            Cause::StaleNodes(_) | Cause::RecentGap(_) => Reason::StaleNodes,
+            Cause::Data { problem, .. } => match problem {
+                Problem::InvalidName | Problem::Absent | Problem::Deleting => Reason::ObjectMissing,
+                Problem::KeyMissing(_) | Problem::KeyEmpty(_) | Problem::KeyOnlyBinary(_) => Reason::KeyMissing,
+                Problem::Placeholder(_) => Reason::Placeholder,
+                Problem::Unmet(_) => Reason::ExpectationUnmet,
+            },
+        }
     }
 
-    pub fn about(self, object: &DataRef) -> Self {
-        Self { object: Some(object.clone()), ..self }
+    /// The Secret or ConfigMap that it is about.
+    pub fn data(&self) -> Option<&DataRef> {
+        match &self.cause {
+            Cause::Unreadable { data, .. }
+            | Cause::Data { data, .. }
+            | Cause::CacheBehind(Lagging { data, .. })
+            | Cause::WatchBehind(data)
+            | Cause::RecentGap(data) => Some(data),
+            Cause::StaleNodes(blocked) => Some(&blocked.data),
+            Cause::InvalidAnnotation(_)
+            | Cause::TooManyReferences
+            | Cause::ServersUnknown(_)
+            | Cause::CopiesUnknown(_) => None,
+        }
     }
 
-    pub fn caused_by(self, error: impl ToString) -> Self {
-        Self { error: Some(error.to_string()), ..self }
+    pub fn problem(&self) -> Option<&Problem> {
+        match &self.cause {
+            Cause::Data { problem, .. } => Some(problem),
+            _ => None,
+        }
     }
-}
 
-/// Room for about 200 findings, and small beside the 1.5 MiB that etcd allows a Pod.
-const MESSAGE_BYTES: usize = 16 * 1024;
+    /// Whether a request failed, so that this says nothing about the object itself.
+    pub fn is_failure(&self) -> bool {
+        match &self.cause {
+            Cause::CacheBehind(lagging) => matches!(lagging.lag, Lag::Silent | Lag::Refused(_)),
+            _ => self.reason() == Reason::ApiError,
+        }
+    }
 
-pub fn message(findings: &[Finding]) -> String {
-    let mut bytes = 0;
-    let fits = |finding: &&Finding| {
-        bytes += finding.text.len() + 2;
-        bytes <= MESSAGE_BYTES
-    };
-    let fitting = findings.iter().take_while(fits).count();
-    text::some_of(findings.iter().map(|finding| &finding.text), fitting.max(1), "; ")
+    /// How it is listed in `refgate.dev/waived`. That is stored, so the form must not change.
+    pub fn waiver(&self) -> String {
+        let reason = self.reason().name();
+        self.data().map_or_else(|| reason.into(), |data| format!("{reason} {data}"))
+    }
 }
 
 pub fn leading_reason(findings: &[Finding]) -> Option<Reason> {
-    findings.iter().map(|finding| finding.reason).min()
+    findings.iter().map(Finding::reason).min()
 }

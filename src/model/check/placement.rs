@@ -1,14 +1,41 @@
-//! Which nodes a Pod could go to, and the patch that keeps it off some of them.
+//! Which nodes a Pod could go to.
 //!
-//! This covers what does not change by itself: selector, affinity, taints and a volume's node. It leaves free
-//! resources and other Pods to the scheduler.
+//! This covers what does not change by itself: selector, node affinity, taints and where its volumes are. It leaves
+//! free resources, host ports, Pod affinity and spread to the scheduler.
 
-use crate::model::{hold::patch::Edits, wire::pod::PodSpec};
+use crate::model::wire::pod::PodSpec;
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
-use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
-const REQUIRED: [&str; 4] = ["spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution"];
+/// The beginnings of taints that say what state a node is in, and not what it is for.
+const PASSING_TAINTS: [&str; 7] = [
+    "node.kubernetes.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "readiness.k8s.io/",
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+    "karpenter.sh/unregistered",
+];
+/// Every Pod tolerates these for a few minutes, so as not to be evicted at once. Such a node is no place to go.
+const UNWELL_TAINTS: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
+/// The labels that tie a volume to nodes, each with the label that has replaced it on nodes.
+const TOPOLOGY_LABELS: [(&str, &str); 4] = [
+    ("topology.kubernetes.io/zone", "topology.kubernetes.io/zone"),
+    ("topology.kubernetes.io/region", "topology.kubernetes.io/region"),
+    ("failure-domain.beta.kubernetes.io/zone", "topology.kubernetes.io/zone"),
+    ("failure-domain.beta.kubernetes.io/region", "topology.kubernetes.io/region"),
+];
+const HOSTNAME: &str = "kubernetes.io/hostname";
+
+/// Where one of the Pod's claims can be used.
+#[derive(Clone, Debug, Default)]
+pub struct VolumeFacts {
+    pub affinity: Option<NodeSelector>,
+    pub labels: BTreeMap<String, String>,
+    /// The node that an unbound claim is being provisioned for.
+    pub selected_node: Option<String>,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct NodeFacts {
@@ -20,9 +47,9 @@ pub struct NodeFacts {
 #[derive(Clone, Debug, Default)]
 pub struct Placement {
     selector: Vec<(String, String)>,
-    /// How many parts of [`REQUIRED`] exist below `spec`.
-    depth: usize,
-    terms: Vec<NodeSelectorTerm>,
+    /// How many of `affinity`, `nodeAffinity` and its required part exist. A patch has to create the others.
+    pub depth: usize,
+    pub terms: Vec<NodeSelectorTerm>,
     tolerations: Vec<Toleration>,
     pub claims: Vec<String>,
 }
@@ -33,8 +60,10 @@ impl Placement {
         let node = affinity.and_then(|affinity| affinity.node_affinity.as_ref());
         let required = node.and_then(|node| node.required_during_scheduling_ignored_during_execution.as_ref());
         let claims = spec.volumes.iter().filter_map(|volume| volume.persistent_volume_claim.as_ref());
-        // Every Pod gets two tolerations with a time limit, for nodes that are not ready. Those are no place to go.
-        let lasting = spec.tolerations.iter().filter(|toleration| toleration.toleration_seconds.is_none());
+        let is_brief = |toleration: &&Toleration| {
+            toleration.toleration_seconds.is_some() && UNWELL_TAINTS.contains(&text(&toleration.key))
+        };
+        let lasting = spec.tolerations.iter().filter(|toleration| !is_brief(toleration));
         Self {
             selector: spec.node_selector.clone().into_iter().collect(),
             depth: usize::from(affinity.is_some()) + usize::from(node.is_some()) + usize::from(required.is_some()),
@@ -44,32 +73,47 @@ impl Placement {
         }
     }
 
-    /// The nodes that fit now or, if there is none, those that will once they are uncordoned or ready again.
-    ///
-    /// `volumes` holds the node affinity of each volume that the Pod's claims are bound to.
-    pub fn candidates(&self, nodes: &[NodeFacts], volumes: &[NodeSelector]) -> BTreeSet<String> {
-        let recovered = |node: &NodeFacts| {
-            let lasting = node.taints.iter().filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
-            NodeFacts { taints: lasting.cloned().collect(), ..node.clone() }
+    /// The nodes that fit now. If there is none, it is those that will fit once their passing taints have gone. If
+    /// there is still none and the Pod is tied to certain nodes, it is those, because no new node could take it.
+    pub fn candidates(&self, nodes: &[NodeFacts], volumes: &[VolumeFacts]) -> BTreeSet<String> {
+        let fitting = |counts: fn(&Taint) -> bool| -> BTreeSet<String> {
+            let admits = |node: &&NodeFacts| {
+                self.selects(node, volumes)
+                    && node.taints.iter().filter(|taint| counts(taint)).all(|taint| self.tolerates(taint))
+            };
+            nodes.iter().filter(admits).map(|node| node.name.clone()).collect()
         };
-        let now: BTreeSet<_> =
-            nodes.iter().filter(|node| self.fits(node, volumes)).map(|node| node.name.clone()).collect();
-        if !now.is_empty() {
-            return now;
+        let mut found = fitting(|_| true);
+        if found.is_empty() {
+            found = fitting(|taint| !PASSING_TAINTS.iter().any(|passing| taint.key.starts_with(passing)));
         }
-        nodes.iter().map(recovered).filter(|node| self.fits(node, volumes)).map(|node| node.name).collect()
+        if found.is_empty() && self.is_tied(volumes) {
+            found = fitting(|_| false);
+        }
+        found
     }
 
-    fn fits(&self, node: &NodeFacts, volumes: &[NodeSelector]) -> bool {
-        let any_term = |terms: &[NodeSelectorTerm]| terms.iter().any(|term| matches_term(term, node));
-        let tolerated = |taint: &Taint| self.tolerations.iter().any(|toleration| tolerates(toleration, taint));
+    fn selects(&self, node: &NodeFacts, volumes: &[VolumeFacts]) -> bool {
         self.selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
-            && (self.terms.is_empty() || any_term(&self.terms))
-            && volumes.iter().all(|volume| any_term(&volume.node_selector_terms))
-            && node.taints.iter().filter(|taint| taint.effect != "PreferNoSchedule").all(tolerated)
+            && (self.terms.is_empty() || self.terms.iter().any(|term| matches_term(term, node)))
+            && volumes.iter().all(|volume| volume.reaches(node))
     }
 
-    /// Whether the affinity rules out a node by name, as [`Placement::exclude`] does.
+    fn tolerates(&self, taint: &Taint) -> bool {
+        taint.effect == "PreferNoSchedule" || self.tolerations.iter().any(|toleration| tolerates(toleration, taint))
+    }
+
+    fn is_tied(&self, volumes: &[VolumeFacts]) -> bool {
+        let volume_is_tied = |volume: &VolumeFacts| {
+            volume.selected_node.is_some()
+                || volume.affinity.iter().any(|affinity| names_nodes(&affinity.node_selector_terms))
+        };
+        self.selector.iter().any(|(key, _)| key == HOSTNAME)
+            || names_nodes(&self.terms)
+            || volumes.iter().any(volume_is_tied)
+    }
+
+    /// Whether the affinity rules out a node by name, as steering does.
     pub fn excludes(&self, node: &str) -> bool {
         let fields = self.terms.iter().flat_map(|term| term.match_fields.iter().flatten());
         fields
@@ -77,29 +121,39 @@ impl Placement {
             .flat_map(|field| field.values.iter().flatten())
             .any(|name| name == node)
     }
+}
 
-    /// The API lets a gated Pod's terms grow, but not change or multiply, and `matchFields` takes one value each.
-    pub fn exclude(&self, edits: &mut Edits, nodes: &BTreeSet<String>) {
-        if nodes.is_empty() {
-            return;
-        }
-        let entries: Vec<Value> =
-            nodes.iter().map(|node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]})).collect();
-        if self.terms.is_empty() {
-            let (path, missing) = REQUIRED.split_at((self.depth + 2).min(REQUIRED.len()));
-            let required = json!({"nodeSelectorTerms": [{"matchFields": entries}]});
-            return edits.add(path, missing.iter().rev().fold(required, |inner, field| json!({*field: inner})));
-        }
-        // An empty term matches no node, and must stay empty.
-        for (index, term) in self.terms.iter().enumerate().filter(|(_, term)| !is_empty(term)) {
-            let all: Vec<Value> =
-                term.match_fields.iter().flatten().map(|old| json!(old)).chain(entries.clone()).collect();
-            edits.add(&[&REQUIRED[..], &["nodeSelectorTerms", &index.to_string(), "matchFields"]].concat(), json!(all));
-        }
+impl VolumeFacts {
+    fn reaches(&self, node: &NodeFacts) -> bool {
+        // The scheduler lets a node that has none of these labels take any volume.
+        let has_topology = TOPOLOGY_LABELS.iter().any(|(key, _)| node.labels.contains_key(*key));
+        let in_topology = |(key, successor): &(&str, &str)| {
+            let ours = node.labels.get(*key).or(node.labels.get(*successor));
+            self.labels
+                .get(*key)
+                .is_none_or(|all| all.split("__").any(|one| ours.is_some_and(|ours| ours == one.trim())))
+        };
+        self.selected_node.as_ref().is_none_or(|name| *name == node.name)
+            && self
+                .affinity
+                .iter()
+                .all(|affinity| affinity.node_selector_terms.iter().any(|term| matches_term(term, node)))
+            && (!has_topology || TOPOLOGY_LABELS.iter().all(in_topology))
     }
 }
 
-fn is_empty(term: &NodeSelectorTerm) -> bool {
+/// Whether every term lists its nodes, by name or by host name.
+fn names_nodes(terms: &[NodeSelectorTerm]) -> bool {
+    let lists_nodes = |term: &NodeSelectorTerm| {
+        let mut rules = term.match_expressions.iter().chain(&term.match_fields).flatten();
+        is_empty(term)
+            || rules.any(|rule| rule.operator == "In" && [HOSTNAME, "metadata.name"].contains(&rule.key.as_str()))
+    };
+    !terms.is_empty() && terms.iter().all(lists_nodes)
+}
+
+/// An empty term matches no node.
+pub fn is_empty(term: &NodeSelectorTerm) -> bool {
     term.match_expressions.iter().chain(&term.match_fields).all(Vec::is_empty)
 }
 
@@ -124,20 +178,28 @@ fn satisfies(rule: &NodeSelectorRequirement, actual: Option<&String>) -> bool {
     }
 }
 
+fn text(field: &Option<String>) -> &str {
+    field.as_deref().unwrap_or_default()
+}
+
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    fn text(field: &Option<String>) -> &str {
-        field.as_deref().unwrap_or_default()
-    }
+    let number = |field| text(field).parse::<i64>().ok();
+    let order = || Some(number(&taint.value)?.cmp(&number(&toleration.value)?));
     ["", taint.effect.as_str()].contains(&text(&toleration.effect))
         && ["", taint.key.as_str()].contains(&text(&toleration.key))
-        && (text(&toleration.operator) == "Exists" || text(&toleration.value) == text(&taint.value))
+        && match text(&toleration.operator) {
+            "Exists" => true,
+            "Gt" => order().is_some_and(|order| order.is_gt()),
+            "Lt" => order().is_some_and(|order| order.is_lt()),
+            _ => text(&toleration.value) == text(&taint.value),
+        }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::testing::{apply, from, maybe, object, seeded};
-    use proptest::prelude::*;
+    use crate::model::testing::from;
+    use serde_json::{Value, json};
 
     fn node(name: &str, taints: Value) -> NodeFacts {
         NodeFacts { name: name.into(), labels: from(json!({"zone": "a", "cores": "8"})), taints: from(taints) }
@@ -149,7 +211,7 @@ mod tests {
 
     #[test]
     fn a_node_fits_as_the_scheduler_would_have_it() {
-        let requiring = |terms| json!({"affinity": {"nodeAffinity": {REQUIRED[3]: {"nodeSelectorTerms": terms}}}});
+        let requiring = |terms| json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}});
         let taint = |effect| json!([{"key": "gpu", "value": "1", "effect": effect}]);
         let table = [
             (json!({"nodeSelector": {"zone": "a"}}), json!([]), true),
@@ -162,12 +224,59 @@ mod tests {
             (json!({"tolerations": [{"key": "gpu", "value": "1"}]}), taint("NoExecute"), true),
             (json!({"tolerations": [{"key": "gpu", "value": "2"}]}), taint("NoExecute"), false),
             (json!({"tolerations": [{"operator": "Exists"}]}), taint("NoSchedule"), true),
+            (json!({"tolerations": [{"key": "gpu", "value": "1", "tolerationSeconds": 60}]}), taint("NoExecute"), true),
+            (json!({"tolerations": [{"key": "gpu", "operator": "Gt", "value": "0"}]}), taint("NoSchedule"), true),
+            (json!({"tolerations": [{"key": "gpu", "operator": "Gt", "value": "1"}]}), taint("NoSchedule"), false),
+            (json!({"tolerations": [{"key": "gpu", "operator": "Lt", "value": "2"}]}), taint("NoSchedule"), true),
+            (json!({"tolerations": [{"key": "gpu", "operator": "Lt", "value": "x"}]}), taint("NoSchedule"), false),
         ];
         for (spec, taints, want) in table {
-            assert_eq!(Placement::of(&from(spec.clone())).fits(&node("n", taints), &[]), want, "{spec}");
+            let found = Placement::of(&from(spec.clone())).candidates(&[node("n", taints)], &[]);
+            assert_eq!(!found.is_empty(), want, "{spec}");
         }
-        let volume = from(json!({"nodeSelectorTerms": [rule("zone", "In", "b")]}));
-        assert!(!Placement::default().fits(&node("n", json!([])), &[volume]));
+    }
+
+    #[test]
+    fn a_volume_rules_out_the_nodes_that_it_cannot_reach() {
+        let in_zone = |name: &str| NodeFacts {
+            labels: from(json!({"topology.kubernetes.io/zone": name})),
+            ..node(name, json!([]))
+        };
+        let nodes = [in_zone("a"), in_zone("b"), in_zone("c"), node("zoneless", json!([]))];
+        let labelled = |labels| VolumeFacts { labels: from(labels), ..VolumeFacts::default() };
+        let affinity = from(json!({"nodeSelectorTerms": [rule("topology.kubernetes.io/zone", "In", "b")]}));
+        for (volume, want) in [
+            (VolumeFacts { affinity, ..VolumeFacts::default() }, "b"),
+            (VolumeFacts { selected_node: Some("c".into()), ..VolumeFacts::default() }, "c"),
+            (labelled(json!({"topology.kubernetes.io/zone": "a__c"})), "a c zoneless"),
+            (labelled(json!({"failure-domain.beta.kubernetes.io/zone": "b"})), "b zoneless"),
+        ] {
+            assert_eq!(Vec::from_iter(Placement::default().candidates(&nodes, &[volume])).join(" "), want);
+        }
+    }
+
+    #[test]
+    fn a_pod_that_only_one_node_can_ever_take_has_that_node_whatever_its_taints() {
+        let named = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]});
+        let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [named]}});
+        for (spec, taint, want) in [
+            (json!({"affinity": {"nodeAffinity": required}}), "example.com/anything", 1),
+            (json!({"nodeSelector": {"zone": "a"}}), "example.com/anything", 0),
+            (json!({}), "ToBeDeletedByClusterAutoscaler", 1),
+            (json!({}), "karpenter.sh/disrupted", 1),
+            (json!({}), "readiness.k8s.io/network", 1),
+        ] {
+            let nodes = [node("n", json!([{"key": taint, "effect": "NoSchedule"}]))];
+            assert_eq!(Placement::of(&from(spec.clone())).candidates(&nodes, &[]).len(), want, "{spec} {taint}");
+        }
+    }
+
+    #[test]
+    fn a_node_that_is_not_ready_is_no_place_to_go_although_every_pod_tolerates_it_briefly() {
+        let spec = json!({"tolerations": [{"key": UNWELL_TAINTS[0], "operator": "Exists", "tolerationSeconds": 300}]});
+        let nodes =
+            [node("unwell", json!([{"key": UNWELL_TAINTS[0], "effect": "NoExecute"}])), node("well", json!([]))];
+        assert_eq!(Placement::of(&from(spec)).candidates(&nodes, &[]), ["well".into()].into());
     }
 
     #[test]
@@ -180,29 +289,5 @@ mod tests {
         ];
         assert_eq!(Placement::default().candidates(&nodes, &[]), ["free".into()].into());
         assert_eq!(Placement::default().candidates(&nodes[..2], &[]), ["cordoned".into()].into());
-    }
-
-    proptest! {
-        #![proptest_config(seeded())]
-        #[test]
-        fn excluding_takes_away_those_nodes_and_no_others(affinity in any_affinity()) {
-            let pod = json!({"spec": object([("affinity", affinity)])});
-            let before = Placement::of(&from(pod["spec"].clone()));
-            let mut edits = Edits::default();
-            before.exclude(&mut edits, &["a".into(), "b".into()].into());
-            let after = Placement::of(&from(apply(&pod, edits)["spec"].clone()));
-            for (name, excluded) in [("a", true), ("b", true), ("c", false), ("d", false)] {
-                let node = node(name, json!([]));
-                prop_assert_eq!(after.fits(&node, &[]), before.fits(&node, &[]) && !excluded);
-            }
-        }
-    }
-
-    fn any_affinity() -> impl Strategy<Value = Option<Value>> {
-        let named = |name| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
-        let terms = prop::sample::subsequence(vec![json!({}), rule("zone", "In", "a"), named("a"), named("c")], 1..=4);
-        let required = maybe(terms.prop_map(|terms| json!({"nodeSelectorTerms": terms})));
-        let node = maybe(required.prop_map(|required| object([(REQUIRED[3], required)])));
-        maybe(node.prop_map(|node| object([("nodeAffinity", node)])))
     }
 }

@@ -5,10 +5,11 @@ use crate::model::{
     names,
     text::quote,
     wire::pod::JobSpec,
+    wire::record::Waiver,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
-use std::str::FromStr;
+use std::{collections::BTreeSet, str::FromStr};
 
 const TEMPLATE: &[&str] = &["spec", "template", "metadata"];
 
@@ -33,7 +34,8 @@ impl FromStr for JobHold {
 /// Why a Job is resumed. Its Pods must not wait all over again for what it has given up on.
 pub enum Resumed {
     InTime,
-    TimedOut,
+    /// With the waiver of each finding that it was resumed in spite of.
+    TimedOut(BTreeSet<String>),
     Unchecked,
 }
 
@@ -156,8 +158,8 @@ impl<'a> JobView<'a> {
         let mut wanted = self.pod_meta();
         match ending {
             Resumed::InTime => {}
-            Resumed::TimedOut => {
-                drop(wanted.annotations.get_or_insert_default().insert(names::TIMEOUT.into(), "0s".into()))
+            Resumed::TimedOut(findings) => {
+                wanted.annotations.get_or_insert_default().insert(names::WAIVED.into(), Waiver::encode(findings));
             }
             Resumed::Unchecked => drop(wanted.labels.get_or_insert_default().insert(names::SKIP.into(), "true".into())),
         }
@@ -257,6 +259,16 @@ mod tests {
             let (hold, warning) = with_view(&job, |view| view.hold(default));
             assert_eq!((hold, warning.is_some()), (want, warns), "{job} by default {default:?}");
         }
+    }
+
+    #[test]
+    fn a_job_that_timed_out_passes_on_only_what_it_gave_up_on() {
+        let job =
+            json!({"metadata": {"annotations": {names::TIMEOUT: "1m"}}, "spec": {"suspend": true, "template": {}}});
+        let resumed =
+            edited(&job, |view, edits| view.resume(edits, Resumed::TimedOut(["ObjectMissing secret/s".into()].into())));
+        let want = json!({names::TIMEOUT: "1m", names::WAIVED: r#"{"v":1,"findings":["ObjectMissing secret/s"]}"#});
+        assert_eq!(resumed["spec"]["template"]["metadata"]["annotations"], want);
     }
 
     proptest! {

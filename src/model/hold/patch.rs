@@ -3,15 +3,16 @@
 //! An admission patch that does not apply fails the creation whatever the `failurePolicy`, so every operation is
 //! built from a [`Shape`] that says which parents exist.
 
-use crate::model::{Record, Version, names, wire::pod::PodSpec};
+use crate::model::{
+    Record, Version,
+    names::{self, ANNOTATION_BYTES},
+    wire::pod::PodSpec,
+};
 use json_patch::{
     AddOperation, Patch, PatchOperation, RemoveOperation, ReplaceOperation, TestOperation, jsonptr::PointerBuf,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
-
-/// The API refuses an object whose annotations, keys and values together, are larger than this.
-pub const ANNOTATION_BYTES: usize = 256 * 1024;
 
 #[derive(Default)]
 pub struct Edits(Vec<PatchOperation>);
@@ -206,7 +207,7 @@ mod tests {
 
         #[test]
         fn releasing_applies_to_any_pod_and_is_idempotent(pod in any_pod()) {
-            let record = Record::of(&Default::default(), false);
+            let record = Record::new(false);
             let release = |pod: &Value| edited(pod, |shape, edits| shape.release(edits, Some(&record)));
             let released = release(&pod);
             prop_assert_eq!(marks(&released), (vec![names::CONFIRMED.into()], marks(&pod).1));
@@ -218,7 +219,7 @@ mod tests {
     #[test]
     fn the_record_gives_way_where_it_would_make_the_pod_invalid() {
         let pod = json!({"metadata": {"annotations": {"a": "x".repeat(ANNOTATION_BYTES - 20)}}, "spec": {}});
-        let record = Record::of(&Default::default(), false);
+        let record = Record::new(false);
         assert_eq!(edited(&pod, |shape, edits| shape.release(edits, Some(&record))), pod);
     }
 }

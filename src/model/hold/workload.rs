@@ -1,19 +1,25 @@
 //! A stored Pod or Job that refgate holds, reduced to what it takes to decide on it and to let it go.
 
 use crate::model::{
-    Finding, Hold, Needs, Record, Version,
-    check::placement::Placement,
+    Finding, Hold, Needs, Policy, Reason, Record, Version,
+    check::{decide::Clearance, finding::leading_reason, message, placement::Placement},
+    fingerprint,
     hold::{
         job::{JobView, Resumed},
         patch::{Edits, PodShape, Shape},
+        steering,
     },
-    names,
+    names, text,
     wire::pod::{Job, JobSpec, Pod},
 };
 use jiff::Timestamp;
 use json_patch::Patch;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
+
+/// A use takes about 130 bytes. These two bound what is kept of a Pod between its checks to about 8 kB.
+const MOST_KEPT_USES: usize = 32;
+const MOST_KEPT_MESSAGE_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum HeldKind {
@@ -51,85 +57,159 @@ pub struct Waiting {
     pub message: String,
 }
 
+impl Waiting {
+    pub fn for_findings(findings: &[Finding], policy: &Policy, age: Duration) -> Self {
+        let message =
+            if age >= policy.timeout { message::overdue(findings, policy.timeout) } else { message::list(findings) };
+        Self { reason: leading_reason(findings).map_or("", Reason::name).into(), message }
+    }
+
+    pub fn for_refusal(refusal: &str) -> Self {
+        Self { reason: Reason::ReleaseFailed.name().into(), message: message::refused(refusal) }
+    }
+
+    pub fn is_for(&self, reason: Reason) -> bool {
+        self.reason == reason.name()
+    }
+
+    /// Whether it is unlikely to end without someone's help.
+    pub fn is_warning(&self) -> bool {
+        let reasons = [Reason::ReleaseFailed, Reason::InvalidAnnotation, Reason::ApiError, Reason::StaleNodes];
+        message::is_overdue(&self.message) || reasons.into_iter().any(|reason| self.is_for(reason))
+    }
+}
+
+/// The controller of a Pod, of any kind.
+#[derive(Clone, Debug)]
+pub struct Owner {
+    pub api_version: String,
+    pub kind: String,
+    pub name: String,
+    pub uid: String,
+}
+
 #[derive(Clone, Debug)]
 pub struct HeldWorkload {
     pub id: Identity,
     pub version: Version,
     pub created: Timestamp,
     pub needs: Needs,
+    /// A hash of `needs`, which outlasts [`HeldWorkload::trim`].
+    pub needs_hash: u64,
+    pub is_trimmed: bool,
     pub skipped: bool,
     pub waiting: Option<Waiting>,
-    /// The Job that owns this Pod.
-    pub job: Option<Box<Identity>>,
+    pub owner: Option<Box<Owner>>,
     pub form: Form,
 }
 
 #[derive(Clone, Debug)]
 pub enum Form {
-    Pod { shape: PodShape, placement: Placement },
+    Pod { shape: PodShape, placement: Placement, recorded: Recorded },
     Job { meta: Box<ObjectMeta>, spec: Box<JobSpec>, started: bool },
 }
 
-/// What goes with a release that follows a check.
-pub struct Clearance {
-    pub record: Record,
-    pub avoid: BTreeSet<String>,
-    /// Findings that no longer hold because their time is up.
-    pub waived: Vec<Finding>,
+/// What the record of a released Pod says about its release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recorded {
+    Confirmed,
+    SomethingUnmet,
+    NoCheck,
 }
 
 impl HeldWorkload {
-    /// `None` unless the Pod has refgate's gate or label. A Pod that is being deleted needs no release.
+    /// `None` unless the Pod has refgate's gate, its label, or its condition still `False`. A Pod that is being
+    /// deleted needs no release.
     pub fn from_pod(pod: &Pod) -> Option<Self> {
         let (meta, spec) = (&pod.metadata, &pod.spec);
         let shape = PodShape::of(Some(meta), spec);
-        if shape.gate.is_none() && !shape.meta.held {
+        let waiting = waiting(pod.status.conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
+        if shape.gate.is_none() && !shape.meta.held && waiting.is_none() {
             return None;
         }
-        let waiting = waiting(pod.status.conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
-        let owner =
-            meta.owner_references.iter().flatten().find(|owner| owner.kind == "Job" && owner.api_version == "batch/v1");
-        let mut workload =
-            Self::new(HeldKind::Pod, meta, Needs::of(meta, spec), Form::Pod { shape, placement: Placement::of(spec) })?;
-        let namespace = workload.id.namespace.clone();
-        workload.job = owner.map(|job| {
-            Box::new(Identity { kind: HeldKind::Job, namespace, name: job.name.clone(), uid: job.uid.clone() })
-        });
-        Some(Self { waiting, ..workload })
+        let recorded = match Record::read(meta) {
+            Some(record) if !record.incomplete => Recorded::Confirmed,
+            Some(record) if !record.objects.is_empty() => Recorded::SomethingUnmet,
+            _ => Recorded::NoCheck,
+        };
+        let form = Form::Pod { shape, placement: Placement::of(spec), recorded };
+        Self::new(HeldKind::Pod, meta, Needs::of(meta, spec), waiting, form)
     }
 
-    /// `None` unless the Job has refgate's mark.
+    /// `None` unless the Job has one of refgate's marks, or its condition still `False`.
     pub fn from_job(job: &Job) -> Option<Self> {
-        let spec = &job.spec;
-        let view = JobView::new(Some(&job.metadata), spec);
-        if !view.is_marked() && !Shape::of(Some(&job.metadata)).held {
+        let view = JobView::new(Some(&job.metadata), &job.spec);
+        let waiting = waiting(job.status.conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
+        if !view.is_marked() && !Shape::of(Some(&job.metadata)).held && waiting.is_none() {
             return None;
         }
         let pod_meta = view.pod_meta();
-        let needs = Needs::of(&pod_meta, spec.template.spec.as_ref()?);
-        let waiting = waiting(job.status.conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
-        let mut spec = Box::new(spec.clone());
+        let needs = Needs::of(&pod_meta, job.spec.template.spec.as_ref()?);
+        let mut spec = Box::new(job.spec.clone());
         spec.template.spec = None;
-        let meta = Box::new(job.metadata.clone());
-        let started = job.status.start_time.is_some();
-        let workload = Self::new(HeldKind::Job, &job.metadata, needs, Form::Job { meta, spec, started })?;
-        Some(Self { waiting, skipped: names::skipped(&pod_meta), ..workload })
+        let form = Form::Job { meta: Box::new(job.metadata.clone()), spec, started: job.status.start_time.is_some() };
+        let workload = Self::new(HeldKind::Job, &job.metadata, needs, waiting, form)?;
+        Some(Self { skipped: names::skipped(&pod_meta), ..workload })
     }
 
-    fn new(kind: HeldKind, meta: &ObjectMeta, needs: Needs, form: Form) -> Option<Self> {
+    fn new(kind: HeldKind, meta: &ObjectMeta, needs: Needs, waiting: Option<Waiting>, form: Form) -> Option<Self> {
         if meta.deletion_timestamp.is_some() {
             return None;
         }
+        let owners = || meta.owner_references.iter().flatten();
+        let owner = owners().find(|owner| owner.controller == Some(true)).or(owners().next()).cloned();
         Some(Self {
             id: Identity::of(kind, meta)?,
             version: meta.resource_version.as_ref()?.parse().ok()?,
             created: meta.creation_timestamp.as_ref()?.0,
             skipped: names::skipped(meta),
-            waiting: None,
-            job: None,
+            owner: owner
+                .map(|o| Box::new(Owner { api_version: o.api_version, kind: o.kind, name: o.name, uid: o.uid })),
+            needs_hash: fingerprint(&needs),
+            is_trimmed: false,
+            waiting,
             needs,
             form,
         })
+    }
+
+    /// Drops what grows with the number of references. One that has lost its needs has to be read again for a check.
+    pub fn trim(&mut self) {
+        if self.needs.objects.iter().flat_map(|need| need.places()).nth(MOST_KEPT_USES).is_some() {
+            (self.needs, self.is_trimmed) = (Needs::default(), true);
+        }
+        if let Some(waiting) = &mut self.waiting {
+            waiting.message = text::shorten(&waiting.message, MOST_KEPT_MESSAGE_BYTES);
+        }
+    }
+
+    /// Becomes what a release has made of it.
+    pub fn note_released(&mut self, version: Version) {
+        (self.version, self.needs) = (version, Needs::default());
+        match &mut self.form {
+            Form::Pod { shape, .. } => (shape.gate, shape.meta.held) = (None, false),
+            Form::Job { meta, spec, .. } => (**meta, spec.suspend) = (ObjectMeta::default(), false),
+        }
+    }
+
+    /// The Job that owns this Pod.
+    pub fn job(&self) -> Option<Identity> {
+        let Owner { name, uid, .. } =
+            self.owner.as_deref().filter(|owner| owner.kind == "Job" && owner.api_version == "batch/v1")?;
+        Some(Identity {
+            kind: HeldKind::Job,
+            namespace: self.id.namespace.clone(),
+            name: name.clone(),
+            uid: uid.clone(),
+        })
+    }
+
+    /// False where nothing is left to do but to turn the condition `True`.
+    pub fn has_marks(&self) -> bool {
+        match &self.form {
+            Form::Pod { shape, .. } => shape.gate.is_some() || shape.meta.held,
+            Form::Job { meta, spec, .. } => self.is_labelled() || JobView::new(Some(meta), spec).is_marked(),
+        }
     }
 
     /// False where someone else has let it go, and only refgate's marks are left to remove.
@@ -180,10 +260,10 @@ impl HeldWorkload {
         match &self.form {
             Form::Pod { shape, .. } if !self.is_held() => { shape.meta }.set_held(&mut edits, false),
             Form::Job { meta, spec, .. } if !self.is_held() => JobView::new(Some(meta), spec).unmark(&mut edits),
-            Form::Pod { shape, placement } => {
-                let unchecked = Record::of(&Default::default(), true);
+            Form::Pod { shape, placement, .. } => {
+                let unchecked = Record::new(true);
                 shape.clone().release(&mut edits, Some(clearance.map_or(&unchecked, |clearance| &clearance.record)));
-                clearance.inspect(|clearance| placement.exclude(&mut edits, &clearance.avoid));
+                clearance.inspect(|clearance| steering::exclude(placement, &mut edits, &clearance.avoid));
             }
             Form::Job { meta, spec, .. } => JobView::new(Some(meta), spec).resume(&mut edits, resumed(clearance)),
         }
@@ -194,30 +274,10 @@ impl HeldWorkload {
 fn resumed(clearance: Option<&Clearance>) -> Resumed {
     match clearance {
         None => Resumed::Unchecked,
-        Some(clearance) if clearance.waived.iter().any(|finding| finding.hold > Hold::Grace) => Resumed::TimedOut,
-        Some(_) => Resumed::InTime,
-    }
-}
-
-impl Waiting {
-    /// The message without the places in brackets, so that Pods that wait for the same thing say the same.
-    pub fn gist(&self) -> String {
-        let (mut gist, mut depth, mut quoted, mut escaped) = (String::new(), 0usize, false, false);
-        for c in self.message.chars() {
-            match c {
-                '"' if !escaped => quoted = !quoted,
-                '(' if !quoted => depth += 1,
-                _ => {}
-            }
-            escaped = c == '\\' && !escaped;
-            match c {
-                '(' if !quoted && depth == 1 => gist.truncate(gist.trim_end().len()),
-                ')' if !quoted && depth > 0 => depth -= 1,
-                _ if depth == 0 => gist.push(c),
-                _ => {}
-            }
+        Some(clearance) if clearance.waived.iter().any(|finding| finding.hold > Hold::Grace) => {
+            Resumed::TimedOut(clearance.waived.iter().map(Finding::waiver).collect())
         }
-        gist
+        Some(_) => Resumed::InTime,
     }
 }
 
@@ -227,17 +287,4 @@ fn waiting<'a>(mut conditions: impl Iterator<Item = ConditionFields<'a>>) -> Opt
     let (_, _, reason, message) =
         conditions.find(|(name, status, ..)| *name == names::CONDITION && *status == "False")?;
     Some(Waiting { reason: reason.clone().unwrap_or_default(), message: message.clone().unwrap_or_default() })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_gist_leaves_out_the_places() {
-        let message =
-            r#"Secret "a(" has no key "k" (container "c)\"", env A; volume "v"); Secret "b" does not exist (x)"#;
-        let waiting = Waiting { reason: String::new(), message: message.into() };
-        assert_eq!(waiting.gist(), r#"Secret "a(" has no key "k"; Secret "b" does not exist"#);
-    }
 }

@@ -1,15 +1,14 @@
 //! Reads the annotations that people write.
 
 use crate::model::{
-    DataRef, Finding, Hold, Policy, Reason, Version,
-    check::facts::AnnotationMatch,
-    hold::patch::ANNOTATION_BYTES,
-    names::{self, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
-    needs::policy::{OnTimeout, parse_duration},
+    DataRef, Version,
+    names::{self, ANNOTATION_BYTES, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
+    needs::policy::{Overrides, parse_duration},
     text::{self, quote},
+    wire::record::Waiver,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 /// The most entries in one list, and the most conditions in one entry.
 pub const MAX_ENTRIES: usize = 256;
@@ -17,23 +16,27 @@ pub const MAX_ENTRIES: usize = 256;
 const WAIT_FOR_FORM: &str = "write secret/NAME or configmap/NAME, then any of rv=N uid=U key=K annotation:A=V";
 const IGNORE_FORM: &str = "write secret/NAME or configmap/NAME";
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Directives {
     pub wait_for: Vec<Expectation>,
     pub ignore: Vec<DataRef>,
-    pub timeout: Option<Duration>,
-    pub on_timeout: Option<OnTimeout>,
+    pub overrides: Overrides,
+    /// What the Pod's Job has given up on already.
+    pub waived: BTreeSet<String>,
     /// What could not be understood. It holds the Pod: the author wanted to wait for something.
-    pub invalid: Vec<Finding>,
+    pub invalid: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Expectation {
     pub object: DataRef,
     pub conditions: Vec<Condition>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// An annotation and the value that is expected of it.
+pub type AnnotationMatch = (String, String);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Condition {
     Version(Version),
     Uid(String),
@@ -49,21 +52,14 @@ impl Directives {
             [object] => object.parse(),
             _ => Err("it takes no conditions".into()),
         });
-        read.timeout = read.single(meta, TIMEOUT, parse_duration);
-        read.on_timeout = read.single(meta, ON_TIMEOUT, str::parse);
+        read.overrides.timeout = read.single(meta, TIMEOUT, parse_duration);
+        read.waived = Waiver::read(meta).findings;
+        read.overrides.on_timeout = read.single(meta, ON_TIMEOUT, str::parse);
         read
     }
 
-    pub fn policy(&self, defaults: Policy) -> Policy {
-        Policy {
-            timeout: self.timeout.unwrap_or(defaults.timeout),
-            on_timeout: self.on_timeout.unwrap_or(defaults.on_timeout),
-            grace: defaults.grace,
-        }
-    }
-
     fn reject(&mut self, text: String) {
-        self.invalid.push(Finding::new(Reason::InvalidAnnotation, Hold::UntilResolved, text));
+        self.invalid.push(text);
     }
 
     fn single<T>(&mut self, meta: &ObjectMeta, key: &str, parse: fn(&str) -> Result<T, &'static str>) -> Option<T> {
@@ -171,7 +167,8 @@ pub fn lint(meta: &ObjectMeta) -> Vec<String> {
     let ours = |key: &&String| key.starts_with(names::PREFIX);
     let annotations = meta.annotations.iter().flat_map(|map| map.keys()).filter(ours);
     let unknown = annotations.filter(|key| {
-        !ANNOTATIONS.contains(&key.as_str()) && ![names::CONFIRMED, names::SUSPENDED].contains(&key.as_str())
+        !ANNOTATIONS.contains(&key.as_str())
+            && ![names::CONFIRMED, names::SUSPENDED, names::WAIVED].contains(&key.as_str())
     });
     let describe = |key: &String| {
         let short = |key: &'static str| &key[names::PREFIX.len()..];
@@ -200,9 +197,11 @@ mod tests {
     use super::*;
     use crate::model::{
         Kind,
+        needs::policy::OnTimeout,
         testing::{annotated, seeded},
     };
     use proptest::prelude::*;
+    use std::time::Duration;
 
     fn wait_for(value: &str) -> Directives {
         Directives::read(&annotated(&[(WAIT_FOR, value)]))
@@ -248,7 +247,7 @@ mod tests {
         ] {
             let read = wait_for(&format!("cm/good, {entry}"));
             assert_eq!((read.wait_for.len(), read.invalid.len()), (1, 1), "{entry}");
-            let text = &read.invalid[0].text;
+            let text = &read.invalid[0];
             assert!([&quote(entry), cause, WAIT_FOR_FORM].iter().all(|part| text.contains(part)), "{text}");
         }
     }
@@ -256,15 +255,18 @@ mod tests {
     #[test]
     fn a_list_past_the_limit_is_refused_aloud() {
         assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES)).invalid.is_empty());
-        assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES + 1)).invalid[0].text.contains("more than 256 entries"));
-        assert!(wait_for(&" =".repeat(200_000)).invalid[0].text.contains("larger than 256 KiB"));
+        assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES + 1)).invalid[0].contains("more than 256 entries"));
+        assert!(wait_for(&" =".repeat(200_000)).invalid[0].contains("larger than 256 KiB"));
     }
 
     #[test]
     fn the_other_annotations_are_read_or_refused() {
         let good =
             Directives::read(&annotated(&[(TIMEOUT, "90s"), (ON_TIMEOUT, "Hold\n"), (IGNORE, "cm/a, Secret/b")]));
-        assert_eq!((good.timeout, good.on_timeout), (Some(Duration::from_secs(90)), Some(OnTimeout::Hold)));
+        assert_eq!(
+            (good.overrides.timeout, good.overrides.on_timeout),
+            (Some(Duration::from_secs(90)), Some(OnTimeout::Hold))
+        );
         assert_eq!((good.ignore.len(), good.invalid.len()), (2, 0));
         let bad = Directives::read(&annotated(&[(TIMEOUT, "90"), (ON_TIMEOUT, "fail"), (IGNORE, "cm/a key=b")]));
         assert_eq!(bad.invalid.len(), 3);
@@ -291,7 +293,7 @@ mod tests {
         ) {
             let read = wait_for(&lines.join(","));
             prop_assert!(read.wait_for.len() + read.invalid.len() >= lines.len());
-            prop_assert!(read.invalid.iter().all(|finding| !finding.text.contains(char::is_control)));
+            prop_assert!(read.invalid.iter().all(|complaint| !complaint.contains(char::is_control)));
         }
     }
 }

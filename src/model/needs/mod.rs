@@ -1,4 +1,5 @@
-//! Everything that one Pod asks of the cluster.
+//! Everything that one Pod asks of the cluster: the [`references`] in its spec, the expectations in its
+//! [`annotations`], and the [`policy`] that says how long it waits. This directory uses only `wire`.
 
 pub mod annotations;
 pub mod policy;
@@ -6,9 +7,8 @@ pub mod references;
 
 use crate::model::{
     DataRef, Directives,
-    check::facts::AnnotationMatch,
     needs::{
-        annotations::Condition,
+        annotations::{AnnotationMatch, Condition},
         references::{Place, Use},
     },
     wire::pod::PodSpec,
@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, HashSet};
 /// The most distinct objects that refgate checks for one Pod. A kubelet opens a watch for each.
 pub const MAX_OBJECTS: usize = 2000;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Needs {
     /// Sorted by object. Empty where there are too many.
     pub objects: Vec<Need>,
@@ -29,7 +29,7 @@ pub struct Needs {
     pub mount_creates_secrets: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Need {
     pub object: DataRef,
     pub uses: Vec<Use>,
@@ -62,6 +62,11 @@ impl Needs {
         objects.shrink_to_fit();
         Self { objects, too_many, directives, mount_creates_secrets: found.mount_creates_secrets }
     }
+
+    pub fn is_cached_by_kubelet(&self, data: &DataRef) -> bool {
+        let found = self.objects.binary_search_by(|need| need.object.cmp(data));
+        found.is_ok_and(|index| self.objects[index].places().any(Place::is_cached_by_kubelet))
+    }
 }
 
 impl Need {
@@ -73,7 +78,7 @@ impl Need {
         self.expected.iter().flatten().filter_map(wanted).collect()
     }
 
-    pub fn is_cached_by_kubelet(&self) -> bool {
-        self.uses.iter().any(|used| used.place.is_cached_by_kubelet())
+    pub fn places(&self) -> impl Iterator<Item = &Place> {
+        self.uses.iter().map(|used| &used.place).chain(self.expected.iter().map(|_| &Place::WaitFor))
     }
 }

@@ -1,9 +1,9 @@
-//! How long each kind of finding holds.
+//! The settings that apply to one Pod, and how long each kind of finding holds under them.
 
 use std::{str::FromStr, time::Duration};
 
 /// In order of strictness.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Hold {
     /// Probably a race, but possibly by design.
     Grace,
@@ -13,7 +13,7 @@ pub enum Hold {
     UntilResolved,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum OnTimeout {
     Safe,
     Hold,
@@ -34,19 +34,61 @@ impl FromStr for OnTimeout {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StaleNodeAction {
+    Avoid,
+    Warn,
+    Off,
+}
+
+impl FromStr for StaleNodeAction {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "avoid" => Ok(Self::Avoid),
+            "warn" => Ok(Self::Warn),
+            "off" => Ok(Self::Off),
+            _ => Err("write avoid, warn or off"),
+        }
+    }
+}
+
+/// The settings that an annotation can change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Overrides {
+    pub timeout: Option<Duration>,
+    pub on_timeout: Option<OnTimeout>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
     pub timeout: Duration,
     pub grace: Duration,
     pub on_timeout: OnTimeout,
+    pub stale_nodes: StaleNodeAction,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(600), grace: Duration::from_secs(10), on_timeout: OnTimeout::Safe }
+        Self {
+            timeout: Duration::from_secs(600),
+            grace: Duration::from_secs(10),
+            on_timeout: OnTimeout::Safe,
+            stale_nodes: StaleNodeAction::Avoid,
+        }
     }
 }
 
 impl Policy {
+    /// The only place where the installation's settings and a Pod's own are combined.
+    pub fn resolve(install: Policy, pod: Overrides) -> Self {
+        Self {
+            timeout: pod.timeout.unwrap_or(install.timeout),
+            on_timeout: pod.on_timeout.unwrap_or(install.on_timeout),
+            ..install
+        }
+    }
+
     /// The age at which a finding stops holding, if it ever does.
     pub fn expiry(&self, hold: Hold) -> Option<Duration> {
         match (self.on_timeout, hold) {
@@ -60,10 +102,10 @@ impl Policy {
         self.expiry(hold).is_none_or(|expiry| age < expiry)
     }
 
-    /// How long until the passing of time alone changes something: an expiry, or the Warning at the timeout.
+    /// The next age at which the passing of time alone changes something: an expiry, or the Warning at the timeout.
     pub fn next_change(&self, holds: impl IntoIterator<Item = Hold>, age: Duration) -> Option<Duration> {
         let moments = holds.into_iter().filter_map(|hold| self.expiry(hold)).chain([self.timeout]);
-        moments.filter(|moment| *moment > age).min().map(|moment| moment - age)
+        moments.filter(|moment| *moment > age).min()
     }
 }
 
@@ -99,11 +141,10 @@ mod tests {
 
     #[test]
     fn the_next_change_is_the_nearest_expiry_or_the_timeout() {
-        let next =
-            |hold, age| Policy::default().next_change([hold], Duration::from_secs(age)).map(|wait| wait.as_secs());
+        let next = |hold, age| Policy::default().next_change([hold], Duration::from_secs(age)).map(|at| at.as_secs());
         assert_eq!(
             [next(Hold::Grace, 4), next(Hold::UntilResolved, 4), next(Hold::UntilResolved, 600)],
-            [Some(6), Some(596), None]
+            [Some(10), Some(600), None]
         );
     }
 

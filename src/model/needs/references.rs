@@ -1,7 +1,7 @@
 //! Finds every Secret and ConfigMap that a PodSpec names, and how the kubelet will use it.
 
 use crate::model::{
-    DataRef, Hold, Kind, text,
+    DataRef, Hold, Kind, names, text,
     wire::pod::{Container, Mount, PodSpec, Projection, Volume},
 };
 use k8s_openapi::api::core::v1::KeyToPath;
@@ -11,7 +11,7 @@ const SECRETS_STORE_DRIVER: &str = "secrets-store.csi.k8s.io";
 const INJECTED_VOLUME_PREFIX: &str = "kube-api-access-";
 const INJECTED_CONFIG_MAPS: [&str; 2] = ["kube-root-ca.crt", "openshift-service-ca.crt"];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Use {
     pub place: Place,
     pub key: Option<String>,
@@ -19,7 +19,7 @@ pub struct Use {
     pub hold: Option<Hold>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     Env {
         container: String,
@@ -40,6 +40,8 @@ pub enum Place {
     Driver(String),
     /// Not waited for. It still keeps the kubelet's copy of the object alive.
     Unused,
+    /// Named in the annotation, which no kubelet reads.
+    WaitFor,
 }
 
 impl Place {
@@ -48,7 +50,7 @@ impl Place {
     }
 
     pub fn is_cached_by_kubelet(&self) -> bool {
-        !matches!(self, Place::Driver(_))
+        !matches!(self, Place::Driver(_) | Place::WaitFor)
     }
 }
 
@@ -65,6 +67,7 @@ impl fmt::Display for Place {
                 write!(f, "container {}, subPath of volume {}", quote(container), quote(volume))
             }
             Place::PullSecret => f.write_str("imagePullSecrets"),
+            Place::WaitFor => f.write_str(names::WAIT_FOR),
             Place::Unused => f.write_str("a volume that is not used"),
         }
     }

@@ -2,13 +2,18 @@
 
 use crate::model::{
     DataRef, Facts, Finding, Hold, Kind, Needs, Policy, Reason,
-    check::{data::judge, facts::Observed},
+    check::{
+        data::judge,
+        decide::{Case, Step, Verdict, decide},
+        evidence::{Evidence, Observed, Pins},
+        finding::Problem,
+    },
     needs::{Need, annotations::Condition},
     offline::manifest::{Manifest, Template},
     text,
 };
 use serde_json::Value;
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 pub struct Bundle<'a> {
     manifests: &'a [&'a Manifest],
@@ -45,74 +50,83 @@ impl<'a> Bundle<'a> {
     }
 
     /// `cluster` is what is stored now, or `None` offline.
-    pub fn forecast(&self, workload: &Manifest, template: &Template, cluster: Option<&Observed>) -> Forecast {
+    pub fn forecast(
+        &self,
+        workload: &Manifest,
+        template: &Template,
+        cluster: Option<&Pins>,
+        install: Policy,
+    ) -> Forecast {
         let mut forecast = Forecast { notes: template.warnings.clone(), ..Forecast::default() };
         if !template.can_be_held() || self.namespace_of(workload) == Some("kube-system") {
             return forecast;
         }
         let mut needs = Needs::of(&template.meta, &template.spec);
-        let (mut observed, mut late) = (Observed::new(), HashMap::new());
+        let (mut pins, mut late) = (Pins::default(), HashMap::new());
         for need in &mut needs.objects {
-            let stored = cluster.and_then(|cluster| cluster.get(&need.object).cloned().flatten());
+            let stored = cluster.and_then(|cluster| cluster.get(&need.object).present().cloned());
             let mut sources: Vec<_> = self.sources.get(&need.object).into_iter().flatten().copied().collect();
             sources.retain(|source| self.together(workload, source.namespace()));
             sources.retain(|source| {
                 workload.blocks(source, cluster.is_some()).map(|why| late.insert(need.object.clone(), why)).is_none()
             });
-            // Leaving an object out of `observed` takes it as met: its content cannot be known yet.
+
             let is_root_ca = need.object.kind == Kind::ConfigMap && need.object.name == "kube-root-ca.crt";
             if !is_root_ca && sources.iter().all(|source| source.produces().is_none()) {
                 let facts = sources.last().and_then(|source| applied(source, need, stored.as_deref())).map(Arc::new);
-                observed.insert(need.object.clone(), facts.or(stored));
+                pins.0.insert(need.object.clone(), facts.or(stored).map_or(Observed::Absent, Observed::Present));
             }
         }
-        let policy = needs.directives.policy(Policy::default());
-        for finding in judge(&needs, &observed) {
-            let maker = finding
-                .object
-                .as_ref()
-                .filter(|_| finding.reason == Reason::ObjectMissing)
-                .and_then(|object| self.maker(workload, object));
+        // The others will be made by a controller, so their content cannot be known yet.
+        needs.objects.retain(|need| pins.0.contains_key(&need.object));
+        let policy = Policy::resolve(install, needs.directives.overrides);
+        let case = Case { namespace: "", needs: &needs, policy, age: Duration::ZERO, will_be_scheduled: false };
+        // Caches catch up by themselves, so none is taken to be behind.
+        let evidence = Evidence { pins, caches: Observed::Absent, ..Evidence::default() };
+        let findings = match decide(case, &evidence) {
+            Step::Done(Verdict::Hold { findings, .. }) => findings,
+            Step::Done(Verdict::Release(clearance)) => clearance.waived,
+            Step::Gather(stage) => unreachable!("the evidence covers {stage:?}"),
+        };
+        for finding in findings {
+            let missing = finding.data().filter(|_| finding.reason() == Reason::ObjectMissing);
             if !policy.holds(finding.hold, policy.grace) {
-                forecast.notes.push(format!("waits for the grace period at most: {}", finding.text));
-            } else if let Some(why) = finding.object.as_ref().and_then(|object| late.get(object)) {
-                forecast.waits.push(format!("{}. It is in the input, but {why}", finding.text));
-            } else if let Some(maker) = maker {
-                forecast.notes.push(format!(
-                    "{}, but {} {} appears to create it",
-                    finding.text,
-                    maker.kind(),
-                    text::quote(maker.name())
-                ));
+                forecast.notes.push(format!("waits for the grace period at most: {finding}"));
+            } else if let Some(why) = finding.data().and_then(|object| late.get(object)) {
+                forecast.waits.push(format!("{finding}. It is in the input, but {why}"));
+            } else if let Some(maker) = missing.and_then(|object| self.maker(workload, object)) {
+                let (kind, name) = (maker.kind(), text::quote(maker.name()));
+                forecast.notes.push(format!("{finding}, but {kind} {name} appears to create it"));
             } else {
-                forecast.waits.push(self.with_suggestion(&finding, &observed));
+                forecast.waits.push(self.with_suggestion(&finding, &evidence.pins));
             }
         }
         forecast
     }
 
-    fn with_suggestion(&self, finding: &Finding, observed: &Observed) -> String {
-        let near = finding.object.as_ref().and_then(|object| match (&finding.key, observed.get(object)?) {
-            (Some(key), Some(facts)) => text::nearest(key, facts.keys.keys().map(String::as_str)),
-            (_, None) => text::nearest(
+    fn with_suggestion(&self, finding: &Finding, pins: &Pins) -> String {
+        let near = finding.data().and_then(|object| match (finding.problem()?, pins.get(object)) {
+            (Problem::KeyMissing(key), Observed::Present(facts)) => {
+                text::nearest(key, facts.keys.keys().map(String::as_str))
+            }
+            (_, Observed::Absent) => text::nearest(
                 &object.name,
                 self.sources.keys().filter(|other| other.kind == object.kind).map(|other| &*other.name),
             ),
             _ => None,
         });
-        near.map_or_else(
-            || finding.text.clone(),
-            |near| format!("{}. Did you mean {}?", finding.text, text::quote(near)),
-        )
+        near.map_or_else(|| finding.to_string(), |near| format!("{finding}. Did you mean {}?", text::quote(near)))
     }
 
     /// A workload that names the object, may create such objects, and can start without it.
     fn maker(&self, waiter: &Manifest, object: &DataRef) -> Option<&'a Manifest> {
         self.manifests.iter().copied().find(|maker| {
             let Ok(Some(template)) = maker.template() else { return false };
-            let needs = Needs::of(&template.meta, &template.spec);
-            let is_stuck =
-                judge(&needs, &[(object.clone(), None)].into()).iter().any(|finding| finding.hold > Hold::Grace);
+            let mut needs = Needs::of(&template.meta, &template.spec);
+            needs.objects.retain(|need| need.object == *object);
+            let is_stuck = judge(&needs, &Pins([(object.clone(), Observed::Absent)].into()))
+                .iter()
+                .any(|finding| finding.hold > Hold::Grace);
             let account = template
                 .spec
                 .service_account_name
@@ -204,7 +218,10 @@ mod tests {
 
     fn waits(job: &Manifest, others: &[Manifest]) -> String {
         let all: Vec<_> = others.iter().chain([job]).collect();
-        Bundle::new(&all, None).forecast(job, &job.template().unwrap().unwrap(), None).waits.join("\n")
+        Bundle::new(&all, None)
+            .forecast(job, &job.template().unwrap().unwrap(), None, Policy::default())
+            .waits
+            .join("\n")
     }
 
     #[test]

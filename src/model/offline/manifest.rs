@@ -2,10 +2,9 @@
 
 use crate::model::{
     DataRef, Facts, Kind,
-    check::facts::AnnotationMatch,
     hold::job::{JobHold, JobView},
     names,
-    needs::annotations::lint,
+    needs::annotations::{AnnotationMatch, lint},
     wire::pod::{JobSpec, PodSpec},
 };
 use k8s_openapi::{
@@ -199,7 +198,7 @@ impl Manifest {
     /// When it is applied. A pre-upgrade hook is not part of a first install, and finds everything there later.
     fn stage(&self, upgrading: bool) -> Stage {
         let helm = |phases: &[&str]| phases.iter().any(|phase| self.has_phase(HELM_HOOK, phase));
-        if self.early_hook().is_some_and(|hook| upgrading || !hook.contains("pre-upgrade")) {
+        if self.has_phase(ARGO_HOOK, "PreSync") || helm(&["pre-install"]) || (upgrading && helm(&["pre-upgrade"])) {
             Stage::Early
         } else if helm(&["pre-upgrade", "post-install", "post-upgrade"]) {
             Stage::Unordered

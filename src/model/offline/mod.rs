@@ -1,4 +1,5 @@
-//! Manifests.
+//! Applies the check to manifests that have not been applied yet. [`manifest`] reads an object of any kind, and
+//! [`forecast`] turns a set of them into evidence for `check::decide`.
 
 pub mod forecast;
 pub mod manifest;

@@ -1,11 +1,12 @@
-//! The `refgate.dev/confirmed` annotation: what a Pod was confirmed against.
+//! The annotations that refgate writes for itself to read: `refgate.dev/confirmed`, which says what a Pod was
+//! confirmed against, and `refgate.dev/waived`, which says what a Job gave up on.
 //!
-//! Later releases must read format 1, so add fields to it and change none.
+//! Later releases must read format 1 of each, so add fields to them and change none.
 
-use crate::model::{DataRef, Facts, Version, check::facts::Observed, names};
+use crate::model::{DataRef, Version, names};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// About 90 objects with names of ordinary length.
 pub const MAX_BYTES: usize = 8 * 1024;
@@ -24,6 +25,9 @@ pub struct Record {
     /// The Pod was let go with something still unmet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub incomplete: bool,
+    /// Nodes that held a copy of an object that was confirmed absent, and so has no pin to list them in.
+    #[serde(default, rename = "staleOn", skip_serializing_if = "Vec::is_empty")]
+    pub stale_on: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,16 +46,15 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+impl Pin {
+    pub fn new(uid: String, rv: Version, immutable: bool) -> Self {
+        Self { uid, rv, immutable, stale_on: Vec::new() }
+    }
+}
+
 impl Record {
-    pub fn of(observed: &Observed, incomplete: bool) -> Self {
-        let pin = |facts: &Facts| Pin {
-            uid: facts.uid.clone(),
-            rv: facts.version.clone(),
-            immutable: facts.immutable,
-            stale_on: Vec::new(),
-        };
-        let objects = observed.iter().map(|(object, facts)| (object.to_string(), facts.as_deref().map(pin))).collect();
-        Self { v: FORMAT, objects, omitted: 0, incomplete }
+    pub fn new(incomplete: bool) -> Self {
+        Self { v: FORMAT, objects: BTreeMap::new(), omitted: 0, incomplete, stale_on: Vec::new() }
     }
 
     /// `None` where there is no record, or one that this release cannot read.
@@ -61,14 +64,21 @@ impl Record {
             .filter(|record| record.v == FORMAT)
     }
 
-    pub fn pin(&self, object: &DataRef) -> Option<&Pin> {
-        self.objects.get(&object.to_string())?.as_ref()
+    /// The webhook never sees a Pod with the skip label, so its record may have been copied from another Pod.
+    pub fn read_trusted(meta: &ObjectMeta) -> Option<Self> {
+        Self::read(meta).filter(|_| !names::skipped(meta))
     }
 
     pub fn note_stale<'a>(&mut self, object: &DataRef, nodes: impl Iterator<Item = &'a String>) {
-        if let Some(Some(pin)) = self.objects.get_mut(&object.to_string()) {
-            pin.stale_on = nodes.take(MOST_NODES).cloned().collect();
-        }
+        let list = match self.objects.get_mut(&object.to_string()) {
+            Some(Some(pin)) => &mut pin.stale_on,
+            _ => &mut self.stale_on,
+        };
+        list.extend(nodes.take(MOST_NODES - list.len()).cloned());
+    }
+
+    pub fn stale_nodes(&self) -> impl Iterator<Item = &String> {
+        self.objects.values().flatten().flat_map(|pin| &pin.stale_on).chain(&self.stale_on)
     }
 
     /// The annotation's value, in at most `room` bytes. Immutable objects go last, as stale nodes are told by them.
@@ -90,25 +100,35 @@ impl Record {
             rest.is_some()
         });
         let omitted = self.objects.len() - entries.len();
-        serde_json::to_string(&Self {
-            v: FORMAT,
-            objects: entries.into_iter().collect(),
-            omitted,
-            incomplete: self.incomplete,
-        })
-        .ok()
+        serde_json::to_string(&Self { objects: entries.into_iter().collect(), omitted, ..Self::new(self.incomplete) })
+            .ok()
+    }
+}
+
+/// The findings that a suspended Job was resumed in spite of. Its Pods do not wait for them all over again.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Waiver {
+    v: u32,
+    pub findings: BTreeSet<String>,
+}
+
+impl Waiver {
+    pub fn encode(findings: BTreeSet<String>) -> String {
+        serde_json::to_string(&Self { v: FORMAT, findings }).unwrap_or_default()
+    }
+
+    /// It is empty where there is none that this release can read.
+    pub fn read(meta: &ObjectMeta) -> Self {
+        let parsed = names::annotation(meta, names::WAIVED).and_then(|json| serde_json::from_str::<Self>(json).ok());
+        parsed.filter(|waiver| waiver.v == FORMAT).unwrap_or_default()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{
-        Kind,
-        testing::{annotated, seeded, stored},
-    };
+    use crate::model::testing::{annotated, seeded};
     use proptest::prelude::*;
-    use serde_json::json;
 
     fn read(value: &str) -> Option<Record> {
         Record::read(&annotated(&[(names::CONFIRMED, value)]))
@@ -126,8 +146,8 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn a_record_fits_its_room_and_counts_what_it_left_out(count in 0usize..150, room in 0usize..10_000) {
-            let entry = |i| (DataRef::new(Kind::Secret, format!("s-{i}")), Some(stored(json!({"immutable": i == 99}), &[])));
-            match Record::of(&(0..count).map(entry).collect(), true).encode(room) {
+            let entry = |i| (format!("secret/s-{i}"), Some(Pin::new("u".into(), "1".parse().unwrap(), i == 99)));
+            match (Record { objects: (0..count).map(entry).collect(), ..Record::new(true) }).encode(room) {
                 None => prop_assert!(room < 53),
                 Some(value) => {
                     let record = read(&value).unwrap();

@@ -1,0 +1,133 @@
+//! What passes between the watches, the schedule and the tasks.
+
+use crate::{
+    cluster::{client::barrier::ReadBarrier, scope::WatchId, write::events::EventDraft},
+    model::{
+        Reason, Version,
+        check::{decide::Wake, evidence::Pins},
+        hold::{
+            ending::Ending,
+            workload::{HeldWorkload, Waiting},
+        },
+    },
+};
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+pub enum Input {
+    /// It is held, or something of its hold is left to tidy up.
+    Seen(Box<HeldWorkload>),
+    /// By UID: it needs nothing more from refgate, or is being deleted.
+    Settled(String),
+    /// By UID: it no longer matches its watch. It may have been deleted, or have gone to a node, or have lost its label.
+    Left(String),
+    Listing(WatchId),
+    /// What that watch covers, and has not delivered since its list began, has left it.
+    Listed(WatchId),
+    /// The thing that a verdict may have named has happened in this namespace.
+    Happened {
+        namespace: String,
+        wake: Wake,
+    },
+    /// Any object that this watch covers may have changed.
+    Gap(WatchId),
+    CacheAdvanced,
+    Peers(Vec<String>),
+    /// An Event about a Pod that is not held.
+    Noticed(EventDraft),
+}
+
+pub enum Task {
+    /// Release it if its check passes, or take refgate's marks off one that something else has released.
+    Check {
+        workload: Arc<HeldWorkload>,
+        plan: Plan,
+    },
+    /// Have the condition say why it waits.
+    Report {
+        workload: Arc<HeldWorkload>,
+        waiting: Waiting,
+    },
+    /// Turn the condition `True`. There is an `ending` if this replica made the release.
+    Close {
+        workload: Arc<HeldWorkload>,
+        ending: Option<Ending>,
+    },
+    Event {
+        draft: EventDraft,
+        attempt: u32,
+    },
+}
+
+pub struct Plan {
+    pub barrier: ReadBarrier,
+    pub earlier: Option<Arc<EarlierPins>>,
+    /// Whether to read the Pod or Job again first.
+    pub refresh: bool,
+    pub relabel: bool,
+    pub first_seen: Instant,
+    pub waited_for: Option<Reason>,
+}
+
+/// Pins that a cache was found to be behind, and the needs that they are for.
+pub struct EarlierPins {
+    pub needs_hash: u64,
+    pub pins: Pins,
+}
+
+pub struct Done {
+    pub outcome: Outcome,
+    /// The Pod or Job, if the task read it again.
+    pub current: Option<Box<HeldWorkload>>,
+    pub events: Vec<(EventDraft, Occasion)>,
+}
+
+pub enum Outcome {
+    Held(Box<Holding>),
+    /// There is an `ending` if the condition has to say so.
+    Released {
+        version: Version,
+        ending: Option<Ending>,
+    },
+    Reported(Waiting, Version),
+    Closed(Version),
+    /// The label was put back, or the attempt was refused.
+    Relabelled,
+    /// The API refused the write, although the object was as expected.
+    Refused(String),
+    /// The object was not as expected, or could not be read.
+    Outdated,
+    Gone,
+    EventRecorded,
+    EventFailed {
+        draft: EventDraft,
+        attempt: u32,
+    },
+}
+
+pub struct Holding {
+    /// What the condition ought to say.
+    pub waiting: Waiting,
+    pub reason: Option<Reason>,
+    pub wake: BTreeSet<Wake>,
+    /// How old it was at the verdict, which is what a [`Wake::At`] counts from.
+    pub age: Duration,
+    pub earlier: Option<Arc<EarlierPins>>,
+}
+
+/// Why an Event is written, which decides how it is limited.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Change,
+    /// A hold ends only once, so this is never dropped.
+    Ending,
+    /// A Job's copy of an Event that many of its Pods may have.
+    Echo,
+}
+
+impl From<Outcome> for Done {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, current: None, events: Vec::new() }
+    }
+}

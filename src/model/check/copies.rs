@@ -1,0 +1,504 @@
+//! Which nodes of one namespace may have an old copy of an object.
+//!
+//! A kubelet counts the Pods on its node that name an object. Once it has read an immutable object it serves that copy
+//! until the count falls to zero, whatever happens in the store. So there is one rule:
+//!
+//! > A node is marked when an immutable object is deleted while the node has a Pod that names it. The mark stays until
+//! > the node has been without any such Pod for as long as its kubelet may need to let go.
+//!
+//! [`Copies`] applies that rule to the events of two watches, one of Pods and one of objects. What it cannot see, it
+//! makes up for in two ways. After a gap in a watch every name in use is *unsettled*, until its object has been read
+//! again and compared with what each Pod tells. And the marks are kept in the ledger, from which a new replica takes them.
+
+use crate::model::{
+    DataRef, Version,
+    check::{
+        evidence::{OldCopies, StaleNode},
+        history::{History, Incarnation, Lingering, Mark, Stored, Uid},
+        holder::{Holder, Trace},
+    },
+};
+use jiff::{SignedDuration, Timestamp};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
+
+/// A kubelet gives a force-deleted Pod 2 s to stop, and lets go of its objects only after unmounting its volumes.
+pub const FORCE_DELETED_LINGERS: SignedDuration = SignedDuration::from_secs(10);
+/// A Pod shows as finished before its volumes are unmounted. One that lands in that moment reads the old copy.
+pub const FINISHED_LINGERS: SignedDuration = SignedDuration::from_secs(5);
+/// A name that no Pod on a node uses is remembered for Pods that are still on their way to one.
+const UNUSED_NAME_LIFETIME: SignedDuration = SignedDuration::from_mins(30);
+const MOST_UNUSED_NAMES: usize = 256;
+
+#[derive(Default)]
+pub struct Copies {
+    pods: HashMap<Uid, Box<Holder>>,
+    /// The Pods that name each object, sorted.
+    users: HashMap<Arc<DataRef>, Vec<Uid>>,
+    /// Those of `pods` that have left the API, and when their kubelet will have let go.
+    departed: BTreeMap<Uid, Timestamp>,
+    /// Only for names that something has happened to.
+    names: HashMap<DataRef, Name>,
+    unsettled: BTreeSet<DataRef>,
+    /// Names whose history has changed since [`Copies::take_changed`].
+    changed: BTreeSet<DataRef>,
+}
+
+#[derive(Default)]
+struct Name {
+    history: History,
+    /// The last deletion of an object that may have been immutable.
+    deletion: Option<Deletion>,
+    /// Marks that were removed, and when. The watch may yet bring a Pod that was bound before that.
+    lifted: BTreeMap<String, (Mark, Timestamp)>,
+    /// When something last happened that a late watch of Pods would have got wrong.
+    needs_list_after: Option<Timestamp>,
+    touched: Timestamp,
+}
+
+struct Deletion {
+    object: Incarnation,
+    seen: Timestamp,
+    /// When the last API server's cache was found to have dropped it. Until then a kubelet can still read it.
+    left_caches: Option<Timestamp>,
+}
+
+/// How a Pod left.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Departure {
+    /// Its kubelet reported that it had stopped.
+    Finished,
+    /// It was deleted without waiting for its kubelet, or nothing saw how it went.
+    Forced,
+}
+
+/// What the watches tell.
+impl Copies {
+    /// A Pod is on a node, for the first time or still.
+    pub fn pod_seen(&mut self, mut holder: Holder, now: Timestamp) {
+        self.expire_pods(now);
+        let known = self.pods.get(&holder.uid);
+        let (is_new, grace_ended) = (known.is_none(), known.and_then(|known| known.grace_ends));
+        // A forced deletion moves the timestamp back, but does not shorten a grace period that has begun.
+        holder.grace_ends = holder.grace_ends.max(grace_ended);
+        self.departed.remove(&holder.uid);
+        for (data, _) in &mut holder.traces {
+            if let Some((shared, _)) = self.users.get_key_value(data) {
+                *data = shared.clone();
+            }
+        }
+        for (data, trace) in &holder.traces {
+            if is_new {
+                self.lift_marks(data, now);
+                self.arrived(&holder, data, trace);
+                let users = self.users.entry(data.clone()).or_insert_with(|| Vec::with_capacity(1));
+                users.insert(users.partition_point(|other| *other < holder.uid), holder.uid);
+            }
+            if is_new || holder.grace_ends != grace_ended {
+                self.note_change(data, now);
+            }
+        }
+        self.pods.insert(holder.uid, Box::new(holder));
+    }
+
+    fn arrived(&mut self, holder: &Holder, data: &DataRef, trace: &Trace) {
+        let name = self.names.get_mut(data);
+        if trace.immutable_pin().is_some() && name.as_ref().is_none_or(|name| name.history.latest.is_none()) {
+            self.unsettled.insert(data.clone());
+        }
+        let Some(Name { history, deletion, lifted, .. }) = name else { return };
+        if let Some(Stored::Object(latest)) = &mut history.latest
+            && trace.immutable_pin() == Some(latest.uid)
+        {
+            latest.immutable = Some(true);
+        }
+        let bound_before = |time: Timestamp| holder.bound.as_second() < time.as_second();
+        let inherited = history
+            .marks
+            .get(&*holder.node)
+            .or_else(|| lifted.get(&*holder.node).filter(|(_, when)| bound_before(*when)).map(|(mark, _)| mark));
+        let read_itself =
+            deletion.as_ref().filter(|deletion| deletion.left_caches.is_none_or(bound_before)).and_then(|deletion| {
+                holder.keeps(trace, &deletion.object).map(|certain| certain && bound_before(deletion.seen))
+            });
+        if let Some(certain) = inherited.map(|mark| mark.certain).max(read_itself) {
+            history.mark(&holder.node, Mark { certain, through: holder.bound });
+        }
+    }
+
+    pub fn pod_left(&mut self, uid: Uid, departure: Departure, now: Timestamp) {
+        let Some(holder) = self.pods.get(&uid) else { return };
+        let forced = departure == Departure::Forced;
+        self.departed.insert(uid, now + if forced { FORCE_DELETED_LINGERS } else { FINISHED_LINGERS });
+        let still_running = holder.grace_ends.filter(|ends| forced && *ends > now);
+        let lingering =
+            still_running.map(|ends| Lingering { node: holder.node.to_string(), until: ends + FORCE_DELETED_LINGERS });
+        for data in Vec::from_iter(holder.traces.iter().map(|(data, _)| data.clone())) {
+            match &lingering {
+                Some(lingering) => _ = self.name(&data).history.lingering.insert(uid, lingering.clone()),
+                None => _ = self.names.get_mut(&data).map(|name| name.history.lingering.remove(&uid)),
+            }
+            self.note_change(&data, now);
+        }
+    }
+
+    /// Takes a consistent list of the Pods on nodes. The watch has newer word of those that it has `reported` since
+    /// the list began. `after_gap` says that it may have missed something before that.
+    pub fn pods_listed(&mut self, listed: Vec<Holder>, reported: &HashSet<Uid>, after_gap: bool, now: Timestamp) {
+        let present: HashSet<_> = listed.iter().map(|holder| holder.uid).collect();
+        let is_gone =
+            |uid: &&Uid| !present.contains(uid) && !reported.contains(uid) && !self.departed.contains_key(uid);
+        for uid in Vec::from_iter(self.pods.keys().filter(is_gone).copied()) {
+            self.pod_left(uid, Departure::Forced, now);
+        }
+        // Whether a Pod from the gap met the Pods before it is not known, so it must not simply inherit their mark.
+        let marked = self.names.iter_mut().filter(|(_, name)| after_gap && !name.history.marks.is_empty());
+        let marks: Vec<_> =
+            marked.map(|(data, name)| (data.clone(), std::mem::take(&mut name.history.marks))).collect();
+        for holder in listed.into_iter().filter(|holder| !reported.contains(&holder.uid)) {
+            self.pod_seen(holder, now);
+        }
+        for (data, marks) in marks {
+            self.carry_over(&data, marks, now);
+        }
+        if after_gap {
+            self.unsettle();
+        }
+    }
+
+    /// The watch of objects reports that one was created or updated.
+    pub fn object_seen(&mut self, data: &DataRef, object: Incarnation, now: Timestamp) {
+        if object.may_be_immutable() || self.users.contains_key(data) || self.names.contains_key(data) {
+            self.observe(data, Stored::Object(object), now);
+        }
+    }
+
+    /// Returns whether it may have been immutable. If so, [`Copies::left_caches`] has to follow.
+    pub fn object_deleted(&mut self, data: &DataRef, mut object: Incarnation, now: Timestamp) -> bool {
+        let latest = self.names.get(data).and_then(|name| name.history.latest_object());
+        if let Some(latest) = latest.filter(|latest| latest.uid == object.uid && !self.unsettled.contains(data)) {
+            object.immutable = latest.immutable.or(object.immutable);
+        }
+        self.object_seen(data, object.clone(), now);
+        let Some(name) = self.names.get_mut(data) else { return false };
+        // A read may have shown a later object already.
+        if name.history.latest_object().is_some_and(|latest| latest.uid == object.uid) {
+            name.history.latest = Some(Stored::Nothing);
+        }
+        if !object.may_be_immutable() {
+            return false;
+        }
+        for Lingering { node, .. } in name.history.lingering.clone().values() {
+            name.history.mark(node, Mark { certain: true, through: Timestamp::UNIX_EPOCH });
+        }
+        self.mark_where(data, now, |holder, trace| holder.keeps(trace, &object));
+        let name = self.name(data);
+        (name.deletion, name.needs_list_after) = (Some(Deletion { object, seen: now, left_caches: None }), Some(now));
+        true
+    }
+
+    /// Every API server's cache has reached the deletion at this version.
+    pub fn left_caches(&mut self, data: &DataRef, version: &Version, now: Timestamp) {
+        let deletion = self.names.get_mut(data).and_then(|name| name.deletion.as_mut());
+        if let Some(deletion) = deletion.filter(|deletion| deletion.object.version == *version) {
+            deletion.left_caches = Some(now);
+        }
+    }
+}
+
+/// Making up for what the watches did not see.
+impl Copies {
+    /// Any object may have been replaced unseen.
+    pub fn unsettle(&mut self) {
+        self.unsettled.extend(self.users.keys().map(|data| (**data).clone()));
+        for (_, name) in self.names.iter_mut().filter(|(data, _)| !self.users.contains_key(*data)) {
+            name.history.latest = None;
+        }
+    }
+
+    pub fn is_unsettled(&self, data: &DataRef) -> bool {
+        self.unsettled.contains(data)
+    }
+
+    /// Whether the object has to be read, and given to [`Copies::object_read`].
+    pub fn needs_read(&self, data: &DataRef) -> bool {
+        // Metadata cannot tell `immutable: false` from `immutable: true`.
+        let is_unsure = || self.latest_object(data).is_some_and(|latest| latest.immutable.is_none());
+        self.unsettled.contains(data) || (self.users.contains_key(data) && is_unsure())
+    }
+
+    pub fn wanted_reads(&self) -> impl Iterator<Item = &DataRef> {
+        let unsure = self.names.keys().filter(|data| !self.unsettled.contains(*data) && self.needs_read(data));
+        self.unsettled.iter().chain(unsure)
+    }
+
+    /// Takes a read that began after the last gap.
+    pub fn object_read(&mut self, data: &DataRef, stored: Stored, now: Timestamp) {
+        // Otherwise the watch will report the change, and can tell more about the object that has gone.
+        if self.unsettled.contains(data)
+            || stored.uid().is_some_and(|uid| self.latest_object(data).is_some_and(|latest| latest.uid == uid))
+        {
+            self.observe(data, stored, now);
+            self.unsettled.remove(data);
+        }
+    }
+
+    fn observe(&mut self, data: &DataRef, mut stored: Stored, now: Timestamp) {
+        let before = self.name(data).history.latest.clone();
+        if let (Some(Stored::Object(old)), Stored::Object(new)) = (&before, &mut stored) {
+            if new.version < old.version && (new.uid == old.uid || new.created <= old.created) {
+                return;
+            }
+            // An immutable object stays so, and one version of an object cannot be both.
+            if new.uid == old.uid && (old.immutable == Some(true) || new.version == old.version) {
+                new.immutable = old.immutable.or(new.immutable);
+            }
+        }
+        if self.unsettled.remove(data) && before.as_ref().map(Stored::uid) != Some(stored.uid()) {
+            let before = before.as_ref().and_then(Stored::object);
+            self.mark_where(data, now, |holder, trace| holder.suggests_old_copy(trace, before, &stored));
+        }
+        self.name(data).history.latest = Some(stored);
+        self.note_change(data, now);
+    }
+
+    /// Takes a history from the ledger, once the Pods have been listed.
+    pub fn import(&mut self, data: &DataRef, stored: History, now: Timestamp) {
+        let is_news = |(uid, lingering): &(Uid, Lingering)| lingering.until > now && !self.pods.contains_key(uid);
+        let lingering: Vec<_> = stored.lingering.into_iter().filter(is_news).collect();
+        let (is_unsettled, was_changed) = (self.unsettled.contains(data), self.changed.contains(data));
+        let Name { history, lifted, .. } = self.name(data);
+        history.lingering.extend(lingering);
+        if is_unsettled && history.latest.is_none() {
+            history.latest = stored.latest;
+        }
+        let mut marks = stored.marks;
+        // The ledger may be a moment behind this replica.
+        marks.retain(|node, mark| {
+            !history.marks.contains_key(node) && lifted.get(node).is_none_or(|(_, when)| mark.through > *when)
+        });
+        self.carry_over(data, marks, now);
+        // Replicas that answered each other's writes with their own might never stop.
+        if !was_changed {
+            self.changed.remove(data);
+        }
+    }
+
+    /// Continues marks over a time in which the Pods were not watched.
+    fn carry_over(&mut self, data: &DataRef, marks: BTreeMap<String, Mark>, now: Timestamp) {
+        for (node, mut mark) in marks {
+            let is_there =
+                |(holder, _): &(&Holder, &Trace)| *holder.node == node && !self.departed.contains_key(&holder.uid);
+            let there: Vec<_> = self.holders(data).filter(is_there).collect();
+            let is_unbroken = there.iter().any(|(holder, _)| holder.bound <= mark.through)
+                || self.lingering(data).any(|lingering| lingering.node == node);
+            if !is_unbroken && !there.is_empty() {
+                if there.iter().all(|(_, trace)| trace.vouches_for(self.latest_object(data))) {
+                    continue;
+                }
+                mark.certain = false;
+            }
+            mark.through = there.iter().map(|(holder, _)| holder.bound).fold(mark.through, Timestamp::max);
+            let is_deserted = !self.is_occupied(data, &node);
+            let history = &mut self.name(data).history;
+            history.mark(&node, mark);
+            if is_deserted {
+                // Its Pods went unseen, perhaps only a moment ago.
+                history.lingering.insert(Uid::of(&node), Lingering { node, until: now + FORCE_DELETED_LINGERS });
+            }
+        }
+        self.note_change(data, now);
+    }
+
+    /// What the ledger has to keep about a name: whatever a new replica could not tell from the Pods alone. A replica
+    /// that is `leaving` adds what would matter only if nothing watched for a while.
+    pub fn export(&self, data: &DataRef, leaving: bool) -> Option<History> {
+        let mut history = self.names.get(data).map(|name| name.history.clone()).unwrap_or_default();
+        let latest = history.latest.take();
+        let may_be_immutable = latest.as_ref().and_then(Stored::object).is_some_and(Incarnation::may_be_immutable);
+        let may_go_unseen = leaving && (may_be_immutable || latest.is_none());
+        for (holder, _) in self.holders(data) {
+            let until = match self.departed.get(&holder.uid) {
+                Some(until) => Some(*until),
+                None => holder.grace_ends.map(|ends| ends + FORCE_DELETED_LINGERS),
+            };
+            if let Some(until) = until.filter(|_| may_go_unseen || history.marks.contains_key(&*holder.node)) {
+                history.lingering.entry(holder.uid).or_insert(Lingering { node: holder.node.to_string(), until });
+            }
+        }
+        history.latest = latest.filter(|latest| {
+            let would_be_misjudged = |(holder, trace): (&Holder, &Trace)| {
+                holder.suggests_old_copy(trace, None, latest).is_some()
+                    || (may_be_immutable && (leaving || trace.immutable_pin() != latest.uid()))
+            };
+            !history.marks.is_empty() || self.holders(data).any(would_be_misjudged)
+        });
+        Some(history).filter(|history| *history != History::default())
+    }
+
+    /// Every name that there may be something to export for.
+    pub fn names(&self) -> impl Iterator<Item = &DataRef> {
+        self.users.keys().map(|data| &**data).chain(self.names.keys().filter(|data| !self.users.contains_key(*data)))
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<DataRef> {
+        std::mem::take(&mut self.changed)
+    }
+}
+
+/// What a check asks.
+impl Copies {
+    /// Whether the Pods have to be listed before [`Copies::old_copies`] can be trusted. A watch has no gaps, but it
+    /// can be late. That matters only after a deletion, or once a node seems to have been freed.
+    pub fn needs_list(&self, data: &DataRef, last_list: Timestamp) -> bool {
+        self.names.get(data).and_then(|name| name.needs_list_after).is_some_and(|after| after >= last_list)
+    }
+
+    /// `pin` is what the check read, and `watched_since` is the end of the last gap in the watch of Pods.
+    pub fn old_copies(
+        &self,
+        data: &DataRef,
+        pin: &Stored,
+        watched_since: Option<Timestamp>,
+        now: Timestamp,
+    ) -> OldCopies {
+        let name = self.names.get(data);
+        let awaits_deletion =
+            self.users.contains_key(data) && self.latest_object(data).is_some_and(Incarnation::may_be_immutable);
+        if (*pin == Stored::Nothing && awaits_deletion) || self.unsettled.contains(data) {
+            return OldCopies::WatchBehind;
+        }
+        let mut objects = pin.object().into_iter().chain(name.and_then(|name| Some(&name.deletion.as_ref()?.object)));
+        if let Some(since) = watched_since.filter(|since| now < *since + FORCE_DELETED_LINGERS)
+            && objects.any(|object| object.may_be_immutable() && object.created <= since)
+        {
+            return OldCopies::RecentGap;
+        }
+        let marks = name.into_iter().flat_map(|name| &name.history.marks);
+        let mut nodes: BTreeMap<_, _> = marks
+            .map(|(node, mark)| (node.clone(), StaleNode { certain: mark.certain, pods: BTreeSet::new() }))
+            .collect();
+        if !nodes.is_empty() {
+            for (holder, _) in self.holders(data).filter(|(holder, _)| !self.departed.contains_key(&holder.uid)) {
+                nodes.get_mut(&*holder.node).map(|node| node.pods.insert(holder.name.to_string()));
+            }
+        }
+        OldCopies::On(nodes)
+    }
+}
+
+/// Letting go.
+impl Copies {
+    /// Forgets the Pods whose kubelets have let go, and lifts the marks that only they kept.
+    pub fn expire_pods(&mut self, now: Timestamp) {
+        for (uid, _) in Vec::from_iter(self.departed.extract_if(.., |_, until| *until <= now)) {
+            for (data, _) in self.pods.remove(&uid).into_iter().flat_map(|holder| holder.traces) {
+                let Some(users) = self.users.get_mut(&data) else { continue };
+                if let Ok(index) = users.binary_search(&uid) {
+                    users.remove(index);
+                }
+                if users.is_empty() {
+                    self.users.remove(&data);
+                    self.unsettled.remove(&data);
+                }
+                self.lift_marks(&data, now);
+                self.note_change(&data, now);
+            }
+        }
+    }
+
+    /// Does all that the passing of time calls for.
+    pub fn expire(&mut self, now: Timestamp) {
+        self.expire_pods(now);
+        let lingering = self.names.iter().filter(|(_, name)| !name.history.lingering.is_empty());
+        for data in Vec::from_iter(lingering.map(|(data, _)| data.clone())) {
+            self.lift_marks(&data, now);
+        }
+        let is_unused =
+            |data: &DataRef, name: &Name| !self.users.contains_key(data) && name.history.lingering.is_empty();
+        let mut unused: Vec<_> =
+            self.names.iter().filter(|(data, name)| is_unused(data, name)).map(|(_, name)| name.touched).collect();
+        unused.sort_unstable_by(|one, other| other.cmp(one));
+        let too_old = unused.get(MOST_UNUSED_NAMES).copied().max(Some(now - UNUSED_NAME_LIFETIME));
+        self.names.retain(|data, name| !is_unused(data, name) || Some(name.touched) > too_old);
+    }
+
+    fn lift_marks(&mut self, data: &DataRef, now: Timestamp) {
+        let Some(name) = self.names.get_mut(data) else { return };
+        let mut changed = name.history.lingering.extract_if(.., |_, lingering| lingering.until <= now).count() > 0;
+        name.lifted.retain(|_, (_, when)| now < *when + UNUSED_NAME_LIFETIME);
+        if !name.history.marks.is_empty() {
+            let holders = self.holders(data).map(|(holder, _)| &*holder.node);
+            let occupied: HashSet<_> = holders.chain(self.lingering(data).map(|lingering| &*lingering.node)).collect();
+            let free: Vec<_> = self.names[data]
+                .history
+                .marks
+                .keys()
+                .filter(|node| !occupied.contains(node.as_str()))
+                .cloned()
+                .collect();
+            let name = self.name(data);
+            for (node, mark) in free.iter().filter_map(|node| name.history.marks.remove_entry(node)) {
+                name.lifted.insert(node, (mark, now));
+                (name.needs_list_after, changed) = (Some(now), true);
+            }
+        }
+        if changed {
+            self.note_change(data, now);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pods.is_empty() && self.names.is_empty()
+    }
+}
+
+impl Copies {
+    fn holders<'a>(&'a self, data: &'a DataRef) -> impl Iterator<Item = (&'a Holder, &'a Trace)> {
+        let pods = self.users.get(data).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
+        pods.filter_map(|holder| Some((&**holder, holder.trace(data)?)))
+    }
+
+    fn lingering(&self, data: &DataRef) -> impl Iterator<Item = &Lingering> {
+        self.names.get(data).into_iter().flat_map(|name| name.history.lingering.values())
+    }
+
+    fn is_occupied(&self, data: &DataRef, node: &str) -> bool {
+        self.holders(data).any(|(holder, _)| *holder.node == *node)
+            || self.lingering(data).any(|lingering| lingering.node == node)
+    }
+
+    fn latest_object(&self, data: &DataRef) -> Option<&Incarnation> {
+        self.names.get(data)?.history.latest_object()
+    }
+
+    fn name(&mut self, data: &DataRef) -> &mut Name {
+        self.names.entry(data.clone()).or_default()
+    }
+
+    fn note_change(&mut self, data: &DataRef, now: Timestamp) {
+        if let Some(name) = self.names.get_mut(data) {
+            name.touched = now;
+            self.changed.insert(data.clone());
+        }
+    }
+
+    /// Marks the node of each Pod for which `judge` says how certain that is.
+    fn mark_where(&mut self, data: &DataRef, now: Timestamp, judge: impl Fn(&Holder, &Trace) -> Option<bool>) {
+        let verdicts: Vec<_> = self
+            .holders(data)
+            .map(|(holder, trace)| (holder.node.clone(), holder.bound, judge(holder, trace)))
+            .collect();
+        let history = &mut self.name(data).history;
+        for (node, through, certain) in &verdicts {
+            certain.inspect(|certain| history.mark(node, Mark { certain: *certain, through: *through }));
+        }
+        // Every other Pod on a marked node keeps the copy too.
+        for (node, bound, _) in verdicts {
+            history.marks.entry(node.into()).and_modify(|mark| mark.through = mark.through.max(bound));
+        }
+        self.note_change(data, now);
+    }
+}

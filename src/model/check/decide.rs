@@ -1,0 +1,358 @@
+//! The one decision that the webhook, the controller and the commands share.
+//!
+//! The check has stages, and a stage is gathered only when those before it hold nothing back. That keeps a Pod that
+//! lacks its Secret from costing a probe, and every other Pod from costing a list of nodes.
+
+use crate::model::{
+    DataRef, Finding, Hold, Needs, Policy, Record,
+    check::{
+        data,
+        evidence::{Evidence, Observed, Pins},
+        finding::Cause,
+        stale::{self, StaleObject, Steering},
+    },
+    needs::policy::StaleNodeAction,
+    wire::record::Pin,
+};
+use std::{collections::BTreeSet, time::Duration};
+
+/// What is being decided on.
+#[derive(Clone, Copy)]
+pub struct Case<'a> {
+    pub namespace: &'a str,
+    pub needs: &'a Needs,
+    pub policy: Policy,
+    pub age: Duration,
+    /// False for a Job, and for a Pod that has its node already.
+    pub will_be_scheduled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Read each object from the store.
+    Pins,
+    /// Ask each API server whether its cache has reached the pins.
+    Caches,
+    /// Look for nodes that keep an old copy.
+    Copies,
+    /// Find the nodes that the Pod fits.
+    Nodes,
+}
+
+#[derive(Debug)]
+pub enum Step {
+    Gather(Stage),
+    Done(Verdict),
+}
+
+#[derive(Debug)]
+pub enum Verdict {
+    Hold { findings: Vec<Finding>, wake: BTreeSet<Wake> },
+    Release(Clearance),
+}
+
+/// Something after which the verdict may be another.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Wake {
+    /// This object is written or deleted.
+    Data(DataRef),
+    /// The nodes that keep an old copy of this object, or the Pods on them, change.
+    Holders(DataRef),
+    /// An API server's cache advances.
+    Cache,
+    /// Something that no watch reports, such as the end of an error. The check is repeated with a back-off.
+    Retry,
+    /// The Pod reaches this age.
+    At(Duration),
+}
+
+/// What goes with a release.
+#[derive(Debug)]
+pub struct Clearance {
+    pub record: Record,
+    /// The objects that some node has an old copy of.
+    pub stale: Vec<StaleObject>,
+    /// The nodes to keep the Pod off.
+    pub avoid: BTreeSet<String>,
+    /// Findings that no longer hold because their time is up.
+    pub waived: Vec<Finding>,
+}
+
+pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
+    let Evidence { pins, caches, copies, nodes } = evidence;
+    if case.needs.objects.iter().any(|need| matches!(pins.get(&need.object), Observed::NotAsked)) {
+        return Step::Gather(Stage::Pins);
+    }
+    let mut findings = data::judge(case.needs, pins);
+    if case.is_held_by(&findings) {
+        return case.hold(findings);
+    }
+
+    match caches {
+        Observed::NotAsked if pins.known().next().is_some() => return Step::Gather(Stage::Caches),
+        Observed::Failed(error) => findings.push(Cause::ServersUnknown(error.clone()).holds(Hold::UntilResolved)),
+        Observed::Present(lagging) => {
+            findings.extend(lagging.iter().map(|lag| Cause::CacheBehind(lag.clone()).holds(Hold::UntilResolved)))
+        }
+        Observed::NotAsked | Observed::Absent => {}
+    }
+    if case.is_held_by(&findings) {
+        return case.hold(findings);
+    }
+
+    let action = if case.will_be_scheduled { case.policy.stale_nodes } else { StaleNodeAction::Off };
+    if action != StaleNodeAction::Off && *copies == Observed::NotAsked && pins.known().next().is_some() {
+        return Step::Gather(Stage::Copies);
+    }
+    let (stale, unknown) = stale::sort_out(copies, pins);
+    let mut avoid = BTreeSet::new();
+    if action == StaleNodeAction::Avoid {
+        findings.extend(unknown);
+        match nodes {
+            _ if stale.is_empty() => {}
+            Observed::NotAsked => return Step::Gather(Stage::Nodes),
+            Observed::Failed(error) => findings.push(Cause::CopiesUnknown(error.clone()).holds(Hold::UntilResolved)),
+            fitting => {
+                let Steering { avoid: nodes, blocked } =
+                    stale::steer(case.namespace, &stale, fitting.present().unwrap_or(&BTreeSet::new()));
+                avoid = nodes;
+                findings.extend(blocked);
+            }
+        }
+    }
+    if case.is_held_by(&findings) {
+        return case.hold(findings);
+    }
+    let record = record(pins, &stale, &avoid, !findings.is_empty());
+    Step::Done(Verdict::Release(Clearance { record, stale, avoid, waived: findings }))
+}
+
+impl Case<'_> {
+    fn is_held_by(&self, findings: &[Finding]) -> bool {
+        findings.iter().any(|finding| {
+            self.policy.holds(finding.hold, self.age) && !self.needs.directives.waived.contains(&finding.waiver())
+        })
+    }
+
+    fn hold(&self, findings: Vec<Finding>) -> Step {
+        // An object that is in order now can still be deleted, which changes what the condition has to say.
+        let objects = self.needs.objects.iter().map(|need| Wake::Data(need.object.clone()));
+        let deadline = self.policy.next_change(findings.iter().map(|finding| finding.hold), self.age);
+        let wake =
+            findings.iter().flat_map(|finding| wakes(&finding.cause)).chain(objects).chain(deadline.map(Wake::At));
+        Step::Done(Verdict::Hold { wake: wake.collect(), findings })
+    }
+}
+
+/// What can end a finding, beside a change to one of the Pod's objects or to the Pod itself.
+fn wakes(cause: &Cause) -> Vec<Wake> {
+    match cause {
+        Cause::InvalidAnnotation(_) | Cause::TooManyReferences | Cause::Data { .. } => Vec::new(),
+        Cause::Unreadable { .. }
+        | Cause::ServersUnknown(_)
+        | Cause::CopiesUnknown(_)
+        | Cause::WatchBehind(_)
+        | Cause::RecentGap(_) => vec![Wake::Retry],
+        Cause::CacheBehind(_) => vec![Wake::Cache, Wake::Retry],
+        // Nodes are not watched, and a new one would be a place to go.
+        Cause::StaleNodes(blocked) => vec![Wake::Holders(blocked.data.clone()), Wake::Retry],
+    }
+}
+
+fn record(pins: &Pins, stale: &[StaleObject], avoid: &BTreeSet<String>, incomplete: bool) -> Record {
+    let mut record = Record::new(incomplete);
+    for (data, facts) in pins.known() {
+        let pin = facts.map(|facts| Pin::new(facts.uid.clone(), facts.version.clone(), facts.immutable));
+        record.objects.insert(data.to_string(), pin);
+    }
+    for StaleObject { data, nodes, .. } in stale {
+        // A Pod that lands on one of these counts as proof, so a doubtful node is listed only if it cannot.
+        let listed = nodes.iter().filter(|(name, node)| node.certain || avoid.contains(*name));
+        record.note_stale(data, listed.map(|(name, _)| name));
+    }
+    record
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        check::evidence::{Lag, Lagging, OldCopies, StaleNode},
+        names,
+        testing::{annotated, from, mounting, secret, stored},
+    };
+    use serde_json::json;
+
+    /// A Pod that mounts the Secret `s`, and a cluster that would answer each stage as given.
+    #[derive(Clone)]
+    struct Scene {
+        annotations: Vec<(&'static str, &'static str)>,
+        optional: bool,
+        age: u64,
+        action: StaleNodeAction,
+        will_be_scheduled: bool,
+        answers: Evidence,
+    }
+
+    fn scene(change: impl FnOnce(&mut Scene)) -> Scene {
+        let answers = Evidence {
+            pins: Pins([(secret("s"), Observed::Present(stored(json!({}), &[])))].into()),
+            caches: Observed::Present(Vec::new()),
+            copies: Observed::Present(Vec::new()),
+            nodes: Observed::Present(["a".into(), "b".into()].into()),
+        };
+        let action = StaleNodeAction::Avoid;
+        let mut scene =
+            Scene { annotations: Vec::new(), optional: false, age: 0, action, will_be_scheduled: true, answers };
+        change(&mut scene);
+        scene
+    }
+
+    impl Scene {
+        fn pin(&mut self, pin: Observed<std::sync::Arc<crate::model::Facts>>) -> &mut Self {
+            self.answers.pins.0.insert(secret("s"), pin);
+            self
+        }
+
+        fn lag(&mut self) -> &mut Self {
+            let lagging = Lagging { data: secret("s"), server: "x".into(), lag: Lag::LacksVersion };
+            self.answers.caches = Observed::Present(vec![lagging]);
+            self
+        }
+
+        fn copies(&mut self, copies: OldCopies) -> &mut Self {
+            self.answers.copies = Observed::Present(vec![(secret("s"), copies)]);
+            self
+        }
+
+        fn stale(&mut self, nodes: &[(&str, bool)]) -> &mut Self {
+            let node = |(name, certain): &(&str, bool)| {
+                (name.to_string(), StaleNode { certain: *certain, pods: BTreeSet::new() })
+            };
+            self.copies(OldCopies::On(nodes.iter().map(node).collect()))
+        }
+
+        fn annotate(&mut self, key: &'static str, value: &'static str) -> &mut Self {
+            self.annotations.push((key, value));
+            self
+        }
+
+        /// The stages that were asked for, and the verdict.
+        fn play(self) -> (Vec<Stage>, Verdict) {
+            let spec = mounting(json!({"secret": {"secretName": "s", "optional": self.optional}}));
+            let needs = Needs::of(&annotated(&self.annotations), &from(spec));
+            let policy =
+                Policy::resolve(Policy { stale_nodes: self.action, ..Policy::default() }, needs.directives.overrides);
+            let (age, will_be_scheduled) = (Duration::from_secs(self.age), self.will_be_scheduled);
+            let (mut stages, mut evidence) = (Vec::new(), Evidence::default());
+            loop {
+                let stage =
+                    match decide(Case { namespace: "n", needs: &needs, policy, age, will_be_scheduled }, &evidence) {
+                        Step::Done(verdict) => return (stages, verdict),
+                        Step::Gather(stage) => stage,
+                    };
+                assert!(!stages.contains(&stage), "{stage:?} was asked for twice");
+                stages.push(stage);
+                match stage {
+                    Stage::Pins => evidence.pins = self.answers.pins.clone(),
+                    Stage::Caches => evidence.caches = self.answers.caches.clone(),
+                    Stage::Copies => evidence.copies = self.answers.copies.clone(),
+                    Stage::Nodes => evidence.nodes = self.answers.nodes.clone(),
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn each_stage_is_gathered_only_when_it_can_change_the_verdict() {
+        use Observed::{Absent, Failed};
+        const GAVE_UP: &str = r#"{"v":1,"findings":["ObjectMissing secret/s"]}"#;
+        type Change = fn(&mut Scene);
+        let table: [(&str, Change, usize, &str); 22] = [
+            ("all is there", |_| {}, 3, "release"),
+            ("nothing is needed", |s| _ = s.annotate(names::IGNORE, "secret/s"), 0, "release"),
+            ("missing", |s| _ = s.pin(Absent), 1, "hold ObjectMissing"),
+            ("missing at the timeout", |s| s.pin(Absent).age = 600, 3, "release despite ObjectMissing"),
+            ("missing, and a cache is behind", |s| s.pin(Absent).lag().age = 600, 2, "hold ObjectMissing CacheBehind"),
+            ("optional and absent", |s| s.pin(Absent).optional = true, 3, "release"),
+            ("unreadable", |s| s.pin(Failed("403".into())).age = 600, 1, "hold ApiError"),
+            ("a cache is behind", |s| s.lag().age = 9999, 2, "hold CacheBehind"),
+            (
+                "told to give up",
+                |s| s.lag().annotate(names::ON_TIMEOUT, "release").age = 600,
+                3,
+                "release despite CacheBehind",
+            ),
+            ("the servers are unknown", |s| s.answers.caches = Failed("?".into()), 2, "hold ApiError"),
+            (
+                "its Job gave up",
+                |s| _ = s.pin(Absent).annotate(names::WAIVED, GAVE_UP),
+                3,
+                "release despite ObjectMissing",
+            ),
+            (
+                "its Job gave up on something else",
+                |s| _ = s.lag().annotate(names::WAIVED, GAVE_UP),
+                2,
+                "hold CacheBehind",
+            ),
+            ("a Job", |s| s.will_be_scheduled = false, 2, "release"),
+            ("stale nodes are off", |s| s.action = StaleNodeAction::Off, 2, "release"),
+            ("they are only warned of", |s| s.stale(&[("a", true)]).action = StaleNodeAction::Warn, 3, "release"),
+            ("one node is stale", |s| _ = s.stale(&[("a", true)]), 4, "release avoiding a"),
+            (
+                "one has a deleted object",
+                |s| s.pin(Absent).stale(&[("a", true)]).optional = true,
+                4,
+                "release avoiding a",
+            ),
+            ("all are stale", |s| s.stale(&[("a", true), ("b", true)]).age = 9999, 4, "hold StaleNodes"),
+            (
+                "one is in doubt",
+                |s| s.stale(&[("a", true), ("b", false)]).age = 600,
+                4,
+                "release avoiding a despite StaleNodes",
+            ),
+            (
+                "the nodes cannot be listed",
+                |s| s.stale(&[("a", true)]).answers.nodes = Failed("403".into()),
+                4,
+                "hold ApiError",
+            ),
+            ("the watch is behind", |s| _ = s.copies(OldCopies::WatchBehind), 3, "hold CacheBehind"),
+            ("the watch had a gap", |s| s.copies(OldCopies::RecentGap).age = 600, 3, "release despite StaleNodes"),
+        ];
+        for (name, change, stages, want) in table {
+            let (asked, verdict) = scene(change).play();
+            let reasons = |findings: &[Finding], lead: &str| -> String {
+                findings.iter().map(|finding| format!("{lead} {}", finding.reason().name())).collect()
+            };
+            let got = match verdict {
+                Verdict::Hold { findings, .. } => format!("hold{}", reasons(&findings, "")),
+                Verdict::Release(Clearance { avoid, waived, record, .. }) => {
+                    assert_eq!(record.incomplete, !waived.is_empty(), "{name}");
+                    let avoided: String = avoid.iter().map(|node| format!(" avoiding {node}")).collect();
+                    format!("release{avoided}{}", reasons(&waived, " despite"))
+                }
+            };
+            let order = [Stage::Pins, Stage::Caches, Stage::Copies, Stage::Nodes];
+            assert_eq!((&asked[..], &*got), (&order[..stages], want), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_hold_says_what_would_end_it() {
+        let (data, timeout) = (Wake::Data(secret("s")), Wake::At(Duration::from_secs(600)));
+        for (scene, want) in [
+            (scene(|s| _ = s.pin(Observed::Absent)), vec![data.clone(), timeout.clone()]),
+            (scene(|s| s.lag().age = 600), vec![data.clone(), Wake::Cache, Wake::Retry]),
+            (
+                scene(|s| _ = s.stale(&[("a", true), ("b", true)])),
+                vec![data, Wake::Holders(secret("s")), Wake::Retry, timeout],
+            ),
+        ] {
+            let (_, Verdict::Hold { wake, .. }) = scene.play() else { panic!("it was released") };
+            assert_eq!(Vec::from_iter(wake), want);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! What has been observed for one check so far.
+
+use crate::model::{DataRef, Facts};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Observed<T> {
+    #[default]
+    NotAsked,
+    /// With the API's error, which holds no Secret's value.
+    Failed(String),
+    Absent,
+    Present(T),
+}
+
+impl<T> Observed<T> {
+    pub fn present(&self) -> Option<&T> {
+        match self {
+            Observed::Present(value) => Some(value),
+            _ => None,
+        }
+    }
+}
+
+impl<T, E: ToString> From<Result<Option<T>, E>> for Observed<T> {
+    fn from(read: Result<Option<T>, E>) -> Self {
+        match read {
+            Ok(found) => found.map_or(Observed::Absent, Observed::Present),
+            Err(error) => Observed::Failed(error.to_string()),
+        }
+    }
+}
+
+/// What the store had for each object, in reads that began after the Pod's creation request.
+#[derive(Clone, Debug, Default)]
+pub struct Pins(pub BTreeMap<DataRef, Observed<Arc<Facts>>>);
+
+impl Pins {
+    pub fn get(&self, data: &DataRef) -> &Observed<Arc<Facts>> {
+        self.0.get(data).unwrap_or(&Observed::NotAsked)
+    }
+
+    /// The objects that could be read. One without facts is absent.
+    pub fn known(&self) -> impl Iterator<Item = (&DataRef, Option<&Facts>)> {
+        self.0.iter().filter_map(|(data, pin)| match pin {
+            Observed::Present(facts) => Some((data, Some(&**facts))),
+            Observed::Absent => Some((data, None)),
+            Observed::NotAsked | Observed::Failed(_) => None,
+        })
+    }
+
+    /// Goes back to the `earlier` pins of objects that have only been updated or created since. Otherwise an object
+    /// that changes all the time would keep a Pod waiting for a lagging cache for ever. A pinned object that has
+    /// been deleted is not gone back to, because the Pod would be confirmed against something that it cannot read.
+    pub fn keep_earlier(&mut self, earlier: &Pins) {
+        for (data, pin) in &mut self.0 {
+            let still_stands = match (earlier.get(data), &*pin) {
+                (Observed::Present(then), Observed::Present(now)) => then.uid == now.uid && !now.deleting,
+                (Observed::Absent, Observed::Present(_)) => true,
+                _ => false,
+            };
+            if still_stands {
+                *pin = earlier.get(data).clone();
+            }
+        }
+    }
+}
+
+/// An API server that would give a kubelet something older than a pin.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lagging {
+    pub data: DataRef,
+    pub server: String,
+    pub lag: Lag,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Lag {
+    LacksVersion,
+    HasDeletedObject,
+    Silent,
+    Refused(String),
+}
+
+/// What is known about old copies of one object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum OldCopies {
+    /// By the name of the node. It is empty where every node is clean.
+    On(BTreeMap<String, StaleNode>),
+    /// refgate's watch has not reached the pin, so it may still bring a deletion.
+    WatchBehind,
+    /// A Pod that was deleted during a recent gap in the watch may still keep a copy.
+    RecentGap,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StaleNode {
+    /// False where it only may have an old copy.
+    pub certain: bool,
+    /// The Pods there that keep the copy, apart from those that have left the API already.
+    pub pods: BTreeSet<String>,
+}
+
+/// One field for each stage of the check, in their order.
+#[derive(Clone, Debug, Default)]
+pub struct Evidence {
+    pub pins: Pins,
+    pub caches: Observed<Vec<Lagging>>,
+    /// Objects that are clean everywhere may be left out.
+    pub copies: Observed<Vec<(DataRef, OldCopies)>>,
+    /// The nodes that the Pod fits.
+    pub nodes: Observed<BTreeSet<String>>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing::{secret, stored};
+    use serde_json::json;
+
+    #[test]
+    fn a_pin_outlasts_an_update_but_not_a_deletion() {
+        let object = |uid, version| {
+            Observed::Present(stored(json!({"metadata": {"uid": uid, "resourceVersion": version}}), &[]))
+        };
+        for (then, now, want) in [
+            (object("a", "1"), object("a", "2"), Some("1")),
+            (object("a", "1"), object("b", "2"), Some("2")),
+            (object("a", "1"), Observed::Absent, None),
+            (Observed::Absent, object("a", "2"), None),
+            (Observed::Failed("403".into()), object("a", "2"), Some("2")),
+        ] {
+            let mut pins = Pins([(secret("s"), now)].into());
+            pins.keep_earlier(&Pins([(secret("s"), then)].into()));
+            assert_eq!(pins.get(&secret("s")).present().map(|facts| facts.version.to_string()).as_deref(), want);
+        }
+    }
+}
