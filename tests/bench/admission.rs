@@ -7,9 +7,12 @@ use crate::{
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use futures::future::try_join_all;
-use harness::{Client, Cluster, Metrics, Namespace, SYSTEM, until};
+use harness::{Client, Cluster, Metrics, Namespace, SYSTEM, is_gated, until};
 use serde_json::{Value, json};
-use std::time::{Duration, Instant};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
 /// A namespace with a webhook that writes an annotation, as refgate writes its record. With `reads` it first reads
 /// each Secret from the store, side by side, which is the least that could keep the promise.
@@ -89,6 +92,39 @@ pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+/// As in a namespace of CI runners. A new Secret may be a re-created one, so refgate has to ask who holds a copy.
+pub async fn crowded(cluster: &Cluster, report: &mut Report) -> Result<()> {
+    const WARM_UP: usize = 10;
+    const ROUNDS: usize = 100;
+    const CROWDS: [usize; 2] = [100, 1000];
+    let (node, spaces) = (HollowNode::add(cluster, "crowded").await?, [cluster.gated().await?, cluster.gated().await?]);
+    for (ns, crowd) in spaces.iter().zip(CROWDS) {
+        ns.secret("shared", "value").await?;
+        each(0..crowd, 16, async |index| node.run(ns, &format!("p{index}"), ["shared".into()]).await).await?;
+    }
+    settled(&cluster.replicas().await?).await?;
+    let (mut times, mut gated, mut order) = (<[Samples; 2]>::default(), [0; 2], [0, 1]);
+    let mut random = fastrand::Rng::with_seed(1);
+    for (round, secret) in names(0..WARM_UP + ROUNDS).enumerate() {
+        random.shuffle(&mut order);
+        for turn in order {
+            spaces[turn].secret(&secret, "value").await?;
+            let (spec, began) = (inert([secret.clone()]), Instant::now());
+            let pod = spaces[turn].pod(&format!("p{}", CROWDS[turn] + round), spec).await?;
+            if round >= WARM_UP {
+                times[turn].0.push(began.elapsed());
+                gated[turn] += usize::from(is_gated(&pod));
+            }
+        }
+    }
+    report.times("Create a Pod with a new Secret beside 1000 Pods", &times[1], ("beside 100", &times[0]), Some(1.5));
+    report.row(&format!("Of those {ROUNDS} Pods, gated"), gated[1], &format!("beside 100: {}", gated[0]), "", None);
+    for (ns, crowd) in spaces.iter().zip(CROWDS) {
+        delete_pods(ns, crowd + WARM_UP + ROUNDS).await?;
+    }
+    node.remove().await
+}
+
 /// The chart's admission policy cannot select by user, so the API server looks at every update of a Pod for it.
 pub async fn update(cluster: &Cluster, report: &mut Report) -> Result<()> {
     const BINDINGS: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
@@ -131,10 +167,15 @@ pub async fn shared_reads(cluster: &Cluster, report: &mut Report) -> Result<()> 
                 + served(cluster, &["resource=\"secrets\"", "verb=\"LIST\""]).await?,
         )
     };
-    let before = reads().await?;
-    each(0..100, 10, async |index| ns.pod(&format!("p{index}"), inert(names(0..50))).await).await?;
+    let (before, gated) = (reads().await?, Cell::new(0));
+    each(0..100, 10, async |index| {
+        let pod = ns.pod(&format!("p{index}"), inert(names(0..50))).await?;
+        gated.set(gated.get() + usize::from(is_gated(&pod)));
+        Ok(pod)
+    })
+    .await?;
     settled(&replicas).await?;
-    ensure!(!ns.list("pods").await?.iter().any(harness::is_gated), "a Pod is still held");
+    ensure!(!ns.list("pods").await?.iter().any(is_gated), "a Pod is still held");
     let count = reads().await? - before;
     // Listing these large Pods would be the peak of every replica that the memory sections start.
     ns.delete("pods", "").await?;
@@ -145,6 +186,7 @@ pub async fn shared_reads(cluster: &Cluster, report: &mut Report) -> Result<()> 
         "1000 or fewer",
         Some(count <= 1000.0),
     );
+    report.row("Of those 100 Pods, gated", gated.get(), "", "", None);
     Ok(())
 }
 

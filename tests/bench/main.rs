@@ -15,11 +15,24 @@ use report::Report;
 use std::path::Path;
 
 /// Those that leave the most behind in the cluster come last.
-const SECTIONS: [&str; 11] =
-    ["create", "update", "wake", "shared", "frozen", "throughput", "late", "authorizer", "mass", "held", "secrets"];
+const SECTIONS: [&str; 13] = [
+    "create",
+    "update",
+    "wake",
+    "shared",
+    "frozen",
+    "throughput",
+    "late",
+    "authorizer",
+    "crowded",
+    "mass",
+    "index",
+    "held",
+    "secrets",
+];
 
 /// A run that includes all of these redraws the chart.
-const CHARTED: [&str; 5] = ["create", "wake", "throughput", "late", "mass"];
+const CHARTED: [&str; 6] = ["create", "wake", "throughput", "late", "crowded", "mass"];
 
 /// kube-proxy gets a packet from the Service's address to an API server inside the kernel. The test cluster has a relay
 /// process for that, whose delay the baselines would not share, so refgate is given the server's own address.
@@ -52,12 +65,14 @@ fn main() -> Result<()> {
                 "create" => admission::create(cluster, report).await?,
                 "update" => admission::update(cluster, report).await?,
                 "shared" => admission::shared_reads(cluster, report).await?,
+                "crowded" => admission::crowded(cluster, report).await?,
                 "throughput" => admission::throughput(cluster, report).await?,
                 "wake" => release::wake(cluster, report).await?,
                 "frozen" => release::frozen(cluster, report).await?,
                 "mass" => release::mass(cluster, report).await?,
                 "late" => nodes::late_secret(cluster, report).await?,
                 "authorizer" => nodes::authorizer(cluster, report).await?,
+                "index" => memory::index(cluster, report).await?,
                 "held" => memory::held_pods(cluster, report).await?,
                 _ => memory::secrets(cluster, report).await?,
             }

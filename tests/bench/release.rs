@@ -111,7 +111,7 @@ pub async fn mass(cluster: &Cluster, report: &mut Report) -> Result<()> {
             settled(&replicas).await?;
             // So that each round finds the cluster as the first did.
             for ns in [&gated, &plain] {
-                each(0..count, 16, async |index| ns.delete("pods", &format!("p{index}")).await).await?;
+                delete_pods(ns, count).await?;
             }
         }
         report.times(

@@ -1,6 +1,6 @@
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use harness::{BUSYBOX, Cluster, Metrics, Namespace, Replica, merged, within};
+use harness::{BUSYBOX, Cluster, Metrics, Namespace, Replica, is_gated, merged, until, within};
 use serde_json::{Value, json};
 use std::{ops::Range, time::Duration};
 
@@ -23,6 +23,42 @@ pub fn mounting(secrets: impl IntoIterator<Item = String>) -> Value {
 /// No scheduler takes it, so nothing but the API server and refgate is at work.
 pub fn inert(secrets: impl IntoIterator<Item = String>) -> Value {
     merged(mounting(secrets), json!({"schedulerName": "none"}))
+}
+
+/// A Node with no kubelet, for many Pods that are on a node and yet cost the machine nothing.
+pub struct HollowNode<'a> {
+    cluster: &'a Cluster,
+    name: &'static str,
+}
+
+impl<'a> HollowNode<'a> {
+    pub async fn add(cluster: &'a Cluster, name: &'static str) -> Result<Self> {
+        let node = json!({"metadata": {"name": name}, "spec": {"unschedulable": true}});
+        cluster.api.post("/api/v1/nodes", node).await?;
+        Ok(Self { cluster, name })
+    }
+
+    /// Creates a Pod and binds it as a scheduler would. One that is created with a `nodeName` would get no record.
+    pub async fn run(&self, ns: &Namespace, name: &str, secrets: impl IntoIterator<Item = String>) -> Result<Value> {
+        // So that it is not evicted when the Node is found to be silent.
+        let mut pod = ns.pod(name, merged(inert(secrets), json!({"tolerations": [{"operator": "Exists"}]}))).await?;
+        if is_gated(&pod) {
+            pod =
+                until("a release", async || Ok(Some(ns.get("pods", name).await?).filter(|pod| !is_gated(pod)))).await?;
+        }
+        ensure!(pod["metadata"]["annotations"]["refgate.dev/confirmed"].is_string(), "{name} has no record");
+        let binding = json!({"metadata": {"name": name}, "target": {"name": self.name}});
+        ns.api.post(&(ns.path("pods", name) + "/binding"), binding).await
+    }
+
+    pub async fn remove(self) -> Result<()> {
+        self.cluster.api.delete(&format!("/api/v1/nodes/{}", self.name)).await.map(drop)
+    }
+}
+
+/// Deletes the Pods `p0`, `p1` and so on. For thousands, deleting the collection takes longer than one request may.
+pub async fn delete_pods(ns: &Namespace, count: usize) -> Result<()> {
+    each(0..count, 16, async |index| ns.delete("pods", &format!("p{index}")).await).await
 }
 
 pub fn names(range: Range<usize>) -> impl Iterator<Item = String> {
