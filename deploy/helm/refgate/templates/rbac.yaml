@@ -16,7 +16,8 @@ rules:
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, patch]}
   - {apiGroups: [batch], resources: [jobs/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # get and patch count a repeated Event on the first one.
+  - {apiGroups: [""], resources: [events], verbs: [create, get, patch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   # For the API servers' addresses, and the other replicas. Roles would need one in the default namespace.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
@@ -38,16 +39,18 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {{ include "refgate.subject" . }}
-{{- if eq .Values.tls.source "refgate" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "refgate.metadata" (dict "root" .) | nindent 2 }}
 rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-ledger], verbs: [patch]}
+  {{- if eq .Values.tls.source "refgate" }}
   # RBAC cannot limit create to a name. The admission policy does.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "refgate.tlsSecret" . }}], verbs: [update]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -56,4 +59,3 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {{ include "refgate.subject" . }}
-{{- end }}
