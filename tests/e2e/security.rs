@@ -2,7 +2,9 @@
 
 use crate::support::*;
 use anyhow::{Context, Result};
-use harness::{Cluster, SYSTEM, Via, merged, parked, run, until};
+use harness::{
+    BUSYBOX, Client, Cluster, Namespace, SYSTEM, Via, condition, keeper, merged, on, parked, reader, run, until,
+};
 use serde_json::{Value, json};
 use std::process::Stdio;
 use tokio::{
@@ -15,51 +17,196 @@ tests! {
         refgates_token_can_do_only_what_refgate_needs,
         the_webhook_reads_nothing_in_a_namespace_that_has_not_opted_in;
     Alone:
+        refgates_token_can_clear_its_marks_from_pods_that_run_or_have_finished,
         no_secret_value_appears_in_any_output,
         what_is_past_a_limit_gets_a_clear_answer_in_bounded_memory;
 }
 
-async fn refgates_token_can_do_only_what_refgate_needs(cluster: &Cluster) -> Result<()> {
-    let ns = cluster.gated().await?;
-    ns.pod("held", merged(parked("s", Via::Env), json!({"schedulingGates": [{"name": "example.com/other"}]}))).await?;
-    ns.pod("free", parked("s", Via::OptionalVolume)).await?;
-    ns.job("held", json!({"annotations": {"refgate.dev/job-hold": "suspend"}}), parked("s", Via::Env)).await?;
-    ns.job("free", json!({}), parked("s", Via::Env)).await?;
-    let refgate = cluster.api.with_header("impersonate-user", &format!("system:serviceaccount:{SYSTEM}:refgate"));
-    let set = |path: &str, value: Value| json!([{"op": "add", "path": path, "value": value}]);
-    let (pod, job) = (ns.path("pods", "held"), ns.path("jobs", "held"));
-    let secrets = format!("/api/v1/namespaces/{SYSTEM}/secrets");
-    let token = json!({"metadata": {"name": "t", "annotations": {"kubernetes.io/service-account.name": "default"}}, "type": "kubernetes.io/service-account-token"});
-    let attempts = [
-        ("PATCH", pod.clone(), set("/spec/containers/0/image", json!("other"))),
-        ("PATCH", pod.clone(), set("/spec/schedulingGates", json!([]))),
-        ("PATCH", pod.clone(), set("/metadata/labels/app", json!("other"))),
-        ("PATCH", pod.clone(), set("/metadata/finalizers", json!(["example.com/a"]))),
-        ("PATCH", pod.clone() + "/status", set("/metadata/labels/app", json!("other"))),
-        ("PATCH", pod.clone() + "/status", set("/status/podIP", json!("10.88.9.9"))),
-        ("PATCH", pod + "/status", set("/status/conditions/-", json!({"type": "Ready", "status": "True"}))),
-        ("PATCH", ns.path("pods", "free"), set("/metadata/labels", json!({HELD: "true"}))),
-        ("PATCH", job.clone(), set("/spec/parallelism", json!(9))),
-        ("PATCH", job, set("/metadata/annotations/a", json!("b"))),
-        ("PATCH", ns.path("jobs", "free"), set("/spec/suspend", json!(true))),
-        ("PATCH", CONFIGURATION.into(), set("/webhooks/0/clientConfig/service/name", json!("other"))),
-        ("PATCH", CONFIGURATION.into(), set("/webhooks/0/namespaceSelector", json!({}))),
-        ("POST", secrets, token),
-    ];
-    for (method, path, body) in attempts {
-        let response = refgate.call(method, &format!("{path}?dryRun=All"), &body).await?;
-        assert!(
-            response.status >= 400 && response.text().contains("denied request: refgate may"),
-            "{path} {body}: {}",
-            response.text()
-        );
+fn as_refgate(cluster: &Cluster) -> Client {
+    cluster.api.with_header("impersonate-user", &format!("system:serviceaccount:{SYSTEM}:refgate"))
+}
+
+fn set(path: &str, value: Value) -> Value {
+    json!([{"op": "add", "path": path, "value": value}])
+}
+
+fn remove(path: &str) -> Value {
+    json!([{"op": "remove", "path": path}])
+}
+
+fn our_condition(status: &str) -> Value {
+    json!({"type": "refgate.dev/ReferencesReady", "status": status})
+}
+
+/// Tries each patch as a dry run with refgate's token, and names all that the admission policy judges otherwise.
+async fn assert_policy(cluster: &Cluster, allowed: &[(&str, Value)], refused: &[(&str, Value)]) -> Result<()> {
+    let (refgate, mut wrong) = (as_refgate(cluster), Vec::new());
+    for (patches, is_allowed) in [(allowed, true), (refused, false)] {
+        for (path, patch) in patches {
+            let response = refgate.call("PATCH", &format!("{path}?dryRun=All"), patch).await?;
+            let is_refused = response.text().contains("denied request: refgate may");
+            if !(if is_allowed { response.status == 200 } else { is_refused }) {
+                wrong.push(format!("{path} {patch}: {} {:.400}", response.status, response.text()));
+            }
+        }
     }
-    refgate.patch(&ns.path("pods", "held"), json!({"metadata": {"annotations": {"example.com/stamp": "now"}}})).await?;
-    assert_eq!(refgate.call("DELETE", &ns.path("pods", "free"), &Value::Null).await?.status, 403);
-    assert_eq!(
-        refgate.call("POST", &ns.path("secrets", ""), &json!({"metadata": {"name": "refgate-tls"}})).await?.status,
-        403
+    anyhow::ensure!(wrong.is_empty(), "\n{}", wrong.join("\n"));
+    Ok(())
+}
+
+/// A Pod that has something to change or remove in each part of its metadata.
+fn furnished(spec: Value) -> Value {
+    let keys = json!({"app": "a", "example.com/stamp": "then"});
+    json!({"metadata": {"labels": keys, "annotations": keys}, "spec": spec})
+}
+
+/// With no references, it is never held. No node fits, so no kubelet writes to it.
+fn never_held() -> Value {
+    on("nowhere", json!({"containers": [{"name": "c", "image": BUSYBOX}]}))
+}
+
+async fn refgates_token_can_do_only_what_refgate_needs(cluster: &Cluster) -> Result<()> {
+    let (ns, plain) = (cluster.gated().await?, cluster.plain().await?);
+    let other_gate = json!({"schedulingGates": [{"name": "example.com/other"}]});
+    let finalizer = json!({"metadata": {"finalizers": ["example.com/theirs"]}});
+    ns.create("pods", "held", merged(furnished(merged(parked("s", Via::Env), other_gate.clone())), finalizer)).await?;
+    ns.create("pods", "free", furnished(never_held())).await?;
+    plain.create("pods", "outside", furnished(never_held())).await?;
+    ns.job("suspended", json!({"annotations": {"refgate.dev/job-hold": "suspend"}}), parked("s", Via::Env)).await?;
+    ns.job("unmarked", json!({}), parked("s", Via::Env)).await?;
+    ns.held_for("held", "does not exist").await?;
+    for (ns, name) in [(&ns, "free"), (&plain, "outside")] {
+        ns.await_pod(name, "the scheduler's condition", |pod| pod["status"]["conditions"].get(0).map(drop)).await?;
+    }
+    let (held, free, outside) = (&*ns.path("pods", "held"), &*ns.path("pods", "free"), &*plain.path("pods", "outside"));
+    let (job, free_job) = (&*ns.path("jobs", "suspended"), &*ns.path("jobs", "unmarked"));
+    let statuses = [held, free, outside, job, free_job].map(|path| format!("{path}/status"));
+    let [held_status, free_status, outside_status, job_status, free_job_status] =
+        statuses.each_ref().map(String::as_str);
+    let toleration = json!({"key": "example.com/spot", "operator": "Exists"});
+    let owner = json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": "gone", "uid": "0"}]);
+    let template = |metadata: Value| json!({"spec": {"template": {"metadata": metadata}}});
+    let resume = merged(
+        template(json!({"annotations": {"refgate.dev/waived": "secret/s"}, "labels": {SKIP: "true"}})),
+        json!({"metadata": {"labels": {HELD: null}, "annotations": {"refgate.dev/suspended": null}}, "spec": {"suspend": false}}),
     );
+    let mut allowed = vec![
+        // What refgate does.
+        (held, json!({"metadata": {"labels": {HELD: null}}, "spec": other_gate})),
+        (free_status, set("/status/conditions/-", our_condition("True"))),
+        (outside_status, set("/status/conditions/-", our_condition("True"))),
+        (job, resume),
+        // What other webhooks add to it.
+        (held, set("/spec/tolerations/-", toleration.clone())),
+        (held, set("/spec/nodeSelector/pool", json!("a"))),
+        (held, set("/spec/activeDeadlineSeconds", json!(60))),
+        (job, set("/spec/activeDeadlineSeconds", json!(60))),
+        (job, set("/spec/ttlSecondsAfterFinished", json!(60))),
+        (job, set("/spec/template/spec/tolerations", json!([toleration]))),
+        (job, template(json!({"annotations": {"example.com/stamp": "now"}}))),
+        (free_status, set("/metadata/annotations/app", json!("other"))),
+    ];
+    for path in [held, held_status, job, job_status, free_status, free_job_status] {
+        let added = json!({"labels": {"new": "a"}, "annotations": {"openshift.io/scc": "restricted-v2"}});
+        allowed.push((path, json!({"metadata": added})));
+    }
+    for path in [job, job_status, free_status, free_job_status] {
+        allowed.push((path, set("/metadata/finalizers", json!(["example.com/a"]))));
+    }
+    for path in [held, held_status] {
+        allowed.push((path, set("/metadata/finalizers/-", json!("example.com/a"))));
+        allowed.push((path, json!({"metadata": {"labels": {"app": "other"}, "annotations": {"app": null}}})));
+    }
+    for path in [free, free_status, outside_status] {
+        allowed.push((path, set("/metadata/labels/example.com~1stamp", json!("now"))));
+        allowed.push((path, remove("/metadata/annotations/example.com~1stamp")));
+    }
+    let mut refused = vec![
+        (held, set("/spec/containers/0/image", json!("mirror.example.test/busybox:1"))),
+        (held, set("/spec/schedulingGates", json!([]))),
+        (held, remove("/metadata/finalizers")),
+        (held, set("/metadata/ownerReferences", owner.clone())),
+        (held_status, remove("/metadata/finalizers")),
+        (held_status, set("/status/podIP", json!("10.88.9.9"))),
+        (held_status, set("/status/conditions/-", json!({"type": "Ready", "status": "True"}))),
+        (free, set("/spec/containers/0/image", json!("other"))),
+        (free, set("/spec/activeDeadlineSeconds", json!(1))),
+        (free, set("/spec/tolerations/-", toleration)),
+        (free_status, set("/status/phase", json!("Failed"))),
+        (job, set("/spec/parallelism", json!(9))),
+        (job, set("/metadata/ownerReferences", owner.clone())),
+        (job, template(json!({"annotations": {"sidecar.example.com/image": "other"}}))),
+        (job, template(json!({"labels": {"inject": "true"}}))),
+        (job_status, set("/status/failed", json!(9))),
+        (free_job, set("/spec/suspend", json!(true))),
+        (free_job, set("/spec/activeDeadlineSeconds", json!(1))),
+        (free_job_status, set("/metadata/ownerReferences", owner)),
+        (free_job_status, json!({"metadata": {"annotations": {"refgate.dev/suspended": "true"}}})),
+        (CONFIGURATION, set("/webhooks/0/clientConfig/service/name", json!("other"))),
+        (CONFIGURATION, set("/webhooks/0/namespaceSelector", json!({}))),
+    ];
+    for path in [free, free_status, outside, outside_status] {
+        refused.push((path, set("/metadata/labels/app", json!("other"))));
+        refused.push((path, remove("/metadata/labels/app")));
+        refused.push((path, remove("/metadata/labels")));
+        refused.push((path, remove("/metadata/annotations/app")));
+        refused.push((path, json!({"metadata": {"labels": {HELD: "true"}}})));
+    }
+    for path in [free, outside, outside_status] {
+        refused.push((path, set("/metadata/labels/new", json!("a"))));
+        refused.push((path, set("/metadata/annotations/app", json!("other"))));
+        refused.push((path, set("/metadata/finalizers", json!(["example.com/a"]))));
+    }
+    for path in [free_status, outside_status] {
+        refused.push((path, set("/status/conditions/-", our_condition("False"))));
+    }
+    let judged = assert_policy(cluster, &allowed, &refused).await;
+    // Otherwise nothing could ever delete the Pod.
+    ns.patch("pods", "held", remove("/metadata/finalizers")).await?;
+    judged?;
+
+    let (refgate, system) = (as_refgate(cluster), Namespace { name: SYSTEM.into(), api: cluster.api.clone() });
+    let token = json!({"metadata": {"name": "t", "annotations": {"kubernetes.io/service-account.name": "default"}}, "type": "kubernetes.io/service-account-token"});
+    let response = refgate.call("POST", &(system.path("secrets", "") + "?dryRun=All"), &token).await?;
+    assert_has(response.text(), &["denied request: refgate may write no Secret"]);
+    let event = ns.path("events", text(&ns.event("held", "Held").await?["metadata"]["name"]));
+    let data = json!({"data": {"a": "b"}});
+    for (method, path, body, status) in [
+        ("GET", event.clone(), &Value::Null, 200),
+        ("PATCH", event, &json!({"count": 2}), 200),
+        ("PATCH", system.path("configmaps", "refgate-ledger"), &data, 200),
+        ("PATCH", system.path("configmaps", "kube-root-ca.crt"), &data, 403),
+        ("DELETE", system.path("configmaps", "refgate-ledger"), &Value::Null, 403),
+        ("DELETE", free.into(), &Value::Null, 403),
+        ("POST", ns.path("secrets", ""), &json!({"metadata": {"name": "refgate-tls"}}), 403),
+    ] {
+        assert_eq!(refgate.call(method, &format!("{path}?dryRun=All"), body).await?.status, status, "{method} {path}");
+    }
+    Ok(())
+}
+
+async fn refgates_token_can_clear_its_marks_from_pods_that_run_or_have_finished(cluster: &Cluster) -> Result<()> {
+    // A replica would clear them first.
+    cluster.scale(0).await?;
+    let ns = cluster.plain().await?;
+    ns.secret("s", "new").await?;
+    for (name, spec, phase) in [("runs", keeper("s"), "Running"), ("done", reader("s", Via::Env), "Succeeded")] {
+        ns.create("pods", name, merged(furnished(spec), json!({"metadata": {"labels": {HELD: "true"}}}))).await?;
+        ns.await_pod(name, phase, |pod| (pod["status"]["phase"] == phase).then_some(())).await?;
+        let (pod, status) = (&*ns.path("pods", name), &*(ns.path("pods", name) + "/status"));
+        let (refgate, stamp) = (as_refgate(cluster), json!({"labels": {"app": "b"}, "annotations": {"app": "b"}}));
+        let write_condition = async |value: &str, metadata: &Value| {
+            let patch = json!({"metadata": metadata, "status": {"conditions": [our_condition(value)]}});
+            refgate.send("PATCH", status, "application/strategic-merge-patch+json", patch.to_string()).await?.json()
+        };
+        write_condition("False", &json!({})).await?;
+        assert_policy(cluster, &[], &[(pod, set("/spec/containers/0/image", json!("other")))]).await?;
+        refgate.patch(pod, json!({"metadata": {"labels": {HELD: null}, "annotations": {"new": "a"}}})).await?;
+        assert_policy(cluster, &[], &[(pod, json!({"metadata": {"labels": {HELD: "true"}}}))]).await?;
+        assert_eq!(condition(&write_condition("True", &stamp).await?)["status"], "True");
+        // With the last mark, the wider rights have gone.
+        assert_policy(cluster, &[], &[(status, set("/metadata/labels/app", json!("c")))]).await?;
+    }
     Ok(())
 }
 

@@ -78,10 +78,10 @@ metrics:
     labels: {grafana_dashboard: "1"}
 
 admissionPolicy:
-  # A ValidatingAdmissionPolicy that confines refgate's ServiceAccount to the changes that it needs.
+  # A ValidatingAdmissionPolicy that limits what refgate's ServiceAccount may change. SECURITY.md has its rules.
   enabled: true
-  # Labels and annotations that another webhook changes whenever a Pod or Job is updated. The policy would take that
-  # for refgate's doing, and refuse the release.
+  # Labels and annotations that the policy lets change on any Pod, Job or template of a held Job. It takes another
+  # webhook's change for refgate's, so list a key here if it refuses one. Most such changes need no entry.
   toleratedKeys: []
 
 flowSchema:

@@ -10,6 +10,23 @@
 {{- include "refgate.sameExcept" (dict "new" $new "old" $old "free" .free) }}
 {{- end }}
 
+{{/* CEL that is true where the "old" or the "new" object has one of the marks of a hold. */}}
+{{- define "refgate.isHeld" -}}
+'refgate.dev/held' in variables.{{ . }}.metadata.?labels.orValue({})
+{{- "" }} || 'refgate.dev/suspended' in variables.{{ . }}.metadata.?annotations.orValue({})
+{{- "" }} || variables.{{ . }}.spec.?schedulingGates.orValue([]).exists(g, g.name == 'refgate.dev/references')
+{{- end }}
+
+{{/* The same, for a condition that says that it waits. */}}
+{{- define "refgate.isWaiting" -}}
+variables.{{ . }}.?status.?conditions.orValue([]).exists(c, c.type == 'refgate.dev/ReferencesReady' && c.status != 'True')
+{{- end }}
+
+{{- /*
+The policy sees a write after other people's webhooks have changed it, and cannot tell their changes from refgate's.
+So it forbids what a stolen token could do harm with, and not all that refgate has no need for. SECURITY.md has the
+rules as a table.
+*/}}
 {{- if .Values.admissionPolicy.enabled }}
 {{- $name := include "refgate.name" . }}
 apiVersion: admissionregistration.k8s.io/v1
@@ -38,47 +55,68 @@ spec:
     - {name: workload, expression: variables.pod || variables.job}
     - {name: status, expression: "request.?subResource.orValue('') == 'status'"}
     - {name: tolerated, expression: {{ printf "dyn(%s)" (toJson .Values.admissionPolicy.toleratedKeys) | quote }}}
-    - name: held
+    # The API server evaluates a variable only when it is used, so a release never looks at the conditions.
+    - {name: held, expression: {{ include "refgate.isHeld" "old" | quote }}}
+    # Until refgate has closed its condition, it has one more write to make.
+    - {name: open, expression: {{ include "refgate.isWaiting" "old" | printf "variables.held || %s" | quote }}}
+    # refgate may write its condition to what it released before it had time to say why it was held.
+    - name: optedIn
       expression: >-
-        'refgate.dev/held' in variables.old.metadata.?labels.orValue({})
-        || 'refgate.dev/suspended' in variables.old.metadata.?annotations.orValue({})
-        || variables.old.spec.?schedulingGates.orValue([]).exists(g, g.name == 'refgate.dev/references')
-    # A Job that is left with no labels gets its template's.
-    - name: defaultedLabels
-      expression: >-
-        variables.job && variables.old.metadata.?labels.orValue({}).all(k, k == 'refgate.dev/held')
-        && variables.new.metadata.?labels == variables.new.spec.template.?metadata.?labels
+        'refgate.dev/confirmed' in variables.old.metadata.?annotations.orValue({})
+        || 'refgate.dev/enabled' in dyn(namespaceObject).metadata.?labels.orValue({})
   validations:
-    - message: refgate may change only a Pod or Job that it holds
+    # Without this rule, the token could give itself the wider rights below on any Pod or Job.
+    - message: refgate may not mark as held or waiting a Pod or Job that it does not hold
       expression: >-
-        !variables.workload || variables.held || (variables.status
+        !variables.workload || variables.held
+        || (!({{ include "refgate.isHeld" "new" }})
+        && (variables.open || !{{ include "refgate.isWaiting" "new" }}))
+    - message: refgate may change no metadata but labels, annotations and finalizers, and may remove no finalizer
+      expression: >-
+        !variables.workload || (
+        {{ include "refgate.unchanged" (dict "path" "?metadata" "free" "k in ['labels', 'annotations', 'finalizers', 'managedFields', 'generation']") }}
+        && variables.old.metadata.?finalizers.orValue([]).all(f, f in variables.new.metadata.?finalizers.orValue([])))
+    - message: >-
+        refgate may not make this change to the metadata of a Pod or Job that it does not hold; if another webhook
+        makes it, list the label or annotation in the chart's admissionPolicy.toleratedKeys
+      expression: >-
+        !variables.workload || variables.open || (variables.status && variables.optedIn
+        ? variables.old.metadata.?labels.orValue({}).all(k,
+        k in variables.tolerated || variables.new.metadata.?labels[?k] == variables.old.metadata.?labels[?k])
+        && variables.old.metadata.?annotations.orValue({}).all(k,
+        k in variables.tolerated || k in variables.new.metadata.?annotations.orValue({}))
+        : variables.new.metadata.?finalizers == variables.old.metadata.?finalizers
         && {{ include "refgate.unchanged" (dict "path" "metadata.?labels" "free" "k in variables.tolerated") }}
         && {{ include "refgate.unchanged" (dict "path" "metadata.?annotations" "free" "k in variables.tolerated") }})
-    - message: >-
-        refgate may change no metadata but its own label and annotations; if another webhook makes the change, list
-        its key in the chart's admissionPolicy.toleratedKeys
+    # The API discards a change of the spec in a write to the status, and the reverse, so each write checks only one.
+    - message: refgate may change the spec only of a Pod or Job that it holds
       expression: >-
-        !variables.workload || (
-        {{ include "refgate.unchanged" (dict "path" "?metadata" "free" "k in ['labels', 'annotations', 'managedFields', 'generation']") }}
-        && (variables.defaultedLabels || {{ include "refgate.unchanged" (dict "path" "metadata.?labels" "free" "k in variables.tolerated + ['refgate.dev/held']") }})
-        && {{ include "refgate.unchanged" (dict "path" "metadata.?annotations" "free" "k in variables.tolerated + ['refgate.dev/confirmed', 'refgate.dev/suspended']") }})
-    - message: refgate may change nothing in a Pod's spec but its own gate and the node affinity
+        !variables.workload || variables.status || variables.held || variables.new.spec == variables.old.spec
+    # The API itself lets the placement of a Pod only be narrowed, and only while the Pod has a gate.
+    - message: refgate may change nothing in a Pod's spec but its own gate, its placement and its deadline
       expression: >-
-        !variables.pod || (
-        {{ include "refgate.unchanged" (dict "path" "?spec" "free" "k in ['schedulingGates', 'affinity']") }}
+        !variables.pod || variables.status || (
+        {{ include "refgate.unchanged" (dict "path" "?spec" "free" "k in ['schedulingGates', 'affinity', 'nodeSelector', 'tolerations', 'activeDeadlineSeconds']") }}
         && variables.old.spec.?schedulingGates.orValue([]).all(g,
         g.name == 'refgate.dev/references' || g in variables.new.spec.?schedulingGates.orValue([])))
-    - message: refgate may change nothing in a Job's spec but to resume it and pass on its own annotations
+    - message: refgate may change nothing in a Job's spec but to resume it, its placement and its deadlines
       expression: >-
-        !variables.job || (
-        {{ include "refgate.unchanged" (dict "path" "?spec" "free" "k in ['suspend', 'template']") }}
+        !variables.job || variables.status || (
+        {{ include "refgate.unchanged" (dict "path" "?spec" "free" "k in ['suspend', 'template', 'activeDeadlineSeconds', 'ttlSecondsAfterFinished']") }}
         && (variables.new.spec.suspend == variables.old.spec.suspend || !variables.new.spec.suspend)
-        && variables.new.spec.template.spec == variables.old.spec.template.spec
-        && {{ include "refgate.unchanged" (dict "path" "spec.template.?metadata.?labels" "free" "k == 'refgate.dev/skip'") }}
-        && {{ include "refgate.unchanged" (dict "path" "spec.template.?metadata.?annotations" "free" "k.startsWith('refgate.dev/')") }})
+        && {{ include "refgate.unchanged" (dict "path" "spec.template.?spec" "free" "k in ['affinity', 'nodeSelector', 'tolerations']") }})
+    # Unlike a held Pod's, a template's metadata is yet to be read by injectors, and can tell them what image to add.
+    - message: >-
+        refgate may change no labels or annotations in a Job's template but its own; if another webhook makes the
+        change, list its key in the chart's admissionPolicy.toleratedKeys
+      expression: >-
+        !variables.job || variables.status || (
+        {{ include "refgate.unchanged" (dict "path" "spec.template.?metadata" "free" "k in ['labels', 'annotations']") }}
+        && {{ include "refgate.unchanged" (dict "path" "spec.template.?metadata.?labels" "free" "k == 'refgate.dev/skip' || k in variables.tolerated") }}
+        && {{ include "refgate.unchanged" (dict "path" "spec.template.?metadata.?annotations" "free" "k.startsWith('refgate.dev/') || k in variables.tolerated") }})
     - message: refgate may change nothing in a status but its own condition
       expression: >-
-        !variables.workload || (
+        !variables.workload || !variables.status || (
         {{ include "refgate.unchanged" (dict "path" "?status" "free" "k == 'conditions'") }}
         && variables.new.?status.?conditions.orValue([]).filter(c, c.type != 'refgate.dev/ReferencesReady')
         == variables.old.?status.?conditions.orValue([]).filter(c, c.type != 'refgate.dev/ReferencesReady'))
