@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 {{- if .Values.podDisruptionBudget.enabled }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget

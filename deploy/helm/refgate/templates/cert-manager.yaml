@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 {{- if eq .Values.tls.source "certManager" }}
 {{- $name := include "refgate.name" . }}
 apiVersion: cert-manager.io/v1

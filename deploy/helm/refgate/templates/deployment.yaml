@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 {{- if .Values.flowSchema.enabled }}
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration

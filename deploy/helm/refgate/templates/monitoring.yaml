@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 {{- with .Values.metrics }}
 {{- if .serviceMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1

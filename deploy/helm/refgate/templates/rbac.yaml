@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 {{- $name := include "refgate.name" . }}
 apiVersion: v1
 kind: ServiceAccount

@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 {{- $pods := `{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}` }}
 {{- $jobs := `{apiGroups: [batch], apiVersions: [v1], operations: [CREATE], resources: [jobs], scope: Namespaced}` }}
 apiVersion: admissionregistration.k8s.io/v1

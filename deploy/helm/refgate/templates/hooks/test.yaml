@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 {{- define "refgate.testHook" -}}
 annotations:
   helm.sh/hook: test

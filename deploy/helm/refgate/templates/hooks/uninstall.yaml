@@ -1,3 +1,4 @@
+{{- include "refgate.defaults" . -}}
 apiVersion: batch/v1
 kind: Job
 metadata:
