@@ -1,15 +1,24 @@
 //! The Helm chart: rendering, upgrading, testing and uninstalling.
 
-use crate::support::*;
+use crate::{support::*, upgrade::RELEASED_CHART};
 use anyhow::{Context, Result};
 use harness::{CHART, Cluster, Output, SYSTEM, Via, is_gated, merged, parked, run, tools::Tool, until};
 use serde_json::{Value, json};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+use tempfile::TempDir;
 
 tests! {
     Api:
         rendering_is_deterministic_and_has_no_certificate_and_no_uid,
         every_value_is_documented_and_in_the_schema,
-        every_option_renders_what_the_api_accepts;
+        every_option_renders_what_the_api_accepts,
+        the_ledger_has_no_data_and_can_be_patched_whoever_makes_the_certificate,
+        the_released_defaults_are_enough_to_render_the_chart,
+        an_added_value_gets_its_default_only_where_none_is_given;
     Alone:
         helm_test_passes_only_where_pods_are_really_gated,
         the_runbook_frees_everything_with_kubectl_alone,
@@ -44,9 +53,9 @@ async fn rendering_is_deterministic_and_has_no_certificate_and_no_uid(cluster: &
 }
 
 async fn every_value_is_documented_and_in_the_schema(_: &Cluster) -> Result<()> {
-    let file = std::fs::read_to_string(format!("{CHART}/values.yaml"))?;
+    let file = fs::read_to_string(format!("{CHART}/values.yaml"))?;
     let lines: Vec<_> = file.lines().collect();
-    let schema: Value = serde_json::from_str(&std::fs::read_to_string(format!("{CHART}/values.schema.json"))?)?;
+    let schema: Value = serde_json::from_str(&fs::read_to_string(format!("{CHART}/values.schema.json"))?)?;
     let (mut pending, mut leaves) = (vec![(0, 0, &schema)], 0);
     while let Some((from, indent, schema)) = pending.pop() {
         for (key, schema) in schema["properties"]
@@ -115,6 +124,109 @@ async fn every_option_renders_what_the_api_accepts(cluster: &Cluster) -> Result<
     Ok(())
 }
 
+async fn the_ledger_has_no_data_and_can_be_patched_whoever_makes_the_certificate(cluster: &Cluster) -> Result<()> {
+    for source in ["refgate", "certManager", "secret"] {
+        let rendered = template(cluster, &format!("tls: {{source: {source}, secretName: own}}")).await?.success()?;
+        let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered)?;
+        let find = |kind: &str, name: &str| {
+            let found = objects.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name);
+            found.with_context(|| format!("there is no {kind} {name} with {source}"))
+        };
+        assert_eq!(find("ConfigMap", "other-refgate-ledger")?.get("data"), None);
+        assert_eq!(find("RoleBinding", "other-refgate")?["roleRef"]["name"], "other-refgate");
+        let rules = &find("Role", "other-refgate")?["rules"];
+        assert_has(&rules[0], &["configmaps", "other-refgate-ledger", "patch"]);
+        assert_eq!(rules.to_string().contains("secrets"), source == "refgate");
+    }
+    Ok(())
+}
+
+/// A copy of the chart as `helm upgrade --reuse-values` renders it: with the released chart's `values.yaml`.
+async fn with_released_defaults(cluster: &Cluster) -> Result<TempDir> {
+    let copy = tempfile::tempdir()?;
+    run(cluster.command("cp").args(["-R", &format!("{CHART}/.")]).arg(copy.path()), b"").await?.success()?;
+    let released = run(cluster.helm()?.args(["show", "values", RELEASED_CHART]), b"").await?.success()?;
+    fs::write(copy.path().join("values.yaml"), released)?;
+    Ok(copy)
+}
+
+/// The path of each value. A map with keys counts as its keys.
+fn leaves(prefix: &str, values: &Value) -> BTreeMap<String, Value> {
+    let entries = values.as_object().into_iter().flatten();
+    entries
+        .flat_map(|(key, value)| match value.as_object() {
+            Some(map) if !map.is_empty() => leaves(&format!("{prefix}{key}."), value),
+            _ => BTreeMap::from([(format!("{prefix}{key}"), value.clone())]),
+        })
+        .collect()
+}
+
+async fn the_released_defaults_are_enough_to_render_the_chart(cluster: &Cluster) -> Result<()> {
+    let (chart, reused) = (Path::new(CHART), with_released_defaults(cluster).await?);
+    let read = |path: PathBuf| anyhow::Ok(leaves("", &serde_saphyr::from_str(&fs::read_to_string(path)?)?));
+    let released = reused.path().join("values.yaml");
+    let (mut added, old) = (read(chart.join("values.yaml"))?, read(released.clone())?);
+    added.retain(|path, _| !old.contains_key(path));
+    assert_eq!(
+        read(chart.join("files/added-values.yaml"))?,
+        added,
+        "files/added-values.yaml must repeat just those defaults in values.yaml that the released chart lacks"
+    );
+
+    // One template fills in the values for all that Helm renders after it, so rendering cannot show that one forgot.
+    let mut pending = vec![chart.join("templates")];
+    while let Some(path) = pending.pop() {
+        if path.is_dir() {
+            for entry in fs::read_dir(path)? {
+                pending.push(entry?.path());
+            }
+        } else if path.extension().is_none_or(|extension| extension != "tpl") {
+            let first = r#"{{- include "refgate.defaults" . -}}"#;
+            assert!(fs::read_to_string(&path)?.starts_with(first), "{} must begin with {first}", path.display());
+        }
+    }
+
+    for tool in [Tool::helm_3(), Tool::helm_4()] {
+        // The released defaults are given to both, because an upgrade rightly keeps one that has changed since.
+        let render = async |chart: &Path| {
+            let mut helm = cluster.command(tool.program("helm")?);
+            helm.arg("template").arg(chart).arg("-f").arg(&released).args(["--set", "resources.limits=null"]);
+            run(&mut helm, b"").await?.success()
+        };
+        let rendered = render(reused.path()).await?;
+        assert_eq!(rendered, render(chart).await?);
+        assert!(!rendered.contains(r#""limits""#), "a default that was removed has come back");
+    }
+    Ok(())
+}
+
+async fn an_added_value_gets_its_default_only_where_none_is_given(cluster: &Cluster) -> Result<()> {
+    let chart = with_released_defaults(cluster).await?;
+    let defaults = json!({"flag": true, "count": 3, "text": "a", "list": ["a"], "inner": {"one": 1, "two": 2}});
+    let file = chart.path().join("files/added-values.yaml");
+    let added = json!({"example": defaults, "gate": {"example": "b"}});
+    fs::write(&file, merged(serde_saphyr::from_str(&fs::read_to_string(&file)?)?, added).to_string())?;
+    fs::remove_file(chart.path().join("values.schema.json"))?;
+    let probe = "{{- include \"refgate.defaults\" . -}}\nvalues: {{ toJson .Values }}";
+    fs::write(chart.path().join("templates/probe.yaml"), probe)?;
+    let empty = json!({"flag": false, "count": 0, "text": "", "list": [], "inner": {"one": 0}});
+    for tool in [Tool::helm_3(), Tool::helm_4()] {
+        for (given, expected) in [
+            (json!({}), defaults.clone()),
+            (json!({"example": empty}), merged(defaults.clone(), empty.clone())),
+            (json!({"example": {"list": null, "inner": null}}), defaults.clone()),
+        ] {
+            let mut helm = cluster.command(tool.program("helm")?);
+            helm.arg("template").arg(chart.path()).args(["-s", "templates/probe.yaml", "-f", "-"]);
+            let rendered = run(&mut helm, given.to_string().as_bytes()).await?.success()?;
+            let values = serde_saphyr::from_str::<Value>(&rendered)?["values"].take();
+            assert_eq!(values["example"], expected, "{given}");
+            assert_eq!([&values["gate"]["example"], &values["gate"]["timeout"]], ["b", "10m"]);
+        }
+    }
+    Ok(())
+}
+
 async fn helm_test_passes_only_where_pods_are_really_gated(cluster: &Cluster) -> Result<()> {
     helm(cluster, "test").await?.success()?;
     cluster.scale(0).await?;
@@ -176,7 +288,7 @@ async fn traces(cluster: &Cluster) -> Result<Vec<Value>> {
         .collect())
 }
 
-async fn uninstall(cluster: &Cluster) -> Result<()> {
+pub async fn uninstall(cluster: &Cluster) -> Result<()> {
     helm(cluster, "uninstall").await?.success()?;
     until("nothing to be left", async || {
         let left: Vec<_> = traces(cluster)
@@ -228,6 +340,10 @@ async fn a_repeated_upgrade_changes_nothing_on_helm_3_and_4(cluster: &Cluster) -
             is_gated(&ns.dry_run(json!({"spec": parked("s", Via::Env)})).await?.json()?),
             "gating is not live when Helm returns"
         );
+        // This is how refgate writes to its ledger.
+        let ledger = format!("/api/v1/namespaces/{SYSTEM}/configmaps/refgate-ledger");
+        let evidence = json!({"example": "evidence"});
+        cluster.api.patch(&format!("{ledger}?fieldManager=refgate"), json!({"data": evidence})).await?;
         let before = state().await?;
         upgrade().await?;
         assert!(
@@ -235,7 +351,13 @@ async fn a_repeated_upgrade_changes_nothing_on_helm_3_and_4(cluster: &Cluster) -
             "{:?}",
             state().await?.iter().filter(|item| !before.contains(item)).map(|item| &item[0]).collect::<Vec<_>>()
         );
+        assert!(!cluster.refgate_logs().await?.contains("WARN"), "{}", cluster.refgate_logs().await?);
+        // Nor is the evidence lost when Helm has something to change in the ledger itself.
+        let labelled = ["commonLabels.team=a", "replicaCount=1"];
+        cluster.upgrade_with(cluster.command(tool.program("helm")?), &labelled).await?;
+        let stored = cluster.api.get(&ledger).await?;
+        assert_eq!(stored["metadata"]["labels"]["team"], "a");
+        assert_eq!(stored["data"]["example"], evidence["example"]);
     }
-    assert!(!cluster.refgate_logs().await?.contains("WARN"), "{}", cluster.refgate_logs().await?);
     Ok(())
 }

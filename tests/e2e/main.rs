@@ -52,6 +52,7 @@ mod security;
 mod soak;
 mod stale;
 mod support;
+mod upgrade;
 
 /// With time to spare in the webhook, its answers do not depend on how busy this machine is.
 const VALUES: &[&str] = &[
@@ -84,6 +85,7 @@ fn main() -> Result<()> {
         faults::all,
         certificates::all,
         soak::all,
+        upgrade::all,
         chart::all,
     ];
     let mut tests: Vec<_> = modules.iter().flat_map(|module| module()).collect();
