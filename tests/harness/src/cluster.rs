@@ -113,7 +113,8 @@ impl Cluster {
             "--data-dir=etcd --listen-client-urls={url} --advertise-client-urls={url} --listen-peer-urls={peer} \
              --initial-advertise-peer-urls={peer} --initial-cluster=default={peer} --quota-backend-bytes=8000000000"
         );
-        self.spawn("etcd", Command::new(Tool::etcd().program("etcd")?).args(flags.split_whitespace())).await?;
+        self.spawn("etcd", Command::from(tools::etcd_command(&self.sandbox.etcd)).args(flags.split_whitespace()))
+            .await?;
         let servers = (0..if self.has_nodes() { 2 } else { 1 }).map(|index| self.start_api_server(index));
         futures::future::try_join_all(servers).await?;
         let kubeconfig = self.write_kubeconfig("admin", None, self.api.address)?;
@@ -135,6 +136,10 @@ impl Cluster {
 
     /// Every server but the first has the cache that [`Cluster::set_lag`] delays.
     pub async fn start_api_server(&self, index: usize) -> Result<()> {
+        self.start_api_server_with(index, &[]).await
+    }
+
+    pub async fn start_api_server_with(&self, index: usize, more_flags: &[&str]) -> Result<()> {
         let (program, client) = (Tool::kubernetes().program("kube-apiserver")?, self.server(index));
         let (ip, port) = (client.address.ip(), client.address.port());
         let mut command = Command::new(if self.has_nodes() { Path::new("unshare") } else { &program });
@@ -158,7 +163,7 @@ impl Cluster {
              --enable-aggregator-routing --kubelet-preferred-address-types=InternalIP",
             self.etcd
         );
-        self.spawn(&format!("apiserver-{index}"), command.args(flags.split_whitespace())).await?;
+        self.spawn(&format!("apiserver-{index}"), command.args(flags.split_whitespace()).args(more_flags)).await?;
         until("an API server", async || {
             Ok((client.call("GET", "/readyz", &Value::Null).await?.status == 200).then_some(()))
         })
@@ -179,6 +184,12 @@ impl Cluster {
         kill(Pid::from_raw(child.id().context("it has ended already")? as i32), signal)?;
         let _ = tokio::time::timeout(Duration::from_secs(3), child.wait()).await;
         Ok(child.kill().await?)
+    }
+
+    /// Begins its shutdown. It leaves the EndpointSlice at once, and answers for its `--shutdown-delay-duration`.
+    pub async fn drain_api_server(&self, index: usize) -> Result<()> {
+        let pid = self.processes.lock().await.get(&format!("apiserver-{index}")).and_then(Child::id);
+        Ok(kill(Pid::from_raw(pid.context("it is not running")? as i32), Signal::SIGTERM)?)
     }
 
     /// Delays the Secret and ConfigMap cache of the API server that the kubelets use.

@@ -13,12 +13,14 @@ use nix::{
     unistd::Pid,
 };
 use serde_json::{Value, json};
-use std::{fs, net::IpAddr, path::PathBuf};
+use std::{collections::BTreeMap, fs, net::IpAddr, path::PathBuf};
 use tokio::process::Command;
 
 pub const SYSTEM: &str = "refgate-system";
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm/refgate");
 const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+/// Where the test image has libfaketime.
+const FAKETIME: &str = "/libfaketime.so";
 
 pub struct Replica {
     pub name: String,
@@ -46,11 +48,15 @@ impl Cluster {
         if !self.has_nodes() {
             return self.run_locally().await;
         }
-        let libraries = run(Command::new("ldd").arg(&self.options.binary), b"").await?.stdout;
-        let mut entries = vec![("refgate".into(), Entry::File(fs::read(&self.options.binary)?))];
-        for path in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
-            entries.push((path[1..].into(), Entry::File(fs::read(path)?)));
+        let mut files = BTreeMap::new();
+        for (path, source) in [("/refgate", &self.options.binary), (FAKETIME, &self.node_runtime()?.faketime)] {
+            files.insert(path.to_owned(), source.clone());
+            let libraries = run(Command::new("ldd").arg(source), b"").await?.stdout;
+            let libraries = libraries.split_whitespace().filter(|word| word.starts_with('/'));
+            files.extend(libraries.map(|library| (library.into(), library.into())));
         }
+        let entries = files.iter().map(|(path, source)| Ok((path[1..].into(), Entry::File(fs::read(source)?))));
+        let entries = entries.collect::<Result<_>>()?;
         let archive = image::archive("example.test/refgate:test", &["/refgate"], "65532:65532", entries)?;
         self.import(&self.write("image.tar", archive)?).await?;
         // So that the chart's Pods are held to the profile that they claim.
@@ -62,6 +68,21 @@ impl Cluster {
     /// Sets the release's values to the chart's own and these, and waits until only the new replicas are left.
     pub async fn upgrade(&self, values: &[&str]) -> Result<()> {
         self.upgrade_with(self.helm()?, values).await?;
+        self.replicas().await.map(drop)
+    }
+
+    /// Replaces the replicas with ones whose wall clock is this many minutes ahead, until the next upgrade.
+    pub async fn skew_clocks(&self, minutes: i64) -> Result<()> {
+        let variables = json!([
+            {"name": "LD_PRELOAD", "value": FAKETIME},
+            {"name": "FAKETIME", "value": format!("{minutes:+}m")},
+            {"name": "FAKETIME_DONT_FAKE_MONOTONIC", "value": "1"},
+        ]);
+        // With `--set`, Helm would turn the last value into a number.
+        let mut helm = self.helm()?;
+        helm.arg(format!("--set-json=extraEnv={variables}"));
+        // Starting both at once takes half the time.
+        self.upgrade_with(helm, &["strategy.rollingUpdate.maxSurge=2"]).await?;
         self.replicas().await.map(drop)
     }
 
@@ -100,6 +121,8 @@ impl Cluster {
             entry["clientConfig"] = json!({"url": format!("https://{webhook}{path}")});
         }
         self.api.post("/api/v1/namespaces", json!({"metadata": {"name": SYSTEM}})).await?;
+        let ledger = json!({"metadata": {"name": "refgate-ledger"}});
+        self.api.post(&format!("/api/v1/namespaces/{SYSTEM}/configmaps"), ledger).await?;
         self.api.post(CONFIGURATIONS, configuration).await?;
         let flags = format!(
             "serve -n {SYSTEM} --budget 2s --address 127.0.0.1 --tls-host 127.0.0.1 --port {} --metrics-port {}",
@@ -161,6 +184,9 @@ impl Cluster {
     }
 
     pub async fn refgate_logs(&self) -> Result<String> {
+        if !self.has_nodes() {
+            return Ok(fs::read_to_string(self.options.logs.join("refgate.log"))?);
+        }
         let mut logs = String::new();
         for pod in self.replica_pods().await? {
             let path = format!(

@@ -24,6 +24,7 @@ use tokio::signal::unix::{SignalKind, signal};
 const HOME: &str = "REFGATE_HARNESS_HOME";
 const ROLE: &str = "REFGATE_HARNESS_ROLE";
 const NO_NODES: &str = "REFGATE_HARNESS_NO_NODES";
+const ETCD: &str = "REFGATE_HARNESS_ETCD";
 const NAMESPACES: [&str; 6] = ["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"];
 
 pub struct Sandbox {
@@ -31,13 +32,15 @@ pub struct Sandbox {
     pub home: PathBuf,
     /// Why there can be no kubelets, where there cannot.
     pub no_nodes: Option<String>,
+    /// It is chosen outside, where what is missing can still be fetched.
+    pub(crate) etcd: PathBuf,
 }
 
 /// Call this first in `main`. It returns only in the isolated process, which has no route out: so it fetches the
 /// cluster's tools, and `more`, beforehand.
 pub fn isolate(more: &[(Tool, &str)]) -> Result<Sandbox> {
-    let sandbox =
-        || Ok(Sandbox { home: env::var_os(HOME).context("no home")?.into(), no_nodes: env::var(NO_NODES).ok() });
+    let path = |name| env::var_os(name).map(PathBuf::from).with_context(|| format!("{name} is not set"));
+    let sandbox = || Ok(Sandbox { home: path(HOME)?, no_nodes: env::var(NO_NODES).ok(), etcd: path(ETCD)? });
     match env::var(ROLE).as_deref() {
         Ok("program") => sandbox(),
         Ok(_) => keep(&sandbox()?.home),
@@ -47,11 +50,10 @@ pub fn isolate(more: &[(Tool, &str)]) -> Result<Sandbox> {
 
 fn supervise(more: &[(Tool, &str)]) -> Result<i32> {
     anyhow::ensure!(cfg!(target_os = "linux"), "the cluster needs Linux");
-    for (tool, program) in
-        [(Tool::kubernetes(), "kubectl"), (Tool::etcd(), "etcd"), (Tool::helm(), "helm")].iter().chain(more)
-    {
+    for (tool, program) in [(Tool::kubernetes(), "kubectl"), (Tool::helm(), "helm")].iter().chain(more) {
         tool.program(program)?;
     }
+    let etcd = tools::choose_etcd()?;
     let can_unshare =
         || Command::new("unshare").args(NAMESPACES).arg("true").output().is_ok_and(|output| output.status.success());
     let no_nodes = if !geteuid().is_root() {
@@ -78,6 +80,7 @@ fn supervise(more: &[(Tool, &str)]) -> Result<i32> {
         command
             .args(env::args_os().skip(1))
             .env(HOME, home.path())
+            .env(ETCD, etcd)
             .env(ROLE, "keeper")
             .stdin(Stdio::piped())
             .process_group(0);

@@ -41,7 +41,7 @@ impl Tool {
         }
     }
 
-    /// The newest in conda-forge.
+    /// The newest in conda-forge. The cluster runs it only where no newer one can be had.
     pub fn etcd() -> Self {
         Self::new("etcd", "3.4.16", &["etcd"], &["etcd"])
     }
@@ -81,13 +81,14 @@ impl Tool {
                         ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"];
                     check(Command::new(conda).args(arguments).arg(directory).args(packages))
                 }
-                _ => self
-                    .releases()
-                    .iter()
-                    .try_for_each(|(url, sums)| unpack(url, sums, self.programs, &directory.join("bin"))),
+                _ => self.unpack_release(directory),
             }
         })?;
         Ok(directory.join("bin").join(program))
+    }
+
+    fn unpack_release(&self, directory: &Path) -> Result<()> {
+        self.releases().iter().try_for_each(|(url, sums)| unpack(url, sums, self.programs, &directory.join("bin")))
     }
 
     /// Each file to download, and its checksums.
@@ -114,12 +115,86 @@ impl Tool {
     }
 }
 
+/// The API server trusts the progress requests of this etcd and later ones. With an older one it serves no consistent
+/// list from its cache, as it does in real clusters.
+const TRUSTED_ETCD: [u32; 3] = [3, 5, 13];
+
+/// Chooses the etcd to run, and says which it is.
+pub(crate) fn choose_etcd() -> Result<PathBuf> {
+    let is_trusted = |program: &PathBuf| etcd_version(program).is_ok_and(|version| version >= TRUSTED_ETCD);
+    let program = match on_path("etcd").filter(is_trusted).map_or_else(fetch_trusted_etcd, Ok) {
+        Ok(program) => program,
+        Err(error) => {
+            eprintln!(
+                "Warning: etcd 3.5.13 or later cannot be had, so the API servers will serve no consistent lists from \
+                 their caches, unlike those of real clusters: {error:#}"
+            );
+            Tool::etcd().program("etcd")?
+        }
+    };
+    let [major, minor, patch] = etcd_version(&program)?;
+    eprintln!("Using etcd {major}.{minor}.{patch} from {}", program.display());
+    Ok(program)
+}
+
+/// Debian 13's package comes first, because a machine that reaches nothing else may still reach its own mirror.
+fn fetch_trusted_etcd() -> Result<PathBuf> {
+    let directory = cached("etcd-3.5", |directory| {
+        let from_debian = || {
+            unpack_debian_from(Some(&debian_sources("trixie")?), &["etcd-server"], directory)?;
+            // It was built for a newer C library than this machine may have.
+            etcd_version(&directory.join("usr/bin/etcd"))?;
+            anyhow::Ok(std::os::unix::fs::symlink("usr/bin", directory.join("bin"))?)
+        };
+        from_debian().or_else(|first| {
+            let _ = fs::remove_dir_all(directory);
+            let release = Tool::new("etcd", "3.5.21", &["etcd"], &[]);
+            release.unpack_release(directory).with_context(|| format!("not from Debian 13 ({first:#}), nor from etcd"))
+        })
+    })?;
+    Ok(directory.join("bin/etcd"))
+}
+
+/// Before 3.5, etcd refuses to start on arm64 unless it is told that this is known.
+pub(crate) fn etcd_command(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    if architecture() == "arm64" {
+        command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
+    }
+    command
+}
+
+fn etcd_version(program: &Path) -> Result<[u32; 3]> {
+    let output = etcd_command(program).arg("--version").output()?;
+    parse_etcd_version(&String::from_utf8_lossy(&output.stdout))
+        .with_context(|| format!("{} gives no version: {}", program.display(), String::from_utf8_lossy(&output.stderr)))
+}
+
+fn parse_etcd_version(output: &str) -> Option<[u32; 3]> {
+    let version = output.lines().find_map(|line| line.strip_prefix("etcd Version: "))?;
+    let mut numbers = version.trim().split(['.', '-']).map(|number| number.parse().ok());
+    Some([numbers.next()??, numbers.next()??, numbers.next()??])
+}
+
+/// The machine's own Debian mirror and keys, for another release.
+fn debian_sources(suite: &str) -> Result<String> {
+    const SOURCES: &str = "/etc/apt/sources.list.d/debian.sources";
+    let sources = fs::read_to_string(SOURCES).with_context(|| format!("cannot read {SOURCES}"))?;
+    let first = sources.split("\n\n").find(|entry| entry.lines().any(|line| line.starts_with("Suites:")));
+    let lines = first.with_context(|| format!("{SOURCES} names no mirror"))?.lines();
+    Ok(lines
+        .map(|line| if line.starts_with("Suites:") { format!("Suites: {suite}\n") } else { format!("{line}\n") })
+        .collect())
+}
+
 /// What a node needs beside its kubelet.
 pub(crate) struct Runtime {
     /// Holds containerd, ctr and runc.
     pub path: String,
     pub cni: PathBuf,
     pub busybox: PathBuf,
+    /// The library that shifts the clock of a process that preloads it.
+    pub faketime: PathBuf,
 }
 
 /// Unpacked from the distribution's packages. Installing them would also start a containerd on the host.
@@ -128,27 +203,43 @@ pub(crate) fn runtime() -> Result<Runtime> {
     let root = cached("runtime", |directory| unpack_debian(&packages, directory))?;
     let busybox = ["bin/busybox", "usr/bin/busybox"].iter().map(|path| root.join(path)).find(|path| path.exists());
     let path = format!("{0}/usr/bin:{0}/usr/sbin", root.display());
+    let faketime = cached("faketime", |directory| unpack_debian(&["libfaketime"], directory))?;
     Ok(Runtime {
         path,
+        faketime: faketime.join(format!("usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", env::consts::ARCH)),
         cni: root.join("usr/lib/cni"),
         busybox: busybox.context("the busybox-static package has no busybox")?,
     })
 }
 
 fn unpack_debian(packages: &[&str], directory: &Path) -> Result<()> {
+    unpack_debian_from(None, packages, directory)
+}
+
+/// `sources` takes the place of the machine's own, for this call only.
+fn unpack_debian_from(sources: Option<&str>, packages: &[&str], directory: &Path) -> Result<()> {
     ensure!(on_path("apt-get").is_some(), "it is taken from Debian's or Ubuntu's packages, and there is no apt-get");
     let work = tempfile::tempdir()?;
     fs::create_dir_all(work.path().join("lists/partial"))?;
+    let mut private = vec![
+        format!("-oDir::State::Lists={}/lists", work.path().display()),
+        format!("-oDir::Cache={}", work.path().display()),
+    ];
+    if let Some(sources) = sources {
+        let parts = work.path().join("sources");
+        fs::create_dir(&parts)?;
+        fs::write(parts.join("other.sources"), sources)?;
+        private.extend([
+            "-oDir::Etc::SourceList=/dev/null".into(),
+            format!("-oDir::Etc::SourceParts={}", parts.display()),
+        ]);
+    }
     let apt = |arguments: &[&str]| {
-        let private = [
-            format!("-oDir::State::Lists={}/lists", work.path().display()),
-            format!("-oDir::Cache={}", work.path().display()),
-        ];
         check(
             Command::new("apt-get")
                 .current_dir(work.path())
                 .args(["-qq", "-oAPT::Sandbox::User=root"])
-                .args(private)
+                .args(&private)
                 .args(arguments),
         )
     };
@@ -232,6 +323,16 @@ fn unpack(url: &str, sums_url: &str, programs: &[&str], bin: &Path) -> Result<()
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_versions_of_etcd_are_compared_as_numbers() {
+        let is_trusted = |output| parse_etcd_version(output).map(|version| version >= TRUSTED_ETCD);
+        assert_eq!(is_trusted("etcd Version: 3.5.13\nGit SHA: c9063a0dc\n"), Some(true));
+        assert_eq!(is_trusted("etcd Version: 3.6.0-rc.1\n"), Some(true));
+        assert_eq!(is_trusted("etcd Version: 3.5.9\n"), Some(false));
+        assert_eq!(is_trusted("running etcd on unsupported architecture\netcd Version: 3.4.16\n"), Some(false));
+        assert_eq!(is_trusted(""), None);
+    }
 
     #[test]
     fn a_release_is_unpacked_only_if_its_checksum_matches() -> Result<()> {
