@@ -24,4 +24,5 @@ pub use isolate::{Sandbox, isolate};
 pub use namespace::{BUSYBOX, GATE, Namespace, Via, condition, gates, is_gated, keeper, merged, on, parked, reader};
 pub use nix::sys::signal::Signal;
 pub use process::{Output, run};
-pub use wait::{stays, until, within};
+pub use wait::{stays, throughout, until, within};
+pub use webhook::{Answer, Intercept, UpdateWebhook};

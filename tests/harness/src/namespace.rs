@@ -25,7 +25,12 @@ impl Cluster {
 
     /// Returns once a Pod can start in it, also on a kubelet whose API server is then held back.
     pub async fn namespace(&self, labels: Value) -> Result<Namespace> {
-        let name = format!("test-{}", iter::repeat_with(fastrand::lowercase).take(6).collect::<String>());
+        self.prefixed_namespace("test", labels).await
+    }
+
+    /// The same, with a name that begins with `prefix` and a hyphen.
+    pub async fn prefixed_namespace(&self, prefix: &str, labels: Value) -> Result<Namespace> {
+        let name = format!("{prefix}-{}", iter::repeat_with(fastrand::lowercase).take(6).collect::<String>());
         self.api.post("/api/v1/namespaces", json!({"metadata": {"name": name, "labels": labels}})).await?;
         let namespace = Namespace { name, api: self.api.clone() };
         until("a ServiceAccount", async || namespace.get("serviceaccounts", "default").await.map(Some)).await?;
