@@ -36,22 +36,37 @@ macro_rules! tests {
     };
 }
 
+/// Plays the named futures at once, each to its end, and fails with the name and the error of every one that failed.
+macro_rules! side_by_side {
+    ($($name:ident),+) => {{
+        let ($($name),+) = tokio::join!($(Box::pin($name)),+);
+        crate::support::all_of([$((stringify!($name), $name)),+])
+    }};
+}
+
 mod admission;
 mod certificates;
 mod chart;
+mod clocks;
 mod commands;
+mod endings;
+mod events;
 mod expectations;
 mod explain;
 mod faults;
+mod histories;
 mod holding;
 mod jobs;
 mod monitoring;
+mod outage;
 mod races;
 mod recipes;
 mod security;
+mod servers;
 mod soak;
 mod stale;
 mod support;
+mod webhooks;
 
 /// With time to spare in the webhook, its answers do not depend on how busy this machine is.
 const VALUES: &[&str] = &[
@@ -70,10 +85,14 @@ fn main() -> Result<()> {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(5);
     let modules = [
+        histories::all,
         stale::all,
         recipes::all,
         admission::all,
+        webhooks::all,
         holding::all,
+        endings::all,
+        events::all,
         expectations::all,
         jobs::all,
         commands::all,
@@ -82,6 +101,9 @@ fn main() -> Result<()> {
         races::all,
         security::all,
         faults::all,
+        outage::all,
+        servers::all,
+        clocks::all,
         certificates::all,
         soak::all,
         chart::all,

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use harness::{Cluster, Namespace, Output, Replica, Via, merged, parked, run, until};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 pub const HELD: &str = "refgate.dev/held";
@@ -9,6 +10,7 @@ pub const SKIP: &str = "refgate.dev/skip";
 pub const WAIT_FOR: &str = "refgate.dev/wait-for";
 pub const TIMEOUT: &str = "refgate.dev/timeout";
 pub const ON_TIMEOUT: &str = "refgate.dev/on-timeout";
+pub const JOB_HOLD: &str = "refgate.dev/job-hold";
 pub const CONFIRMED: &str = "refgate.dev/confirmed";
 pub const CONFIGURATION: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/refgate";
 
@@ -26,6 +28,37 @@ pub fn text(value: &Value) -> &str {
 
 pub fn record(pod: &Value) -> Result<Value> {
     Ok(serde_json::from_str(pod["metadata"]["annotations"][CONFIRMED].as_str().context("the Pod has no record")?)?)
+}
+
+/// What a record says of this version of a mutable object.
+pub fn pin(object: &Value) -> Value {
+    json!({"uid": object["metadata"]["uid"], "rv": object["metadata"]["resourceVersion"]})
+}
+
+/// Fails with every error among these named outcomes, so that one does not hide the others.
+pub fn all_of(outcomes: impl IntoIterator<Item = (&'static str, Result<()>)>) -> Result<()> {
+    let describe = |(name, outcome): (_, Result<()>)| Some(format!("{name}: {:#}", outcome.err()?));
+    let failures: Vec<_> = outcomes.into_iter().filter_map(describe).collect();
+    anyhow::ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
+/// The API's timestamps are in whole seconds, so what follows this is stamped later than what came before.
+pub async fn next_second() -> Result<()> {
+    let second = Timestamp::now().as_second();
+    until("the next second", async || Ok((Timestamp::now().as_second() > second).then_some(()))).await
+}
+
+/// Waits until every replica is past its first 10 s, in which it may hold a Pod with an immutable object because it
+/// cannot know who has just left a node.
+pub async fn warmed_up(cluster: &Cluster) -> Result<()> {
+    let is_warm = |pod: &Value| {
+        let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
+        let ready = conditions.find(|condition| condition["type"] == "Ready" && condition["status"] == "True");
+        let since = ready.and_then(|ready| text(&ready["lastTransitionTime"]).parse::<Timestamp>().ok());
+        since.is_some_and(|since| Timestamp::now().duration_since(since).as_secs() > 10)
+    };
+    until("the replicas to warm up", async || Ok(cluster.replica_pods().await?.iter().all(is_warm).then_some(()))).await
 }
 
 pub fn repository_file(path: &str) -> Result<String> {
