@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use anyhow::Result;
+use futures::future::try_join_all;
 use harness::{Cluster, GATE, SYSTEM, Via, gates, is_gated, merged, parked, until};
 use serde_json::{Value, json};
 
@@ -13,6 +14,8 @@ tests! {
         what_has_not_opted_in_is_left_alone,
         what_is_optional_unused_or_made_by_the_pod_is_not_waited_for,
         a_pod_with_a_node_name_is_admitted_unchanged_with_a_warning,
+        a_copy_of_a_running_pod_loses_the_record_and_the_label,
+        pods_with_many_references_are_not_gated_for_that_alone_and_are_still_checked,
         audit_mode_warns_and_changes_nothing,
         hostile_names_stay_text,
         a_pod_whose_annotations_are_full_is_still_admitted,
@@ -37,8 +40,7 @@ async fn a_pod_whose_references_are_ready_needs_no_gate_and_gets_a_true_record(c
         gates(&pod).is_empty() && response.warnings.is_empty() && pod["metadata"]["labels"][HELD].is_null(),
         "{response:?}"
     );
-    let pin = json!({"uid": secret["metadata"]["uid"], "rv": secret["metadata"]["resourceVersion"]});
-    assert_eq!(record(&pod)?, json!({"v": 1, "objects": {"secret/absent": null, "secret/s": pin}}));
+    assert_eq!(record(&pod)?, json!({"v": 1, "objects": {"secret/absent": null, "secret/s": pin(&secret)}}));
     Ok(())
 }
 
@@ -132,6 +134,52 @@ async fn a_pod_with_a_node_name_is_admitted_unchanged_with_a_warning(cluster: &C
         .await?;
     assert!(response.json()?["metadata"]["annotations"].is_null() && !is_gated(&response.json()?));
     assert_has(response.warnings.concat(), &["nodeName cannot be held", r#"Secret "s" does not exist"#]);
+    Ok(())
+}
+
+async fn a_copy_of_a_running_pod_loses_the_record_and_the_label(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    ns.secret("s", "new").await?;
+    ns.pod("original", parked("s", Via::Env)).await?;
+    let original = ns.released("original").await?;
+    assert!(record(&original).is_ok());
+    let annotations = merged(original["metadata"]["annotations"].clone(), json!({"example.com/own": "kept"}));
+    let metadata = json!({"annotations": annotations, "labels": {HELD: "true", "app": "kept"}});
+    let spec = merged(original["spec"].clone(), json!({"nodeName": "n"}));
+    let copy = ns.dry_run(json!({"metadata": metadata, "spec": spec})).await?.json()?;
+    assert_eq!(copy["metadata"]["annotations"], json!({"example.com/own": "kept"}));
+    assert_eq!(copy["metadata"]["labels"], json!({"app": "kept"}));
+    Ok(())
+}
+
+async fn pods_with_many_references_are_not_gated_for_that_alone_and_are_still_checked(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    let names: Vec<_> = (0..20).map(|index| format!("s{index}")).collect();
+    for name in &names {
+        ns.secret(name, "old").await?;
+    }
+    cluster.cached(&ns.path("secrets", "s19")).await?;
+    let mut spec = parked("s0", Via::EnvFrom);
+    spec["containers"][0]["envFrom"] = names.iter().map(|name| json!({"secretRef": {"name": name}})).collect();
+    let create = async |name: String| ns.pod(&name, spec.clone()).await;
+    let burst = async |prefix: &str| try_join_all((0..6).map(|index| create(format!("{prefix}{index}")))).await;
+    for index in 0..10 {
+        assert!(!is_gated(&create(format!("next{index}")).await?), "Pod {index} of a series was gated");
+    }
+    assert!(!burst("together").await?.iter().any(is_gated), "a Pod of a burst was gated");
+
+    // Each change comes straight after a burst, whose reads are the ones that must not be used again.
+    let updated = ns.patch("secrets", "s7", json!({"stringData": {"K": "new"}})).await?;
+    for pod in burst("updated").await? {
+        let pod = ns.released(text(&pod["metadata"]["name"])).await?;
+        assert_eq!(record(&pod)?["objects"]["secret/s7"], pin(&updated));
+    }
+    burst("again").await?;
+    ns.delete("secrets", "s11").await?;
+    for pod in burst("missing").await? {
+        assert!(is_gated(&pod));
+        ns.held_for(text(&pod["metadata"]["name"]), r#"Secret "s11" does not exist"#).await?;
+    }
     Ok(())
 }
 

@@ -10,10 +10,13 @@ tests! {
         each_condition_holds_until_it_is_met,
         a_bad_entry_is_quoted_everywhere_and_holds_until_it_is_corrected,
         ignoring_an_object_takes_effect_on_a_held_pod,
+        a_replicator_target_that_has_values_is_held_for_the_grace_period_at_most,
         an_object_that_is_being_deleted_does_not_count;
     Nodes:
         containers_read_what_arrives_late;
 }
+
+const REPLICATOR: &str = "replicator.v1.mittwald.de";
 
 async fn each_condition_holds_until_it_is_met(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
@@ -69,6 +72,19 @@ async fn ignoring_an_object_takes_effect_on_a_held_pod(cluster: &Cluster) -> Res
     Ok(())
 }
 
+async fn a_replicator_target_that_has_values_is_held_for_the_grace_period_at_most(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    // The replicator writes nothing, not even its annotation, to a target that already equals the source.
+    let metadata = json!({"annotations": {format!("{REPLICATOR}/replicate-from"): "a/b"}});
+    for (name, value) in [("blank", ""), ("equal", "new")] {
+        ns.create("secrets", name, json!({"metadata": metadata, "stringData": {"K": value}})).await?;
+        ns.pod(name, parked(name, Via::EnvFrom)).await?;
+    }
+    ns.released("equal").await?;
+    ns.held_for("blank", "kubernetes-replicator").await?;
+    ns.stays_held("blank").await
+}
+
 async fn an_object_that_is_being_deleted_does_not_count(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
     ns.create("secrets", "p", json!({"metadata": {"finalizers": ["example.com/slow"]}, "stringData": {"K": "old"}}))
@@ -82,7 +98,6 @@ async fn an_object_that_is_being_deleted_does_not_count(cluster: &Cluster) -> Re
 }
 
 async fn containers_read_what_arrives_late(cluster: &Cluster) -> Result<()> {
-    const REPLICATOR: &str = "replicator.v1.mittwald.de";
     let ns = cluster.gated().await?;
     ns.create(
         "secrets",

@@ -18,6 +18,8 @@ tests! {
         no_creation_fails_or_goes_unchecked_during_a_rolling_upgrade;
 }
 
+const RELISTS: &str = "refgate_watch_relists_total";
+
 /// Holds one Pod that the test will satisfy, and one that must stay held throughout.
 async fn with_held_pods(cluster: &Cluster) -> Result<Namespace> {
     let ns = cluster.gated().await?;
@@ -85,7 +87,7 @@ async fn the_other_replica_covers_for_one_that_is_frozen_cut_off_or_killed(clust
 
 async fn what_arrives_while_every_replica_is_down_is_noticed_afterwards(cluster: &Cluster) -> Result<()> {
     let ns = with_held_pods(cluster).await?;
-    ns.job("j", json!({"annotations": {"refgate.dev/job-hold": "suspend"}}), parked("p", Via::Env)).await?.json()?;
+    ns.job("j", json!({"annotations": {JOB_HOLD: "suspend"}}), parked("p", Via::Env)).await?.json()?;
     cluster.scale(0).await?;
     ns.secret("p", "new").await?;
     ns.patch("pods", "p", json!({"metadata": {"labels": null}})).await?;
@@ -97,6 +99,7 @@ async fn what_arrives_while_every_replica_is_down_is_noticed_afterwards(cluster:
     cluster.scale(2).await?;
     ns.released("p").await?;
     ns.released("j").await?;
+    assert_eq!(cluster.metrics().await?.sum(RELISTS, &["\"secrets\""]), 0.0, "a first list was counted");
     ns.stays_held("never").await
 }
 
@@ -122,15 +125,28 @@ async fn a_server_that_joins_is_waited_for_and_its_crash_loses_nothing(cluster: 
     // A restarted server has no history, so every watch through it expires and has to list again.
     cluster.route_service(2, false);
     hold(&ns, "before").await?;
+    let earlier = cluster.metrics().await?;
     cluster.stop_api_server(2, Signal::SIGKILL).await?;
+    // No watch will tell of this Job, which is past its label by then, or of the Secret. Only a new list finds them.
+    let job = ns.job("unlabelled", json!({"annotations": {JOB_HOLD: "suspend"}}), parked("before", Via::Env)).await?;
+    assert_eq!(job.json()?["spec"]["suspend"], true);
+    ns.patch("jobs", "unlabelled", json!({"metadata": {"labels": {HELD: null}}})).await?;
     ns.secret("before", "new").await?;
     let restart = cluster.start_api_server(2);
     create_pods_during(&ns, "before", restart).await?;
+    ns.released("before").await?;
+    ns.released("unlabelled").await?;
     until("every release", async || {
         Ok((ns.list("pods").await?.iter().filter(|pod| is_gated(pod)).count() == 1).then_some(()))
     })
     .await?;
-    assert_has(cluster.refgate_logs().await?, &["410"]);
+    for resource in ["pods", "jobs", "secrets", "configmaps"] {
+        let relists = |metrics: &Metrics| metrics.sum(RELISTS, &[&format!("resource=\"{resource}\"")]);
+        until(&format!("both replicas to count a relist of {resource}"), async || {
+            Ok((relists(&cluster.metrics().await?) - relists(&earlier) >= 2.0).then_some(()))
+        })
+        .await?;
+    }
 
     cluster.route_service(0, false);
     cluster.stop_api_server(2, Signal::SIGTERM).await?;

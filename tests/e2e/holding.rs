@@ -93,8 +93,13 @@ async fn what_may_be_missing_by_design_is_held_for_the_grace_period_only(cluster
         assert!(is_gated(&ns.pod(name, spec.clone()).await?), "{name}");
     }
     for (name, _, why) in cases {
-        assert_has(ns.event(name, "GraceExpired").await?, &["grace period of 10s", why]);
+        assert_has(ns.event(name, "GraceExpired").await?, &["Warning", "grace period of 10s", why]);
         assert!(!is_gated(&ns.get("pods", name).await?));
+        until("a warning in the log", async || {
+            let says_why = |line: &str| ["WARN", &ns.name, why].iter().all(|part| line.contains(part));
+            Ok(cluster.refgate_logs().await?.lines().any(says_why).then_some(()))
+        })
+        .await?;
     }
     Ok(())
 }
@@ -152,7 +157,9 @@ async fn a_gate_removed_by_hand_is_tidied_up_after(cluster: &Cluster) -> Result<
     ns.patch("pods", "p", json!({"spec": {"schedulingGates": null}})).await?;
     let is_tidy =
         |pod: &Value| pod["metadata"]["labels"][HELD].is_null() && condition(pod)["reason"] == "ReleasedByHand";
-    ns.await_pod("p", "the label and the condition", |pod| is_tidy(pod).then_some(())).await
+    ns.await_pod("p", "the label and the condition", |pod| is_tidy(pod).then_some(())).await?;
+    assert_eq!(ns.event("p", "ReleasedByHand").await?["type"], "Warning");
+    Ok(())
 }
 
 async fn a_release_that_is_refused_is_reported_and_tried_again(cluster: &Cluster) -> Result<()> {

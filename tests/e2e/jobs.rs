@@ -15,10 +15,11 @@ tests! {
     Nodes:
         the_deadline_of_a_suspended_job_does_not_run;
     Alone:
+        the_pods_of_a_job_that_timed_out_still_wait_for_a_lagging_cache,
         the_chart_wide_default_suspends_jobs_but_not_those_of_gitops_tools;
 }
 
-const JOB_HOLD: &str = "refgate.dev/job-hold";
+const WAIVED: &str = "refgate.dev/waived";
 
 async fn await_job(ns: &Namespace, name: &str, what: &str, look: impl Fn(&Value) -> bool) -> Result<Value> {
     until(what, async || Ok(Some(ns.get("jobs", name).await?).filter(&look))).await
@@ -106,9 +107,38 @@ async fn a_suspended_job_can_be_corrected_and_survives_losing_a_mark(cluster: &C
 
 async fn a_suspended_job_that_times_out_does_not_make_its_pods_wait_again(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
-    ns.job("j", json!({"annotations": {JOB_HOLD: "suspend", TIMEOUT: "2s"}}), parked("s", Via::Env)).await?.json()?;
+    ns.job("j", json!({"annotations": {JOB_HOLD: "suspend", TIMEOUT: "4s"}}), parked("s", Via::Env)).await?.json()?;
     ns.event("j", "TimedOut").await?;
-    assert_eq!(ns.released("j").await?["metadata"]["annotations"][TIMEOUT], "0s");
+    let annotations = &ns.get("jobs", "j").await?["spec"]["template"]["metadata"]["annotations"];
+    assert_eq!(annotations[TIMEOUT], "4s");
+    assert_eq!(serde_json::from_str::<Value>(text(&annotations[WAIVED]))?["v"], 1);
+    let pod = ns.released("j").await?;
+    assert_eq!(record(&pod)?["incomplete"], true);
+    stays("the Pod was never reported as held", async || {
+        Ok(ns.events(text(&pod["metadata"]["name"])).await?.iter().all(|event| event["reason"] != "Held"))
+    })
+    .await
+}
+
+async fn the_pods_of_a_job_that_timed_out_still_wait_for_a_lagging_cache(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    ns.secret("s", "old").await?;
+    let mut pod = parked("s", Via::Env);
+    pod["containers"][0]["envFrom"] = json!([{"secretRef": {"name": "absent"}}]);
+    // It has no Pod until the cache lags, and the cache does not lag until refgate has given up on `absent` alone.
+    let metadata = json!({"annotations": {JOB_HOLD: "suspend", TIMEOUT: "5s", ON_TIMEOUT: "release"}});
+    ns.create("jobs", "j", json!({"metadata": metadata, "spec": {"parallelism": 0, "template": {"spec": pod}}}))
+        .await?;
+    ns.event("j", "TimedOut").await?;
+    cluster.pause_cache();
+    ns.patch("secrets", "s", json!({"stringData": {"K": "new"}})).await?;
+    ns.patch("jobs", "j", json!({"spec": {"parallelism": 1}})).await?;
+
+    // The cache stays behind, so it is the Pod's own timeout that ends the hold.
+    let pod = ns.released("j").await?;
+    let name = text(&pod["metadata"]["name"]);
+    assert_has(ns.event(name, "TimedOut").await?, &["timeout of 5s", "cache of API server 10.88.0.11:6443"]);
+    assert_has(ns.event(name, "Held").await?, &["cache of API server 10.88.0.11:6443"]);
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Races with a lagging cache. Each is also played without refgate, to show that it is a race.
 
 use crate::support::*;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use harness::{Cluster, Namespace, Via, is_gated, keeper, on, parked, reader, stays, until};
 use serde_json::json;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use std::time::Duration;
 tests! {
     Alone:
         no_container_reads_what_a_lagging_cache_has,
+        a_secret_that_is_deleted_while_a_cache_lags_is_not_confirmed_afterwards,
         a_secret_that_keeps_changing_does_not_starve_a_pod;
 }
 
@@ -88,6 +89,31 @@ async fn no_container_reads_what_a_lagging_cache_has(cluster: &Cluster) -> Resul
     assert!(!failed_to_mount(&gated).await?);
     assert!(cluster.metrics().await?.sum("refgate_races_caught_total", &["CacheBehind"]) >= 7.0);
     Ok(())
+}
+
+async fn a_secret_that_is_deleted_while_a_cache_lags_is_not_confirmed_afterwards(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    cluster.pause_cache();
+    for name in ["deleted", "replaced"] {
+        ns.secret(name, "old").await?;
+        ns.pod(name, parked(name, Via::Env)).await?;
+        ns.held_for(name, "cache of API server 10.88.0.11:6443").await?;
+        ns.delete("secrets", name).await?;
+    }
+    let replacement = ns.secret("replaced", "new").await?;
+    ns.stays_held("replaced").await?;
+    cluster.set_lag(Duration::ZERO);
+    let replaced = async {
+        let recorded = &record(&ns.released("replaced").await?)?["objects"]["secret/replaced"];
+        ensure!(*recorded == pin(&replacement), "the record has {recorded}, and not {}", pin(&replacement));
+        Ok(())
+    };
+    let deleted = async {
+        cluster.cached(&ns.path("secrets", "replaced")).await?;
+        ns.stays_held("deleted").await?;
+        ns.held_for("deleted", "does not exist").await.map(drop)
+    };
+    side_by_side![replaced, deleted]
 }
 
 async fn a_secret_that_keeps_changing_does_not_starve_a_pod(cluster: &Cluster) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Nodes that keep the old copy of a re-created immutable object.
 
 use crate::support::*;
-use anyhow::Result;
-use harness::{Cluster, Namespace, Via, condition, is_gated, keeper, merged, on, reader, until};
+use anyhow::{Result, ensure};
+use harness::{Cluster, Namespace, Via, condition, is_gated, keeper, merged, on, reader};
 use serde_json::{Value, json};
 
 tests! {
@@ -13,6 +13,7 @@ tests! {
         a_pod_that_was_force_deleted_a_moment_ago_still_counts,
         a_daemon_set_rolls_without_help,
         a_volume_that_is_tied_to_a_stale_node_holds_the_pod,
+        a_pod_pinned_to_a_stale_node_that_is_being_drained_is_held_and_not_steered,
         a_steered_pod_that_stays_unschedulable_is_told_why,
         nothing_is_steered_where_no_node_is_stale;
     Alone:
@@ -24,8 +25,7 @@ tests! {
 async fn run_holder(ns: &Namespace, labels: Value) -> Result<()> {
     ns.create("pods", "holder", json!({"metadata": {"labels": labels}, "spec": on("node-0", keeper("s"))})).await?;
     ns.running("holder").await?;
-    let second = jiff::Timestamp::now().as_second();
-    until("the next second", async || Ok((jiff::Timestamp::now().as_second() > second).then_some(()))).await
+    next_second().await
 }
 
 async fn recreate(ns: &Namespace, immutable: bool) -> Result<Value> {
@@ -134,16 +134,63 @@ async fn a_volume_that_is_tied_to_a_stale_node_holds_the_pod(cluster: &Cluster) 
     ns.held_for("p", "every node that fits (node-0)").await.map(drop)
 }
 
+async fn a_pod_pinned_to_a_stale_node_that_is_being_drained_is_held_and_not_steered(cluster: &Cluster) -> Result<()> {
+    // The node has no kubelet, because such a taint on a real one would disturb the other tests.
+    let ns = cluster.gated().await?;
+    let node = ns.name.as_str();
+    let metadata = json!({"name": node, "labels": {"kubernetes.io/hostname": node}});
+    let taint = json!({"key": "ToBeDeletedByClusterAutoscaler", "value": "1", "effect": "NoSchedule"});
+    cluster.api.post("/api/v1/nodes", json!({"metadata": metadata, "spec": {"taints": [taint]}})).await?;
+    let outcome = async {
+        immutable_secret(&ns, "s", "old").await?;
+        ns.pod("holder", on(node, keeper("s"))).await?;
+        ns.released("holder").await?;
+        let binding = json!({"metadata": {"name": "holder"}, "target": {"kind": "Node", "name": node}});
+        ns.api.post(&(ns.path("pods", "holder") + "/binding"), binding).await?;
+        ns.api.patch(&(ns.path("pods", "holder") + "/status"), json!({"status": {"phase": "Running"}})).await?;
+        next_second().await?;
+        recreate(&ns, true).await?;
+
+        // This is how a DaemonSet pins its Pods.
+        let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}});
+        let by_name = merged(reader("s", Via::Volume), json!({"affinity": {"nodeAffinity": required}}));
+        let pods = [("by-name", by_name), ("by-hostname", on(node, reader("s", Via::Volume)))];
+        for (name, spec) in &pods {
+            ns.pod(name, spec.clone()).await?;
+            let pod = ns
+                .await_pod(name, "a verdict", |pod| (!condition(pod).is_null() || !is_gated(pod)).then(|| pod.clone()));
+            let pod = pod.await?;
+            ensure!(is_gated(&pod), "{name} was released with the affinity {}", pod["spec"]["affinity"]);
+            ns.held_for(name, &format!("kubectl delete pod -n {} holder", ns.name)).await?;
+        }
+        ns.delete("pods", "holder").await?;
+        for (name, spec) in &pods {
+            ensure!(ns.released(name).await?["spec"]["affinity"] == spec["affinity"], "{name} was steered");
+        }
+        Ok(())
+    };
+    let outcome = outcome.await;
+    cluster.api.delete(&format!("/api/v1/nodes/{node}")).await.and(outcome)
+}
+
 async fn a_steered_pod_that_stays_unschedulable_is_told_why(cluster: &Cluster) -> Result<()> {
     let ns = with_stale_node(cluster, true).await?;
     let mut spec = reader("s", Via::Env);
     spec["containers"][0]["resources"] = json!({"requests": {"cpu": "1000"}});
     ns.pod("p", spec).await?;
     assert_has(ns.event("p", "UnschedulableAfterSteering").await?, &["Warning", "node-0", "delete the Pod"]);
+    // That Event expires, so the command must not depend on it.
+    ns.delete("events", "").await?;
+    assert_has(
+        cluster.refgate(&format!("explain pod/p -n {}", ns.name)).await?.stdout,
+        &["refgate keeps it off node-0"],
+    );
     Ok(())
 }
 
 async fn nothing_is_steered_where_no_node_is_stale(cluster: &Cluster) -> Result<()> {
+    warmed_up(cluster).await?;
     let is_left_alone = async |ns: &Namespace| {
         let pod = ns.pod("p", on("node-0", reader("s", Via::Volume))).await?;
         assert!(!is_gated(&pod) && pod["spec"]["affinity"].is_null(), "{pod}");
