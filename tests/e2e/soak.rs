@@ -4,8 +4,8 @@
 
 use crate::support::*;
 use anyhow::Result;
-use harness::{Cluster, Namespace, Replica, Signal, Via, reader};
-use serde_json::json;
+use harness::{Cluster, Namespace, Replica, SYSTEM, Signal, Via, keeper, merged, on, reader};
+use serde_json::{Value, json};
 use std::time::Duration;
 
 tests! {
@@ -16,6 +16,12 @@ tests! {
 const STEPS_PER_ROUND: u64 = 120;
 /// The pace of the work, not a wait for anything.
 const STEP: Duration = Duration::from_millis(250);
+
+/// The Secrets from this index on are immutable, so they change only by being created again.
+const FIRST_IMMUTABLE: usize = 3;
+const SECRETS: usize = 5;
+/// The label of the Pods that keep running, and so keep their node's copy of an immutable Secret.
+const HOLDER: &str = "holder";
 
 /// A Secret's value is the number of the step that wrote it.
 #[derive(Clone, Copy)]
@@ -28,7 +34,7 @@ struct Soak<'a> {
     cluster: &'a Cluster,
     ns: Namespace,
     random: fastrand::Rng,
-    secrets: [Stored; 4],
+    secrets: [Stored; SECRETS],
     /// Each Pod, the Secret that it reads, and the state of that when the Pod was created.
     pods: Vec<(String, usize, Stored)>,
     deletions: Vec<(usize, u64)>,
@@ -39,7 +45,7 @@ async fn no_container_reads_anything_older_than_its_pod(cluster: &Cluster) -> Re
     let (seed, steps) = (number("SOAK_SEED", 1)?, number("SOAK_STEPS", STEPS_PER_ROUND)?);
     // Failing open is no breach of the promise, so it is ruled out. A creation that fails makes no Pod.
     cluster.upgrade(&["webhook.failurePolicy=Fail", "webhook.budget=250ms", "webhook.timeoutSeconds=2"]).await?;
-    let secrets = [Stored { since: 0, exists: false }; 4];
+    let secrets = [Stored { since: 0, exists: false }; SECRETS];
     let mut soak = Soak {
         cluster,
         ns: cluster.gated().await?,
@@ -51,17 +57,78 @@ async fn no_container_reads_anything_older_than_its_pod(cluster: &Cluster) -> Re
     let mut checked = 0;
     for first in (1..=steps).step_by(STEPS_PER_ROUND as usize) {
         let mut replicas = cluster.replicas().await?;
-        for step in first..(first + STEPS_PER_ROUND).min(steps + 1) {
+        let round = first..(first + STEPS_PER_ROUND).min(steps + 1);
+        // Every round has a restart, late enough for there to be something to forget.
+        let restart = soak.random.u64(round.start.midpoint(round.end)..round.end);
+        soak.start_holders(first - 1).await?;
+        for step in round {
+            if step == restart {
+                soak.restart(&mut replicas).await?;
+            }
             tokio::join!(soak.step(step, &mut replicas), tokio::time::sleep(STEP)).0?;
         }
         checked += soak.check(seed).await?;
     }
     assert!(checked >= steps as usize / 10, "only {checked} Pods were created");
-    println!("the soak checked {checked} containers in {steps} steps, with seed {seed}");
+    let events = soak.ns.list("events").await?;
+    let stale = events.iter().filter(|event| event["reason"] == "AvoidingStaleNodes").count();
+    println!("the soak checked {checked} containers in {steps} steps with seed {seed}, and {stale} Pods were steered");
     Ok(())
 }
 
 impl Soak<'_> {
+    /// Gives each immutable Secret a running holder on one node, which its next deletion makes stale.
+    async fn start_holders(&mut self, step: u64) -> Result<()> {
+        for index in FIRST_IMMUTABLE..SECRETS {
+            if !self.secrets[index].exists {
+                self.write(index, step).await?;
+            }
+            let name = format!("first{step}s{index}");
+            let holder = self.holder(index, false);
+            // A replica that has just been replaced may fail a creation.
+            harness::until("a holder", async || self.ns.create("pods", &name, holder.clone()).await.map(Some)).await?;
+            self.ns.running(&name).await?;
+        }
+        Ok(())
+    }
+
+    fn holder(&mut self, index: usize, skipped: bool) -> Value {
+        let name = format!("s{index}");
+        let spec = merged(keeper(&name), json!({"volumes": reader(&name, Via::OptionalVolume)["volumes"]}));
+        let labels = json!({HOLDER: "true", SKIP: skipped.to_string()});
+        json!({"metadata": {"labels": labels}, "spec": on(&format!("node-{}", self.random.u8(..2)), spec)})
+    }
+
+    async fn write(&mut self, index: usize, step: u64) -> Result<()> {
+        let (name, value) = (format!("s{index}"), step.to_string());
+        if index >= FIRST_IMMUTABLE {
+            if self.secrets[index].exists {
+                self.delete(index, step).await?;
+            }
+            immutable_secret(&self.ns, &name, &value).await?;
+        } else if self.secrets[index].exists {
+            self.ns.patch("secrets", &name, json!({"stringData": {"K": value}})).await?;
+        } else {
+            self.ns.secret(&name, &value).await?;
+        }
+        self.secrets[index] = Stored { since: step, exists: true };
+        Ok(())
+    }
+
+    async fn delete(&mut self, index: usize, step: u64) -> Result<()> {
+        self.ns.delete("secrets", &format!("s{index}")).await?;
+        self.secrets[index] = Stored { since: step, exists: false };
+        self.deletions.push((index, step));
+        Ok(())
+    }
+
+    /// Replaces every replica at once. The work goes on meanwhile, until a step needs a replica's process.
+    async fn restart(&self, replicas: &mut Vec<Replica>) -> Result<()> {
+        replicas.clear();
+        let path = format!("/api/v1/namespaces/{SYSTEM}/pods?labelSelector=app.kubernetes.io/component=server");
+        self.cluster.api.delete(&path).await.map(drop)
+    }
+
     async fn step(&mut self, step: u64, replicas: &mut Vec<Replica>) -> Result<()> {
         let index = self.random.usize(..self.secrets.len());
         let (name, stored) = (format!("s{index}"), self.secrets[index]);
@@ -72,17 +139,20 @@ impl Soak<'_> {
                     self.pods.push((pod, index, stored));
                 }
             }
-            30..40 if stored.exists => {
-                self.ns.delete("secrets", &name).await?;
-                self.secrets[index] = Stored { since: step, exists: false };
-                self.deletions.push((index, step));
+            30..36 if index >= FIRST_IMMUTABLE => {
+                let skipped = self.random.bool();
+                let holder = self.holder(index, skipped);
+                // Like any creation, it fails while no replica answers.
+                self.ns.submit("pods", &format!("holder{step}"), holder).await?;
             }
-            30..80 => {
-                match stored.exists {
-                    true => self.ns.patch("secrets", &name, json!({"stringData": {"K": step.to_string()}})).await?,
-                    false => self.ns.secret(&name, &step.to_string()).await?,
-                };
-                self.secrets[index] = Stored { since: step, exists: true };
+            30..40 if stored.exists => self.delete(index, step).await?,
+            30..77 => self.write(index, step).await?,
+            77..80 => {
+                // The oldest holder goes, and later ones may carry its copy on.
+                let holders = self.ns.api.list(&self.holders()).await?;
+                if let Some(pod) = holders.iter().min_by_key(|pod| text(&pod["metadata"]["creationTimestamp"])) {
+                    self.ns.delete("pods", text(&pod["metadata"]["name"])).await?;
+                }
             }
             80..90 => self.cluster.set_lag(Duration::from_millis(self.random.u64(..6000))),
             90..93 => self.cluster.route_service(self.random.usize(..2), false),
@@ -95,6 +165,9 @@ impl Soak<'_> {
                 }
             }
             96..99 => {
+                if replicas.is_empty() {
+                    *replicas = self.cluster.replicas().await?;
+                }
                 replicas[0].signal(Signal::SIGSTOP)?;
                 tokio::time::sleep(4 * STEP).await;
                 replicas[0].signal(Signal::SIGCONT)?;
@@ -105,8 +178,14 @@ impl Soak<'_> {
         Ok(())
     }
 
+    fn holders(&self) -> String {
+        format!("{}?labelSelector={HOLDER}", self.ns.path("pods", ""))
+    }
+
     async fn check(&mut self, seed: u64) -> Result<usize> {
         self.cluster.set_lag(Duration::ZERO);
+        // While they run, a Pod for which every node is stale is rightly held.
+        self.ns.api.delete(&self.holders()).await?;
         for (pod, index, then) in &self.pods {
             let saw = self.ns.saw(pod).await?;
             let is_fresh = match saw.parse::<u64>() {
