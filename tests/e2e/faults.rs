@@ -11,6 +11,7 @@ tests! {
         two_replicas_do_not_double_the_writes,
         the_other_replica_covers_for_one_that_is_frozen_cut_off_or_killed,
         what_arrives_while_every_replica_is_down_is_noticed_afterwards,
+        only_the_resync_checks_a_held_pod_again_when_nothing_has_changed,
         watches_that_die_silently_are_replaced,
         a_server_that_joins_is_waited_for_and_its_crash_loses_nothing,
         a_server_that_is_behind_is_never_given_up_on_but_an_unreachable_one_is,
@@ -101,6 +102,27 @@ async fn what_arrives_while_every_replica_is_down_is_noticed_afterwards(cluster:
     ns.released("j").await?;
     assert_eq!(cluster.metrics().await?.sum(RELISTS, &["\"secrets\""]), 0.0, "a first list was counted");
     ns.stays_held("never").await
+}
+
+async fn only_the_resync_checks_a_held_pod_again_when_nothing_has_changed(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    hold(&ns, "p").await?;
+    // Both replicas first have their turn, so that any later read is not part of taking the Pod on.
+    let settled_reads = async || {
+        ns.stays_held("p").await?;
+        reads(cluster).await
+    };
+    let before = settled_reads().await?;
+    harness::stays("nothing is read", async || Ok(reads(cluster).await? == before)).await?;
+
+    cluster.upgrade(&["extraArgs={--shutdown-delay=2s,--resync=1s}", "strategy.rollingUpdate.maxSurge=2"]).await?;
+    let before = settled_reads().await?;
+    until("several more reads", async || Ok((reads(cluster).await? >= before + 4.0).then_some(()))).await?;
+    satisfy(&ns, "p").await.map(drop)
+}
+
+async fn reads(cluster: &Cluster) -> Result<f64> {
+    Ok(cluster.metrics().await?.sum("refgate_api_requests_total", &["operation=\"read\""]))
 }
 
 async fn watches_that_die_silently_are_replaced(cluster: &Cluster) -> Result<()> {

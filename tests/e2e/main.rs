@@ -68,13 +68,14 @@ mod stale;
 mod support;
 mod webhooks;
 
-/// With time to spare in the webhook, its answers do not depend on how busy this machine is.
+/// With time to spare in the webhook, its answers do not depend on how busy this machine is. The resync is off,
+/// because it would make up for a lost wake-up before a test gave up waiting.
 const VALUES: &[&str] = &[
     "webhook.budget=2s",
     "webhook.timeoutSeconds=10",
     "log.level=trace",
     "admissionPolicy.toleratedKeys={example.com/stamp}",
-    "extraArgs={--shutdown-delay=2s}",
+    "extraArgs={--shutdown-delay=2s,--resync=0}",
 ];
 
 static CLUSTER: OnceLock<Cluster> = OnceLock::new();

@@ -129,7 +129,10 @@ impl Cluster {
             webhook.port(),
             status.port()
         );
-        self.spawn("refgate", self.command(&self.options.binary).args(flags.split(' '))).await?;
+        // It gets the extra flags that the chart would pass on.
+        let lists = self.options.values.iter().filter_map(|value| value.strip_prefix("extraArgs={")?.strip_suffix('}'));
+        let extra = lists.flat_map(|list| list.split(','));
+        self.spawn("refgate", self.command(&self.options.binary).args(flags.split(' ')).args(extra)).await?;
         until("refgate", async || {
             Ok((Client::plain(status).call("GET", "/readyz", &Value::Null).await?.status == 200).then_some(()))
         })
