@@ -15,7 +15,7 @@ use crate::model::{
     check::{
         evidence::{OldCopies, StaleNode},
         history::{History, Incarnation, Lingering, Mark, Stored, Uid},
-        holder::{Holder, Trace},
+        holder::{Holder, Pinned, Trace},
     },
 };
 use jiff::{SignedDuration, Timestamp};
@@ -105,7 +105,9 @@ impl Copies {
 
     fn arrived(&mut self, holder: &Holder, data: &DataRef, trace: &Trace) {
         let name = self.names.get_mut(data);
-        if trace.immutable_pin().is_some() && name.as_ref().is_none_or(|name| name.history.latest.is_none()) {
+        // An object that may be immutable is read once, so that its deletion is noticed even if no watch sees it.
+        let may_be_immutable = trace.immutable_pin().is_some() || matches!(trace.pin, Pinned::NotReviewed);
+        if may_be_immutable && name.as_ref().is_none_or(|name| name.history.latest.is_none()) {
             self.unsettled.insert(data.clone());
         }
         let Some(Name { history, deletion, lifted, .. }) = name else { return };
@@ -318,7 +320,8 @@ impl Copies {
         let mut history = self.names.get(data).map(|name| name.history.clone()).unwrap_or_default();
         let latest = history.latest.take();
         let may_be_immutable = latest.as_ref().and_then(Stored::object).is_some_and(Incarnation::may_be_immutable);
-        let may_go_unseen = leaving && (may_be_immutable || latest.is_none());
+        let may_go_unseen =
+            leaving && latest.as_ref().and_then(Stored::object).is_none_or(Incarnation::may_be_immutable);
         for (holder, _) in self.holders(data) {
             let until = match self.departed.get(&holder.uid) {
                 Some(until) => Some(*until),
