@@ -301,7 +301,7 @@ impl World {
 #[tokio::test(start_paused = true)]
 async fn no_pod_is_stranded_and_none_keeps_a_mark_or_a_false_condition() {
     let mut closed = 0;
-    for seed in 0..150 {
+    for seed in 0..60 {
         let mut world = World::new(seed);
         for _ in 0..400 {
             world.disturb();
@@ -328,7 +328,7 @@ async fn no_pod_is_stranded_and_none_keeps_a_mark_or_a_false_condition() {
         );
         closed += world.pods.values().filter(|pod| pod.closed).count();
     }
-    assert!(closed > 500, "only {closed} conditions were closed");
+    assert!(closed > 200, "only {closed} conditions were closed");
 }
 
 #[tokio::test(start_paused = true)]

@@ -373,12 +373,6 @@ impl Copies {
         if (*pin == Stored::Nothing && awaits_deletion) || self.unsettled.contains(data) {
             return OldCopies::WatchBehind;
         }
-        let mut objects = pin.object().into_iter().chain(name.and_then(|name| Some(&name.deletion.as_ref()?.object)));
-        if let Some(since) = watched_since.filter(|since| now < *since + FORCE_DELETED_LINGERS)
-            && objects.any(|object| object.may_be_immutable() && object.created <= since)
-        {
-            return OldCopies::RecentGap;
-        }
         let marks = name.into_iter().flat_map(|name| &name.history.marks);
         let mut nodes: BTreeMap<_, _> = marks
             .map(|(node, mark)| (node.clone(), StaleNode { certain: mark.certain, pods: BTreeSet::new() }))
@@ -387,6 +381,12 @@ impl Copies {
             for (holder, _) in self.holders(data).filter(|(holder, _)| !self.departed.contains_key(&holder.uid)) {
                 nodes.get_mut(&*holder.node).map(|node| node.pods.insert(holder.name.to_string()));
             }
+        }
+        let mut objects = pin.object().into_iter().chain(name.and_then(|name| Some(&name.deletion.as_ref()?.object)));
+        if let Some(since) = watched_since.filter(|since| now < *since + FORCE_DELETED_LINGERS)
+            && objects.any(|object| object.may_be_immutable() && object.created <= since)
+        {
+            return OldCopies::RecentGap(nodes);
         }
         OldCopies::On(nodes)
     }

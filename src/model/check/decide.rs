@@ -320,7 +320,12 @@ mod tests {
                 "hold ApiError",
             ),
             ("the watch is behind", |s| _ = s.copies(OldCopies::WatchBehind), 3, "hold CacheBehind"),
-            ("the watch had a gap", |s| s.copies(OldCopies::RecentGap).age = 600, 3, "release despite StaleNodes"),
+            (
+                "the watch had a gap",
+                |s| s.copies(OldCopies::RecentGap(Default::default())).age = 600,
+                3,
+                "release despite StaleNodes",
+            ),
         ];
         for (name, change, stages, want) in table {
             let (asked, verdict) = scene(change).play();

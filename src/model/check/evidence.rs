@@ -92,8 +92,8 @@ pub enum OldCopies {
     On(BTreeMap<String, StaleNode>),
     /// refgate's watch has not reached the pin, so it may still bring a deletion.
     WatchBehind,
-    /// A Pod that was deleted during a recent gap in the watch may still keep a copy.
-    RecentGap,
+    /// A Pod that was deleted during a recent gap in the watch may still keep a copy, beside those on these nodes.
+    RecentGap(BTreeMap<String, StaleNode>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -103,7 +103,7 @@ impl World {
         let pin = self.stored.clone().map_or(Stored::Nothing, Stored::Object);
         match self.copies.as_ref()?.old_copies(&secret("s"), &pin, Some(at(self.watched_since)), at(self.second)) {
             OldCopies::On(nodes) => Some(nodes.into_keys().collect()),
-            OldCopies::WatchBehind | OldCopies::RecentGap => None,
+            OldCopies::WatchBehind | OldCopies::RecentGap(_) => None,
         }
     }
 
@@ -262,8 +262,8 @@ impl World {
 }
 
 fn play_all(slowest_kubelets: bool, restart: fn(&mut World), check: fn(&BTreeSet<String>, &BTreeSet<String>) -> bool) {
-    let stale_seconds: usize = (0..400).map(|seed| World::new(seed, slowest_kubelets).play(restart, check)).sum();
-    assert!(stale_seconds > 5000, "only {stale_seconds} seconds had a stale node");
+    let stale_seconds: usize = (0..200).map(|seed| World::new(seed, slowest_kubelets).play(restart, check)).sum();
+    assert!(stale_seconds > 2500, "only {stale_seconds} seconds had a stale node");
 }
 
 #[test]

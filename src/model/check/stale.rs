@@ -33,13 +33,19 @@ pub fn sort_out(copies: &Observed<Vec<(DataRef, OldCopies)>>, pins: &Pins) -> (V
         unknown.push(Cause::CopiesUnknown(error.clone()).holds(Hold::UntilResolved));
     }
     for (data, copies) in copies.present().into_iter().flatten().cloned() {
-        match copies {
-            OldCopies::On(nodes) if nodes.is_empty() => {}
-            OldCopies::On(nodes) => {
-                stale.push(StaleObject { recreated: pins.get(&data).present().is_some(), data, nodes })
+        let nodes = match copies {
+            OldCopies::On(nodes) => nodes,
+            OldCopies::WatchBehind => {
+                unknown.push(Cause::WatchBehind(data).holds(Hold::Timeout));
+                continue;
             }
-            OldCopies::WatchBehind => unknown.push(Cause::WatchBehind(data).holds(Hold::Timeout)),
-            OldCopies::RecentGap => unknown.push(Cause::RecentGap(data).holds(Hold::Timeout)),
+            OldCopies::RecentGap(nodes) => {
+                unknown.push(Cause::RecentGap(data.clone()).holds(Hold::Timeout));
+                nodes
+            }
+        };
+        if !nodes.is_empty() {
+            stale.push(StaleObject { recreated: pins.get(&data).present().is_some(), data, nodes });
         }
     }
     (stale, unknown)
