@@ -86,7 +86,7 @@ struct Running {
 
 /// Stands for a task in flight, until it is given back to [`FairQueue::done`].
 pub struct Slot {
-    namespace: String,
+    pub namespace: String,
     began: Instant,
 }
 

@@ -55,6 +55,7 @@ const FOLLOWER_RESYNC: u32 = 4;
 /// A busy cache advances all the time, and each advance wakes every Pod that waits for one.
 const PROGRESS_PAUSE: Duration = Duration::from_millis(50);
 
+const FINISHED_KEPT: usize = 1024;
 /// An Event that cannot be written is tried again after 1, 2, 4 and so on up to 32 s.
 const EVENT_ATTEMPTS: u32 = 7;
 
@@ -69,6 +70,8 @@ pub struct Ticket {
     slot: Slot,
     is_check: bool,
     key: Option<Key>,
+    /// The version of the object that the task was given.
+    version: Option<Version>,
 }
 
 pub struct Schedule {
@@ -79,6 +82,9 @@ pub struct Schedule {
     writes: FairQueue<QueuedWrite>,
     retries: Turns<Key>,
     next_retry: Instant,
+    /// Once in each tick a write goes ahead of the checks, so that a stream of checks cannot silence a namespace.
+    may_jump_queue: bool,
+
     /// Those that wait for a cache, and when one last advanced.
     behind: HashSet<Key>,
     progressed: Instant,
@@ -110,9 +116,11 @@ impl Schedule {
             writes: FairQueue::new(WRITES),
             retries: Turns::default(),
             next_retry: now,
+            may_jump_queue: false,
+
             behind: HashSet::new(),
             progressed: now,
-            finished: BoundedMap::new(1024),
+            finished: BoundedMap::new(FINISHED_KEPT),
             event_limits: EventLimits::default(),
             failed_events: Vec::new(),
             unlisted: lists.into_iter().collect(),
@@ -138,12 +146,12 @@ impl Schedule {
             Input::Seen(workload) => self.seen(*workload, now),
             Input::Settled(uid) => self.settled(&uid.into(), now),
             Input::Left(uid) => self.left(&uid.into(), now),
-            Input::Listing(watch) => self
-                .index
-                .entries
-                .values_mut()
-                .filter(|entry| covers(&watch, entry))
-                .for_each(|entry| entry.listed = false),
+            Input::Listing(watch) => {
+                let covered = self.index.entries.values_mut().filter(|entry| covers(&watch, entry));
+                covered.for_each(|entry| entry.listed = false);
+                // If etcd was restored from a backup, a Pod that was released can be held again, at a lower version.
+                self.finished = BoundedMap::new(FINISHED_KEPT);
+            }
             Input::Listed(watch) => {
                 for key in self.index.keys_where(|entry| covers(&watch, entry) && !entry.listed) {
                     self.read_again(&key, now);
@@ -312,20 +320,23 @@ impl Schedule {
                 _ => self.enqueue(key),
             }
         }
-        if now >= self.next_retry && self.retry_one(|_| true) {
+        if now >= self.next_retry && self.retries.len() > 0 {
+            self.retry_one(None);
             self.next_retry = now + RETRY_PAUSE;
         }
         self.next_check(now).or_else(|| self.next_write(now))
     }
 
-    fn retry_one(&mut self, may_go: impl Fn(&str) -> bool) -> bool {
-        while let Some((_, key)) = self.retries.pop(&may_go) {
+    /// Takes the next retry of `only` this namespace, or of any that has room. Where refusals are slow, retries would
+    /// otherwise keep a check queued for ever, and the conditions that tell of the refusals would wait behind it.
+    fn retry_one(&mut self, only: Option<&str>) {
+        while let Some((_, key)) =
+            self.retries.pop(|namespace| only.map_or(!self.checks.queued.has(namespace), |only| only == namespace))
+        {
             if self.index.entries.get(&key).is_some_and(|entry| entry.state == State::Paced) {
-                self.enqueue(key);
-                return true;
+                return self.enqueue(key);
             }
         }
-        false
     }
 
     fn enqueue(&mut self, key: Key) {
@@ -362,20 +373,25 @@ impl Schedule {
                 waited_for: entry.reason,
             };
             let task = Task::Check { workload: entry.workload.clone(), plan };
-            return Some((Ticket { slot, is_check: true, key: Some(key) }, task));
+            let version = Some(entry.workload.version.clone());
+            return Some((Ticket { slot, is_check: true, key: Some(key), version }, task));
         }
     }
 
     fn next_write(&mut self, now: Instant) -> Option<(Ticket, Task)> {
         loop {
-            let (slot, write) = self.writes.pop(now, |namespace| !self.checks.queued.has(namespace))?;
+            let may_go = |namespace: &str| self.may_jump_queue || !self.checks.queued.has(namespace);
+            let (slot, write) = self.writes.pop(now, may_go)?;
+            self.may_jump_queue &= !self.checks.queued.has(&slot.namespace);
             let (key, task) = match write {
                 QueuedWrite::Event(draft, attempt) => (None, Some(Task::Event { draft, attempt })),
                 QueuedWrite::Report(key) => (Some(key.clone()), self.report_task(&key)),
                 QueuedWrite::Close(key) => (Some(key.clone()), self.close_task(&key)),
             };
+            let entry = key.as_ref().and_then(|key| self.index.entries.get(key));
+            let version = entry.map(|entry| entry.workload.version.clone());
             match task {
-                Some(task) => return Some((Ticket { slot, is_check: false, key }, task)),
+                Some(task) => return Some((Ticket { slot, is_check: false, key, version }, task)),
                 None => self.writes.done(slot, now),
             }
         }
@@ -405,7 +421,7 @@ impl Schedule {
     }
 
     fn tick(&mut self, now: Instant) {
-        self.next_tick = now + TICK;
+        (self.next_tick, self.may_jump_queue) = (now + TICK, true);
         for (_, draft, attempt) in Vec::from_iter(self.failed_events.extract_if(.., |(due, ..)| *due <= now)) {
             self.writes.queued.push(&draft.about.namespace.clone(), QueuedWrite::Event(draft, attempt + 1));
         }
@@ -448,7 +464,7 @@ impl Schedule {
 impl Schedule {
     pub fn finish(
         &mut self,
-        Ticket { slot, is_check, key }: Ticket,
+        Ticket { slot, is_check, key, version: given }: Ticket,
         Done { outcome, current, events }: Done,
         now: Instant,
     ) {
@@ -465,7 +481,9 @@ impl Schedule {
         let Some(entry) = self.index.entries.get_mut(&key) else { return };
         let State::Busy { again } = entry.state else { return };
         entry.state = State::Idle;
-        let (was_read, newer) = (current.is_some(), current.filter(|current| current.version > entry.workload.version));
+        // A read gives something older than the task began with only if etcd was restored from a backup.
+        let is_news = |version: &Version| *version > entry.workload.version || Some(version) < given.as_ref();
+        let (was_read, newer) = (current.is_some(), current.filter(|current| is_news(&current.version)));
         let (has_moved, mut has_changed) = (newer.is_some(), false);
         if let Some(newer) = newer {
             has_changed = entry.update(*newer);
@@ -515,7 +533,7 @@ impl Schedule {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         if entry.refused.take().is_some() {
             let namespace = entry.workload.id.namespace.clone();
-            (0..RETRIES_PER_SUCCESS).for_each(|_| _ = self.retry_one(|other| other == namespace));
+            (0..RETRIES_PER_SUCCESS).for_each(|_| self.retry_one(Some(&namespace)));
         }
         self.finished.insert(key.clone(), version.clone());
         let (Some(ending), Some(entry)) = (ending, self.index.entries.get_mut(key)) else { return self.forget(key) };

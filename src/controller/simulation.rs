@@ -73,8 +73,8 @@ struct Replica {
     /// The watch of Pods and the watch of Secrets. Each is in order, but either can be ahead.
     watches: [VecDeque<Input>; 2],
     started: Vec<(Ticket, Task)>,
-    /// Tasks that have had their effect, and whose results are on their way.
-    finishing: Vec<(Ticket, Done)>,
+    /// Tasks that have had their effect, and whose results arrive at this moment or later.
+    finishing: Vec<(Ticket, Done, Instant)>,
 }
 
 struct World {
@@ -86,6 +86,8 @@ struct World {
     refuses_releases: bool,
     refuses_conditions: bool,
     refusals: usize,
+    release_takes: Duration,
+
     events: Vec<&'static str>,
 }
 
@@ -106,6 +108,7 @@ impl World {
             refuses_releases,
             refuses_conditions,
             refusals,
+            release_takes: Duration::ZERO,
             events,
         };
         (0..2).for_each(|index| world.restart(index));
@@ -171,7 +174,7 @@ impl World {
         let (pod, replica) = (self.random.choice(self.pods.keys()).cloned(), self.random.usize(..2));
         match (self.random.u8(..100), pod) {
             (0..10, _) => self.create_pod(namespace, name),
-            (10..18, _) => self.set_secret(namespace, name, self.version % 3 > 0),
+            (10..18, _) => self.set_secret(namespace, name, !self.version.is_multiple_of(3)),
             (18..20, Some(uid)) => drop(self.write_pod(&uid, |pod| pod.gated = false)),
             (20..22, Some(uid)) => drop(self.write_pod(&uid, |pod| pod.labelled = false)),
             (22..50, Some(uid)) => drop(self.write_pod(&uid, |pod| pod.bound = !pod.gated)),
@@ -199,7 +202,7 @@ impl World {
             }
             Task::Report { workload, waiting } => {
                 let written = self.write(&workload, self.refuses_conditions, |pod| pod.waiting = Some(waiting.clone()));
-                written.map_or_else(|done| done, |version| Outcome::Reported(waiting, version).into())
+                written.map_or_else(|done| *done, |version| Outcome::Reported(waiting, version).into())
             }
             Task::Close { workload, ending } => {
                 let uid = &workload.id.uid;
@@ -212,7 +215,7 @@ impl World {
                 };
                 let written =
                     self.write(&current, self.refuses_conditions, |pod| (pod.waiting, pod.closed) = (None, true));
-                written.map_or_else(|done| done, |version| Outcome::Closed(version).into())
+                written.map_or_else(|done| *done, |version| Outcome::Closed(version).into())
             }
             Task::Event { draft, attempt } if self.refuses_conditions => Outcome::EventFailed { draft, attempt }.into(),
             Task::Event { draft, .. } => {
@@ -245,7 +248,7 @@ impl World {
                     (workload.waiting.is_some() || !workload.is_held()).then(|| Ending::without_check(workload));
                 let written =
                     self.write(workload, self.refuses_releases, |pod| (pod.gated, pod.labelled) = (false, false));
-                written.map_or_else(|done| done, |version| Outcome::Released { version, ending }.into())
+                written.map_or_else(|done| *done, |version| Outcome::Released { version, ending }.into())
             }
         }
     }
@@ -256,13 +259,13 @@ impl World {
         workload: &HeldWorkload,
         is_refused: bool,
         change: impl FnOnce(&mut Pod),
-    ) -> Result<Version, Done> {
+    ) -> Result<Version, Box<Done>> {
         let uid = &workload.id.uid;
         if self.pods[uid].version.to_string() != workload.version.to_string() {
-            return Err(self.outdated(uid));
+            return Err(self.outdated(uid).into());
         }
         self.refusals += usize::from(is_refused);
-        if is_refused { Err(Outcome::Refused("no".into()).into()) } else { Ok(self.write_pod(uid, change)) }
+        if is_refused { Err(Box::new(Outcome::Refused("no".into()).into())) } else { Ok(self.write_pod(uid, change)) }
     }
 
     fn outdated(&self, uid: &str) -> Done {
@@ -280,13 +283,14 @@ impl World {
                 let count = if random.u8(..3) == 0 { random.usize(..=watch.len()) } else { 0 };
                 watch.drain(..count).for_each(|input| replica.schedule.take(input, now));
             }
-            for (ticket, done) in replica.finishing.extract_if(.., |_| random.u8(..3) == 0) {
+            for (ticket, done, _) in replica.finishing.extract_if(.., |(.., due)| *due <= now && random.u8(..3) == 0) {
                 replica.schedule.finish(ticket, done, now);
             }
             replica.started.extend(std::iter::from_fn(|| replica.schedule.next_task(now)));
             for (ticket, task) in Vec::from_iter(replica.started.extract_if(.., |_| random.bool())) {
+                let takes = if matches!(task, Task::Check { .. }) { self.release_takes } else { Duration::ZERO };
                 let done = self.perform(task);
-                self.replicas[index].finishing.push((ticket, done));
+                self.replicas[index].finishing.push((ticket, done, now + takes));
             }
         }
     }
@@ -344,6 +348,33 @@ async fn refused_releases_are_retried_at_one_rate_for_all_and_go_quickly_once_al
     assert!((50..=110).contains(&world.refusals), "{} retries in 10 s", world.refusals);
     world.refuses_releases = false;
     world.run_for(10).await;
+    assert!(world.pods.values().all(|pod| !pod.gated));
+}
+
+#[tokio::test(start_paused = true)]
+async fn releases_that_hang_before_they_are_refused_are_reported_too() {
+    let mut world = World::new(1);
+    (world.refuses_releases, world.release_takes) = (true, Duration::from_secs(10));
+    world.set_secret("a", "s".into(), true);
+    (0..60).for_each(|_| world.create_pod("a", "s".into()));
+    world.run_for(90).await;
+    let told = world.pods.values().filter(|pod| pod.waiting == Some(Waiting::for_refusal("no")));
+    assert_eq!(told.count(), 60);
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_are_released_after_etcd_has_gone_back_to_a_backup() {
+    let mut world = World::new(1);
+    world.create_pod("a", "released-since".into());
+    world.create_pod("a", "held-since".into());
+    let backup = (world.version, world.pods.clone());
+    world.run_for(5).await;
+    world.set_secret("a", "released-since".into(), true);
+    world.run_for(5).await;
+    (world.version, world.pods) = backup;
+    (0..2).for_each(|index| world.relist(index));
+    world.set_secret("a", "held-since".into(), true);
+    world.run_for(25).await;
     assert!(world.pods.values().all(|pod| !pod.gated));
 }
 

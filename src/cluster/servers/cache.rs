@@ -139,11 +139,15 @@ impl Server {
         while let Some((version, path)) = self.next_probe(kind) {
             let began = Instant::now();
             let answer = self.probe(path).await.map(|view| view.position);
+            let before = self.cache(kind).borrow().position.reached().cloned();
             self.cache(kind).send_modify(|cache| cache.position.probed(&version, began, answer.clone()));
             match answer {
-                Ok(_) => {
+                Ok(position) => {
                     retry.reset();
-                    self.progress.send_modify(|count| *count += 1);
+                    // A Pod that waits for the other kind's cache would otherwise be woken by its own probe.
+                    if Some(position) != before {
+                        self.progress.send_modify(|count| *count += 1);
+                    }
                 }
                 // The server has waited for its cache already.
                 Err(_) if began.elapsed() > Duration::from_secs(2) => {}

@@ -45,6 +45,10 @@ impl Position {
         })
     }
 
+    pub fn reached(&self) -> Option<&Version> {
+        self.reached.as_ref().map(|(position, _)| position)
+    }
+
     pub fn request(&mut self, namespace: &str, name: &str, version: &Version) {
         let now = Instant::now();
         let new = || Request { namespace: namespace.into(), name: name.into(), since: now, asked: now, refusals: 0 };
