@@ -161,7 +161,7 @@ impl Holders {
 
     async fn settle(self: Arc<Self>, name: String) -> bool {
         let work = async {
-            self.list_if_needed(&name, &[]).await?;
+            self.list_if_needed(&name, &[], None).await?;
             for data in self.edit(&name, |namespace, _| Vec::from_iter(namespace.copies.wanted_reads().cloned())) {
                 self.read_if_needed(&name, &data).await?;
             }

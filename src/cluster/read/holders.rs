@@ -37,6 +37,9 @@ use tokio::{
 
 pub(super) const RUNNING: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
 
+/// A watch that has not caught up in this long is not about to.
+const WORTH_A_LIST: Duration = Duration::from_millis(500);
+
 /// A name of a Secret or ConfigMap, with its namespace.
 pub type Name = (String, DataRef);
 
@@ -130,19 +133,28 @@ impl Holders {
         drop(timeout_at(Instant::now() + patience, caught_up).await);
 
         let objects: Vec<_> = pins.iter().map(|(data, _)| *data).collect();
-        self.edit(namespace, |namespace, _| namespace.asked = Some(Instant::now()));
-        self.list_if_needed(namespace, &objects).await?;
+        let positions = self.positions.borrow().clone();
+        let has_late_unused = self.edit(namespace, |namespace, now| {
+            namespace.asked = Some(Instant::now());
+            namespace.copies.expire_pods(now);
+            pins.iter().any(|pin| !is_watched(&positions, pin) && !namespace.copies.is_in_use(pin.0))
+        });
+        // No node has a copy of what no Pod uses, however late the watch of objects is. But the watch of Pods may be
+        // just as late, so that takes a list.
+        let listed_after = (has_late_unused && patience >= WORTH_A_LIST).then(|| self.api.clock.now());
+        self.list_if_needed(namespace, &objects, listed_after).await?;
         for data in objects {
             self.read_if_needed(namespace, data).await?;
         }
-        let (watched_since, positions) = (self.state.lock().watched_since, self.positions.borrow());
+        let watched_since = self.state.lock().watched_since;
         Ok(self.edit(namespace, |Namespace { copies, has_gap, .. }, now| {
-            copies.expire_pods(now);
-            let answer =
-                |pin @ (data, facts): &(&DataRef, Option<&Facts>)| match is_watched(&positions, pin) && !*has_gap {
+            let answer = |pin @ (data, facts): &(&DataRef, Option<&Facts>)| {
+                let is_known = is_watched(&positions, pin) || (listed_after.is_some() && !copies.is_in_use(data));
+                match is_known && !*has_gap {
                     true => ((*data).clone(), copies.old_copies(data, &Stored::of(*facts), watched_since, now)),
                     false => ((*data).clone(), OldCopies::WatchBehind),
-                };
+                }
+            };
             pins.iter().map(answer).collect()
         }))
     }
@@ -164,10 +176,17 @@ impl Holders {
         }
     }
 
-    pub(super) async fn list_if_needed(self: &Arc<Self>, name: &str, objects: &[&DataRef]) -> Result<(), Error> {
+    pub(super) async fn list_if_needed(
+        self: &Arc<Self>,
+        name: &str,
+        objects: &[&DataRef],
+        not_before: Option<Timestamp>,
+    ) -> Result<(), Error> {
         let objects: Vec<DataRef> = objects.iter().copied().cloned().collect();
         let is_needed = move |namespace: &mut Namespace, _| {
-            let is_too_old = |listed| objects.iter().any(|data| namespace.copies.needs_list(data, listed));
+            let is_too_old = |listed| {
+                Some(listed) < not_before || objects.iter().any(|data| namespace.copies.needs_list(data, listed))
+            };
             namespace.has_gap || namespace.listed.is_none_or(is_too_old)
         };
         if !self.edit(name, &is_needed) {

@@ -8,14 +8,14 @@ use crate::{
             barrier::{ReadBarrier, SharedReads},
         },
     },
-    model::check::placement::{NodeFacts, Placement, VolumeFacts},
+    model::check::{
+        evidence::Fitting,
+        placement::{NodeFacts, Placement, VolumeFacts},
+    },
 };
 use k8s_openapi::api::core::v1::{NodeSpec, PersistentVolumeClaimSpec, PersistentVolumeSpec, Taint};
 use serde::Deserialize;
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 pub struct Nodes {
     api: Api,
@@ -32,7 +32,7 @@ impl Nodes {
         namespace: &str,
         placement: &Placement,
         barrier: ReadBarrier,
-    ) -> Result<BTreeSet<String>, Error> {
+    ) -> Result<Fitting, Error> {
         let mut volumes = Vec::new();
         for claim in &placement.claims {
             volumes.extend(self.volume(namespace, claim).await?);
@@ -40,7 +40,7 @@ impl Nodes {
         let api = self.api.clone();
         let list = || async move { api.list("list_nodes", Path::core(None, "nodes"), JSON, facts).await.map(Arc::new) };
         let nodes = self.lists.get((), barrier, list).await?;
-        Ok(placement.candidates(&nodes, &volumes))
+        Ok(Fitting { nodes: placement.candidates(&nodes, &volumes), may_be_fewer: placement.competes })
     }
 
     async fn volume(&self, namespace: &str, claim: &str) -> Result<Option<VolumeFacts>, Error> {

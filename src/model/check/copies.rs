@@ -183,6 +183,11 @@ impl Copies {
         if let Some(latest) = latest.filter(|latest| latest.uid == object.uid && !self.unsettled.contains(data)) {
             object.immutable = latest.immutable.or(object.immutable);
         }
+        // The watch has reported no update since that Pod's check, or `latest` would be known.
+        let was_mutable = |(_, trace): (&Holder, &Trace)| matches!(trace.pin, Pinned::Object { uid, immutable: false, .. } if uid == object.uid);
+        if latest.is_none() && !self.unsettled.contains(data) && self.holders(data).any(was_mutable) {
+            object.immutable = Some(false);
+        }
         self.object_seen(data, object.clone(), now);
         let Some(name) = self.names.get_mut(data) else { return false };
         // A read may have shown a later object already.
@@ -192,9 +197,7 @@ impl Copies {
         if !object.may_be_immutable() {
             return false;
         }
-        for Lingering { node, .. } in name.history.lingering.clone().values() {
-            name.history.mark(node, Mark { certain: true, through: Timestamp::UNIX_EPOCH });
-        }
+        name.history.mark_lingering();
         self.mark_where(data, now, |holder, trace| holder.keeps(trace, &object));
         let name = self.name(data);
         (name.deletion, name.needs_list_after) = (Some(Deletion { object, seen: now, left_caches: None }), Some(now));
@@ -215,8 +218,11 @@ impl Copies {
     /// Any object may have been replaced unseen.
     pub fn unsettle(&mut self) {
         self.unsettled.extend(self.users.keys().map(|data| (**data).clone()));
-        for (_, name) in self.names.iter_mut().filter(|(data, _)| !self.users.contains_key(*data)) {
-            name.history.latest = None;
+        for (data, name) in self.names.iter_mut().filter(|(data, _)| !self.users.contains_key(*data)) {
+            match name.history.lingering.is_empty() {
+                true => name.history.latest = None,
+                false => _ = self.unsettled.insert(data.clone()),
+            }
         }
     }
 
@@ -261,6 +267,9 @@ impl Copies {
         if self.unsettled.remove(data) && before.as_ref().map(Stored::uid) != Some(stored.uid()) {
             let before = before.as_ref().and_then(Stored::object);
             self.mark_where(data, now, |holder, trace| holder.suggests_old_copy(trace, before, &stored));
+            if before.is_some_and(Incarnation::may_be_immutable) {
+                self.name(data).history.mark_lingering();
+            }
         }
         self.name(data).history.latest = Some(stored);
         self.note_change(data, now);
@@ -270,6 +279,10 @@ impl Copies {
     pub fn import(&mut self, data: &DataRef, stored: History, now: Timestamp) {
         let is_news = |(uid, lingering): &(Uid, Lingering)| lingering.until > now && !self.pods.contains_key(uid);
         let lingering: Vec<_> = stored.lingering.into_iter().filter(is_news).collect();
+        // No Pod in the list tells of an object that only a force-deleted Pod uses.
+        if !lingering.is_empty() && self.names.get(data).is_none_or(|name| name.history.latest.is_none()) {
+            self.unsettled.insert(data.clone());
+        }
         let (is_unsettled, was_changed) = (self.unsettled.contains(data), self.changed.contains(data));
         let Name { history, lifted, .. } = self.name(data);
         history.lingering.extend(lingering);
@@ -336,7 +349,9 @@ impl Copies {
                 holder.suggests_old_copy(trace, None, latest).is_some()
                     || (may_be_immutable && (leaving || trace.immutable_pin() != latest.uid()))
             };
-            !history.marks.is_empty() || self.holders(data).any(would_be_misjudged)
+            !history.marks.is_empty()
+                || (may_be_immutable && !history.lingering.is_empty())
+                || self.holders(data).any(would_be_misjudged)
         });
         Some(history).filter(|history| *history != History::default())
     }
@@ -359,6 +374,11 @@ impl Copies {
         self.names.get(data).and_then(|name| name.needs_list_after).is_some_and(|after| after >= last_list)
     }
 
+    /// Whether any node runs a Pod that names the object, as far as is known. Only such a node can have a copy.
+    pub fn is_in_use(&self, data: &DataRef) -> bool {
+        self.users.contains_key(data) || self.lingering(data).next().is_some()
+    }
+
     /// `pin` is what the check read, and `watched_since` is the end of the last gap in the watch of Pods.
     pub fn old_copies(
         &self,
@@ -369,17 +389,24 @@ impl Copies {
     ) -> OldCopies {
         let name = self.names.get(data);
         let awaits_deletion =
-            self.users.contains_key(data) && self.latest_object(data).is_some_and(Incarnation::may_be_immutable);
+            self.is_in_use(data) && self.latest_object(data).is_some_and(Incarnation::may_be_immutable);
         if (*pin == Stored::Nothing && awaits_deletion) || self.unsettled.contains(data) {
             return OldCopies::WatchBehind;
         }
         let marks = name.into_iter().flat_map(|name| &name.history.marks);
         let mut nodes: BTreeMap<_, _> = marks
-            .map(|(node, mark)| (node.clone(), StaleNode { certain: mark.certain, pods: BTreeSet::new() }))
+            .map(|(node, mark)| {
+                (node.clone(), StaleNode { certain: mark.certain, pods: BTreeSet::new(), is_letting_go: true })
+            })
             .collect();
         if !nodes.is_empty() {
             for (holder, _) in self.holders(data).filter(|(holder, _)| !self.departed.contains_key(&holder.uid)) {
                 nodes.get_mut(&*holder.node).map(|node| node.pods.insert(holder.name.to_string()));
+            }
+            for (name, node) in &mut nodes {
+                let lasts =
+                    |lingering: &Lingering| lingering.node == *name && lingering.until > now + FORCE_DELETED_LINGERS;
+                node.is_letting_go = node.pods.is_empty() && !self.lingering(data).any(lasts);
             }
         }
         let mut objects = pin.object().into_iter().chain(name.and_then(|name| Some(&name.deletion.as_ref()?.object)));
@@ -404,6 +431,8 @@ impl Copies {
                 }
                 if users.is_empty() {
                     self.users.remove(&data);
+                }
+                if !self.is_in_use(&data) {
                     self.unsettled.remove(&data);
                 }
                 self.lift_marks(&data, now);

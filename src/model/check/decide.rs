@@ -7,7 +7,7 @@ use crate::model::{
     DataRef, Finding, Hold, Needs, Policy, Record,
     check::{
         data,
-        evidence::{Evidence, Observed, Pins},
+        evidence::{Evidence, Fitting, Observed, Pins},
         finding::Cause,
         stale::{self, StaleObject, Steering},
     },
@@ -105,7 +105,8 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
         return Step::Gather(Stage::Copies);
     }
     let (stale, unknown) = stale::sort_out(copies, pins);
-    let mut avoid = BTreeSet::new();
+    let (mut avoid, is_unsure) = (BTreeSet::new(), !unknown.is_empty());
+
     if action == StaleNodeAction::Avoid {
         findings.extend(unknown);
         match nodes {
@@ -114,16 +115,20 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
             Observed::Failed(error) => findings.push(Cause::CopiesUnknown(error.clone()).holds(Hold::UntilResolved)),
             fitting => {
                 let Steering { avoid: nodes, blocked } =
-                    stale::steer(case.namespace, &stale, fitting.present().unwrap_or(&BTreeSet::new()));
+                    stale::steer(case.namespace, &stale, fitting.present().unwrap_or(&Fitting::default()), case.age);
                 avoid = nodes;
                 findings.extend(blocked);
             }
         }
+    } else {
+        // Where there would only be a warning, the seconds after a gap are not worth a wait.
+        let lasting = unknown.into_iter().filter(|finding| !matches!(finding.cause, Cause::RecentGap(_)));
+        findings.extend(lasting.map(|finding| finding.cause.holds(Hold::Grace)));
     }
     if case.is_held_by(&findings) {
         return case.hold(findings);
     }
-    let record = record(pins, &stale, &avoid, !findings.is_empty());
+    let record = record(pins, &stale, &avoid, is_unsure || !findings.is_empty());
     Step::Done(Verdict::Release(Clearance { record, stale, avoid, waived: findings }))
 }
 
@@ -154,6 +159,7 @@ fn wakes(cause: &Cause) -> Vec<Wake> {
         | Cause::WatchBehind(_)
         | Cause::RecentGap(_) => vec![Wake::Retry],
         Cause::CacheBehind(_) => vec![Wake::Cache, Wake::Retry],
+        Cause::NodeLettingGo { data, .. } => vec![Wake::Holders(data.clone()), Wake::Retry],
         // Nodes are not watched, and a new one would be a place to go.
         Cause::StaleNodes(blocked) => vec![Wake::Holders(blocked.data.clone()), Wake::Retry],
     }
@@ -199,7 +205,7 @@ mod tests {
             pins: Pins([(secret("s"), Observed::Present(stored(json!({}), &[])))].into()),
             caches: Observed::Present(Vec::new()),
             copies: Observed::Present(Vec::new()),
-            nodes: Observed::Present(["a".into(), "b".into()].into()),
+            nodes: Observed::Present(Fitting { nodes: ["a".into(), "b".into()].into(), may_be_fewer: false }),
         };
         let action = StaleNodeAction::Avoid;
         let mut scene =
@@ -227,7 +233,7 @@ mod tests {
 
         fn stale(&mut self, nodes: &[(&str, bool)]) -> &mut Self {
             let node = |(name, certain): &(&str, bool)| {
-                (name.to_string(), StaleNode { certain: *certain, pods: BTreeSet::new() })
+                (name.to_string(), StaleNode { certain: *certain, pods: BTreeSet::new(), is_letting_go: false })
             };
             self.copies(OldCopies::On(nodes.iter().map(node).collect()))
         }
@@ -268,7 +274,7 @@ mod tests {
         use Observed::{Absent, Failed};
         const GAVE_UP: &str = r#"{"v":1,"findings":["ObjectMissing secret/s"]}"#;
         type Change = fn(&mut Scene);
-        let table: [(&str, Change, usize, &str); 22] = [
+        let table: [(&str, Change, usize, &str); 23] = [
             ("all is there", |_| {}, 3, "release"),
             ("nothing is needed", |s| _ = s.annotate(names::IGNORE, "secret/s"), 0, "release"),
             ("missing", |s| _ = s.pin(Absent), 1, "hold ObjectMissing"),
@@ -299,6 +305,12 @@ mod tests {
             ("a Job", |s| s.will_be_scheduled = false, 2, "release"),
             ("stale nodes are off", |s| s.action = StaleNodeAction::Off, 2, "release"),
             ("they are only warned of", |s| s.stale(&[("a", true)]).action = StaleNodeAction::Warn, 3, "release"),
+            (
+                "there may be some to warn of",
+                |s| s.copies(OldCopies::WatchBehind).action = StaleNodeAction::Warn,
+                3,
+                "hold CacheBehind",
+            ),
             ("one node is stale", |s| _ = s.stale(&[("a", true)]), 4, "release avoiding a"),
             (
                 "one has a deleted object",

@@ -102,6 +102,15 @@ pub struct StaleNode {
     pub certain: bool,
     /// The Pods there that keep the copy, apart from those that have left the API already.
     pub pods: BTreeSet<String>,
+    /// Its last such Pod has ended, and it will be clean within seconds.
+    pub is_letting_go: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Fitting {
+    pub nodes: BTreeSet<String>,
+    /// The Pod asks for something that only the scheduler can judge, so it may fit fewer.
+    pub may_be_fewer: bool,
 }
 
 /// One field for each stage of the check, in their order.
@@ -112,7 +121,7 @@ pub struct Evidence {
     /// Objects that are clean everywhere may be left out.
     pub copies: Observed<Vec<(DataRef, OldCopies)>>,
     /// The nodes that the Pod fits.
-    pub nodes: Observed<BTreeSet<String>>,
+    pub nodes: Observed<Fitting>,
 }
 
 #[cfg(test)]

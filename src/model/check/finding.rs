@@ -81,6 +81,11 @@ pub enum Cause {
     CacheBehind(Lagging),
     WatchBehind(DataRef),
     RecentGap(DataRef),
+    NodeLettingGo {
+        data: DataRef,
+        node: String,
+    },
+
     CopiesUnknown(String),
     StaleNodes(Box<Blocked>),
 }
@@ -124,7 +129,7 @@ impl Finding {
             Cause::TooManyReferences => Reason::TooManyReferences,
             Cause::Unreadable { .. } | Cause::ServersUnknown(_) | Cause::CopiesUnknown(_) => Reason::ApiError,
             Cause::CacheBehind(_) | Cause::WatchBehind(_) => Reason::CacheBehind,
-            Cause::StaleNodes(_) | Cause::RecentGap(_) => Reason::StaleNodes,
+            Cause::StaleNodes(_) | Cause::RecentGap(_) | Cause::NodeLettingGo { .. } => Reason::StaleNodes,
             Cause::Data { problem, .. } => match problem {
                 Problem::InvalidName | Problem::Absent | Problem::Deleting => Reason::ObjectMissing,
                 Problem::KeyMissing(_) | Problem::KeyEmpty(_) | Problem::KeyOnlyBinary(_) => Reason::KeyMissing,
@@ -141,6 +146,7 @@ impl Finding {
             | Cause::Data { data, .. }
             | Cause::CacheBehind(Lagging { data, .. })
             | Cause::WatchBehind(data)
+            | Cause::NodeLettingGo { data, .. }
             | Cause::RecentGap(data) => Some(data),
             Cause::StaleNodes(blocked) => Some(&blocked.data),
             Cause::InvalidAnnotation(_)

@@ -144,6 +144,12 @@ impl History {
         *mark = Mark { certain: mark.certain || new.certain, through: mark.through.max(new.through) };
     }
 
+    pub fn mark_lingering(&mut self) {
+        for Lingering { node, .. } in self.lingering.clone().values() {
+            self.mark(node, Mark { certain: true, through: Timestamp::UNIX_EPOCH });
+        }
+    }
+
     pub fn latest_object(&self) -> Option<&Incarnation> {
         self.latest.as_ref()?.object()
     }

@@ -98,9 +98,10 @@ impl Holder {
             Pinned::Object { version, .. } if *version > deleted.version => None,
             Pinned::Absent if self.created > deleted.created => None,
             // The kubelet stops following an object only when it reads it again, and finds it immutable.
-            Pinned::Object { immutable, .. } => Some(*immutable),
+            // A Pod that is still pulling its image may not have had it read at all.
+            Pinned::Object { immutable, .. } => Some(*immutable && trace.read_by.is_some()),
             Pinned::Absent => Some(false),
-            Pinned::NotReviewed => Some(true),
+            Pinned::NotReviewed => Some(trace.read_by.is_some()),
         }
     }
 

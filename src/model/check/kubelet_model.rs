@@ -318,3 +318,27 @@ fn no_stale_node_is_missed_where_an_object_in_use_is_replaced_while_nothing_watc
     };
     play_all(false, outage, |thought, real| thought.is_superset(real));
 }
+
+#[test]
+fn a_pod_that_was_force_deleted_while_terminating_counts_for_a_replacement_that_nothing_saw() {
+    let mut world = World::new(0, true);
+    let (data, now) = (secret("s"), at(world.second));
+    let object =
+        Incarnation { uid: Uid::of("old"), version: "1".parse().unwrap(), created: now, immutable: Some(true) };
+    world.stored = Some(object);
+    while world.pods.iter().all(|pod| pod.state != PodState::Running) {
+        world.create_pod();
+    }
+    let Pod { holder, state } = world.pods.last_mut().unwrap();
+    (holder.grace_ends, *state) = (Some(at(700)), PodState::Gone(700));
+    let copies = world.copies.as_mut().unwrap();
+    copies.pod_seen(holder.clone(), now);
+    copies.pod_left(holder.uid, Departure::Forced, now);
+    world.wait(20);
+    assert!(world.copies.as_ref().unwrap().is_in_use(&data));
+    world.stop_refgate();
+    (0..2).for_each(|_| world.change_object());
+    world.start_refgate();
+    world.wait(20);
+    assert_eq!((world.really_stale().len(), world.thought_stale()), (1, Some(world.really_stale())));
+}

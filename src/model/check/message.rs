@@ -80,6 +80,9 @@ impl fmt::Display for Finding {
             Cause::WatchBehind(data) => {
                 write!(f, "{} has changed, and refgate's own watch has not reported that yet", data.titled())
             }
+            Cause::NodeLettingGo { data, node } => {
+                write!(f, "waiting a few seconds for {node} to let go of its old copy of {}", data.titled())
+            }
             Cause::RecentGap(data) => write!(
                 f,
                 "a Pod that was deleted just before refgate began to watch may keep an old copy of {}. Waiting a few \

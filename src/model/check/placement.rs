@@ -3,7 +3,7 @@
 //! This covers what does not change by itself: selector, node affinity, taints and where its volumes are. It leaves
 //! free resources, host ports, Pod affinity and spread to the scheduler.
 
-use crate::model::wire::pod::PodSpec;
+use crate::model::wire::pod::{Container, PodSpec};
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -52,6 +52,8 @@ pub struct Placement {
     pub terms: Vec<NodeSelectorTerm>,
     tolerations: Vec<Toleration>,
     pub claims: Vec<String>,
+    /// Whether the Pod asks for any of the things that are left to the scheduler.
+    pub competes: bool,
 }
 
 impl Placement {
@@ -64,7 +66,14 @@ impl Placement {
             toleration.toleration_seconds.is_some() && UNWELL_TAINTS.contains(&text(&toleration.key))
         };
         let lasting = spec.tolerations.iter().filter(|toleration| !is_brief(toleration));
+        let takes_room = |container: &Container| {
+            container.resources.requests.is_some() || container.ports.iter().any(|port| port.host_port > 0)
+        };
         Self {
+            competes: affinity
+                .is_some_and(|affinity| affinity.pod_affinity.is_some() || affinity.pod_anti_affinity.is_some())
+                || !spec.topology_spread_constraints.is_empty()
+                || spec.containers.iter().any(takes_room),
             selector: spec.node_selector.clone().into_iter().collect(),
             depth: usize::from(affinity.is_some()) + usize::from(node.is_some()) + usize::from(required.is_some()),
             terms: required.map(|required| required.node_selector_terms.clone()).unwrap_or_default(),

@@ -3,11 +3,15 @@
 use crate::model::{
     DataRef, Finding, Hold,
     check::{
-        evidence::{Observed, OldCopies, Pins, StaleNode},
+        copies::FORCE_DELETED_LINGERS,
+        evidence::{Fitting, Observed, OldCopies, Pins, StaleNode},
         finding::{Blocked, Cause},
     },
 };
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 /// An object that some node has an old copy of.
 #[derive(Clone, Debug)]
@@ -51,13 +55,21 @@ pub fn sort_out(copies: &Observed<Vec<(DataRef, OldCopies)>>, pins: &Pins) -> (V
     (stale, unknown)
 }
 
-/// `candidates` are the nodes that the Pod fits.
-pub fn steer(namespace: &str, stale: &[StaleObject], candidates: &BTreeSet<String>) -> Steering {
+pub fn steer(namespace: &str, stale: &[StaleObject], fitting: &Fitting, age: Duration) -> Steering {
+    let candidates = &fitting.nodes;
     let nodes = || stale.iter().flat_map(|object| &object.nodes);
     let all: BTreeSet<_> = nodes().map(|(name, _)| name.clone()).collect();
     // Where no node fits at all, holding would only keep an autoscaler from adding one.
     if candidates.is_empty() || !candidates.is_subset(&all) {
-        return Steering { avoid: all, blocked: Vec::new() };
+        // Steering is for good. A Pod that replaces one with an anti-affinity may fit only where that one was.
+        let may_wait = fitting.may_be_fewer && age <= FORCE_DELETED_LINGERS.unsigned_abs() + Duration::from_secs(1);
+        let is_nearly_clean = |name: &&String| nodes().all(|(other, node)| other != *name || node.is_letting_go);
+        let awaited = candidates.intersection(&all).find(is_nearly_clean).filter(|_| may_wait);
+        let blocked = awaited.and_then(|node| {
+            let data = stale.iter().find(|object| object.nodes.contains_key(node))?.data.clone();
+            Some(Cause::NodeLettingGo { data, node: node.clone() }.holds(Hold::Timeout))
+        });
+        return Steering { avoid: all, blocked: Vec::from_iter(blocked) };
     }
     let certain: BTreeSet<_> = nodes().filter(|(_, node)| node.certain).map(|(name, _)| name.clone()).collect();
     // At the timeout it may go to a node that is in doubt, but still to none that is certain.
@@ -90,8 +102,13 @@ mod tests {
         names.split_whitespace().map(String::from).collect()
     }
 
+    fn fitting(names: &str, may_be_fewer: bool) -> Fitting {
+        Fitting { nodes: set(names), may_be_fewer }
+    }
+
     fn stale() -> [StaleObject; 1] {
-        let node = |name: &str, certain| (name.to_owned(), StaleNode { certain, pods: set("old new") });
+        let node =
+            |name: &str, certain| (name.to_owned(), StaleNode { certain, pods: set("old new"), is_letting_go: false });
         [StaleObject {
             data: secret("s"),
             recreated: true,
@@ -107,14 +124,29 @@ mod tests {
             ("certain doubtful", "certain", Some(Hold::Timeout)),
             ("certain", "", Some(Hold::UntilResolved)),
         ] {
-            let steering = steer("ns", &stale(), &set(candidates));
+            let steering = steer("ns", &stale(), &fitting(candidates, false), Duration::ZERO);
             assert_eq!((steering.avoid, steering.blocked.first().map(|finding| finding.hold)), (set(avoid), hold));
         }
     }
 
     #[test]
+    fn only_a_pod_that_may_fit_nowhere_else_waits_a_moment_for_a_node_that_is_letting_go() {
+        let mut stale = stale();
+        stale[0].nodes.get_mut("certain").unwrap().is_letting_go = true;
+        for (nodes, may_be_fewer, age, waits) in [
+            ("certain fresh", true, 0, true),
+            ("certain fresh", false, 0, false),
+            ("certain fresh", true, 12, false),
+            ("doubtful fresh", true, 0, false),
+        ] {
+            let steering = steer("ns", &stale, &fitting(nodes, may_be_fewer), Duration::from_secs(age));
+            assert_eq!((steering.avoid, !steering.blocked.is_empty()), (set("certain doubtful"), waits));
+        }
+    }
+
+    #[test]
     fn a_pod_with_nowhere_to_go_is_told_which_pods_must_go() {
-        let sentence = steer("ns", &stale(), &set("certain")).blocked[0].to_string();
+        let sentence = steer("ns", &stale(), &fitting("certain", false), Duration::ZERO).blocked[0].to_string();
         assert!(sentence.ends_with("kubectl delete pod -n ns new old"), "{sentence}");
     }
 }

@@ -16,7 +16,7 @@ use k8s_openapi::{
     },
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
 use std::collections::BTreeMap;
 
 /// Declares structs in which, as in the API, any field may be absent or null.
@@ -48,14 +48,24 @@ fields! {
         scheduling_gates: Option<Vec<PodSchedulingGate>>,
         node_selector: BTreeMap<String, String>,
         affinity: Option<Box<Affinity>>,
-        tolerations: Vec<Toleration>,
+                tolerations: Vec<Toleration>,
+        topology_spread_constraints: Vec<IgnoredAny>,
+
     }
     Container {
         name: String,
         env: Vec<Variable>,
         env_from: Vec<EnvFromSource>,
         volume_mounts: Vec<Mount>,
-        volume_devices: Vec<Mount>,
+                volume_devices: Vec<Mount>,
+        resources: Resources,
+        ports: Vec<Port>,
+    }
+    Resources {
+        requests: Option<IgnoredAny>,
+    }
+    Port {
+        host_port: i32,
     }
     Variable {
         name: String,
