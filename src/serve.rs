@@ -13,9 +13,10 @@ use crate::{
     controller::Controller,
     listen,
     model::{
-        Policy,
+        Policy, ResourceType,
         hold::job::JobHold,
         needs::policy::{OnTimeout, StaleNodeAction, parse_duration},
+        offline::catalog,
     },
     telemetry::{METRICS, logs, readiness::Readiness},
     webhook::{self, Admission},
@@ -78,6 +79,21 @@ pub struct Options {
     /// What to do about nodes that hold a stale copy: avoid, warn or off
     #[arg(long, default_value = "avoid", value_name = "ACTION")]
     stale_nodes: StaleNodeAction,
+    /// Wait for the controller that writes a Secret or ConfigMap to sync its latest change: true or false
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set, hide_possible_values = true, value_name = "BOOL")]
+    wait_for_producers: bool,
+    /// How long after changing a workload an installer may still be sending the rest; 0 turns that wait off
+    #[arg(long, default_value = "4s", value_parser = parse_duration, value_name = "DURATION")]
+    settle: Duration,
+    /// How long to wait for a producer that Helm's record shows is about to change; 0 never reads the record
+    #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "DURATION")]
+    helm_look_ahead: Duration,
+    /// A field manager to treat as an installer, beside kubectl, Helm, Argo CD and Flux; may be repeated
+    #[arg(long, value_name = "MANAGER")]
+    installer: Vec<String>,
+    /// What refgate.dev/wait-for may name, such as jobs.batch,cluster:nodes; may be empty [default: as in the chart]
+    #[arg(long, value_delimiter = ',', num_args = 0..=1, value_name = "RESOURCES")]
+    wait_for_resources: Option<Vec<ResourceType>>,
     /// Serve the certificate in this Secret, which something else writes [default: make one, in NAME-tls]
     #[arg(long, value_name = "SECRET")]
     tls_secret: Option<String>,
@@ -118,11 +134,22 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     let api = Api::connect(config.clone()).context("cannot make an API client")?;
     let Options { timeout, grace_period: grace, on_timeout, stale_nodes, .. } = options;
     let servers = Servers::new(config, api.clone(), LEAVE_OUT_AFTER);
-    let checker = Arc::new(Checker::new(api.clone(), servers, Policy { timeout, grace, on_timeout, stale_nodes }));
+    let policy = Policy {
+        timeout,
+        grace,
+        on_timeout,
+        stale_nodes,
+        waits_for_producers: options.wait_for_producers,
+        settle: options.settle,
+        look_ahead: options.helm_look_ahead,
+        installers: options.installer.leak(),
+    };
+    let listed = options.wait_for_resources.unwrap_or_else(|| catalog::assumed().listed);
+    let checker = Arc::new(Checker::new(api.clone(), servers, policy, listed));
     let (readiness, namespaces, resolver) =
         (Arc::<Readiness>::default(), Arc::<Namespaces>::default(), Arc::<Resolver>::default());
     let [for_certificate, for_servers, for_namespaces, for_controller] =
-        ["the certificate", "the API servers", "the namespaces", "the held Pods and Jobs"]
+        ["the certificate", "the API servers", "the namespaces", "the held Pods and Jobs, and the producers"]
             .map(|part| readiness.wait_for(part));
 
     let mut parts = JoinSet::new();

@@ -3,7 +3,7 @@
 use crate::{
     cluster::{Api, servers::discovery::Servers},
     confirm::Checker,
-    model::{Policy, text, wire::refs::is_object_name},
+    model::{Policy, offline::catalog, text, wire::refs::is_object_name},
 };
 use anyhow::{Context, anyhow, bail};
 use kube::{
@@ -70,7 +70,7 @@ impl Session {
     /// The webhook's checker. An API server that does not answer at once is left out: from a laptop most do not.
     pub fn checker(&self) -> Checker {
         let servers = Servers::new(self.config.clone(), self.api.clone(), Duration::ZERO);
-        Checker::new(self.api.clone(), servers, Policy::default())
+        Checker::new(self.api.clone(), servers, Policy::default(), catalog::assumed().listed)
     }
 }
 

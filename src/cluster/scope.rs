@@ -26,6 +26,8 @@ impl Scope {
 pub enum Watched {
     Held(HeldKind),
     Data(Kind),
+    /// Producers, and any other kind that a Pod waits for.
+    Resources,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -1,6 +1,6 @@
 //! What is held, and what would wake each one.
 
-use super::messages::EarlierPins;
+use super::messages::Earlier;
 use crate::{
     cluster::client::{barrier::ReadBarrier, retry::Retry},
     model::{
@@ -32,7 +32,7 @@ pub struct Entry {
     pub state: State,
     pub barrier: ReadBarrier,
     pub first_seen: Instant,
-    pub earlier: Option<Arc<EarlierPins>>,
+    pub earlier: Option<Arc<Earlier>>,
     /// The stored object has to be read again before anything else.
     pub outdated: bool,
     pub relabelled: bool,
@@ -146,7 +146,10 @@ impl Index {
         let Some(entry) = self.entries.get_mut(key) else { return false };
         let namespace = entry.workload.id.namespace.as_str();
         let watched = wake.iter().filter(|wake| !matches!(wake, Wake::Cache | Wake::Retry | Wake::At(_)));
-        let hashes = watched.map(|wake| self.hasher.hash_one((namespace, wake))).collect();
+        let place = |wake: &Wake| {
+            if matches!(wake, Wake::Resource(resource) if !resource.of.namespaced) { "" } else { namespace }
+        };
+        let hashes = watched.map(|wake| self.hasher.hash_one((place(wake), wake))).collect();
         for old in std::mem::replace(&mut entry.wake, hashes) {
             self.waiters.remove(&(old, key.clone()));
         }

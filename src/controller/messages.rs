@@ -4,7 +4,10 @@ use crate::{
     cluster::{client::barrier::ReadBarrier, scope::WatchId, write::events::EventDraft},
     model::{
         Reason, Version,
-        check::{decide::Wake, evidence::Pins},
+        check::{
+            decide::Wake,
+            evidence::{Pins, Progress},
+        },
         hold::{
             ending::Ending,
             workload::{HeldWorkload, Waiting},
@@ -62,7 +65,7 @@ pub enum Task {
 
 pub struct Plan {
     pub barrier: ReadBarrier,
-    pub earlier: Option<Arc<EarlierPins>>,
+    pub earlier: Option<Arc<Earlier>>,
     /// Whether to read the Pod or Job again first.
     pub refresh: bool,
     pub relabel: bool,
@@ -70,10 +73,12 @@ pub struct Plan {
     pub waited_for: Option<Reason>,
 }
 
-/// Pins that a cache was found to be behind, and the needs that they are for.
-pub struct EarlierPins {
+/// What one check of a Pod passes on to the next, and the needs that it is for.
+pub struct Earlier {
     pub needs_hash: u64,
-    pub pins: Pins,
+    /// The pins, if a cache was found to be behind them.
+    pub pins: Option<Pins>,
+    pub progress: Progress,
 }
 
 pub struct Done {
@@ -113,7 +118,7 @@ pub struct Holding {
     pub wake: BTreeSet<Wake>,
     /// How old it was at the verdict, which is what a [`Wake::At`] counts from.
     pub age: Duration,
-    pub earlier: Option<Arc<EarlierPins>>,
+    pub earlier: Option<Arc<Earlier>>,
 }
 
 /// Why an Event is written, which decides how it is limited.

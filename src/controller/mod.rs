@@ -70,7 +70,7 @@ impl Controller {
                 let (api, checker) = (self.api.clone(), self.checker.clone());
                 running.spawn(async move { (ticket, run(&api, &checker, task).await) });
             }
-            if schedule.has_listed() {
+            if schedule.has_listed() && self.checker.resources.has_started() {
                 starting.done();
             }
             tokio::select! {
@@ -81,6 +81,7 @@ impl Controller {
                 },
                 () = sleep_until(schedule.next_due()) => {}
                 _ = gauges.tick() => report::publish(schedule.workloads(), self.api.clock.now()),
+                                () = self.checker.resources.started(), if !self.checker.resources.has_started() => {}
                 () = watches.one_has_ended() => return,
             }
         }

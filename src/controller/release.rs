@@ -1,7 +1,7 @@
 //! Checks one held Pod or Job, and lets it go if it passes.
 
 use super::{
-    messages::{Done, EarlierPins, Holding, Outcome, Plan},
+    messages::{Done, Earlier, Holding, Outcome, Plan},
     report,
 };
 use crate::{
@@ -9,10 +9,11 @@ use crate::{
         Api,
         write::workloads::{self, ReleaseError},
     },
-    confirm::{Check, Checked, Checker},
+    confirm::{Check, Checked, Checker, Depth},
     model::{
         check::{
             decide::{Clearance, Verdict, Wake},
+            evidence::Progress,
             finding::leading_reason,
         },
         hold::{
@@ -45,14 +46,18 @@ async fn check_current(api: &Api, checker: &Checker, workload: &HeldWorkload, pl
         return release(api, workload, None, Ending::without_check(workload), &plan).await;
     }
     let needs_hash = workload.needs_hash;
+    let earlier = plan.earlier.as_ref().filter(|earlier| earlier.needs_hash == needs_hash);
     let check = Check {
         namespace: &workload.id.namespace,
         needs: &workload.needs,
+        origin: &workload.origin,
         placement: workload.placement(),
         created: Some(workload.created),
         barrier: plan.barrier,
+        depth: Depth::Full,
         patience: PATIENCE,
-        earlier: plan.earlier.as_ref().filter(|earlier| earlier.needs_hash == needs_hash).map(|earlier| &earlier.pins),
+        earlier: earlier.and_then(|earlier| earlier.pins.as_ref()),
+        progress: earlier.map(|earlier| &earlier.progress),
     };
     let Checked { verdict, pins, policy, age } = checker.check(check).await;
     match verdict {
@@ -60,13 +65,22 @@ async fn check_current(api: &Api, checker: &Checker, workload: &HeldWorkload, pl
             release(api, workload, Some(&clearance), Ending::after_check(&clearance.waived, &policy), &plan).await
         }
         Verdict::Hold { .. } if plan.relabel && !workload.is_labelled() => relabel(api, workload).await,
-        Verdict::Hold { findings, wake } => Done::from(Outcome::Held(Box::new(Holding {
-            waiting: Waiting::for_findings(&findings, &policy, age),
-            reason: leading_reason(&findings),
-            earlier: wake.contains(&Wake::Cache).then(|| Arc::new(EarlierPins { needs_hash, pins })),
-            wake,
-            age,
-        }))),
+        Verdict::Hold { findings, wake, progress } => {
+            for wake in &wake {
+                if let Wake::Resource(resource) = wake {
+                    checker.resources.watch(&resource.of);
+                }
+            }
+            let pins = wake.contains(&Wake::Cache).then_some(pins);
+            let has_something = pins.is_some() || progress != Progress::default();
+            Done::from(Outcome::Held(Box::new(Holding {
+                waiting: Waiting::for_findings(&findings, &policy, age),
+                reason: leading_reason(&findings),
+                earlier: has_something.then(|| Arc::new(Earlier { needs_hash, pins, progress })),
+                wake,
+                age,
+            })))
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{
     },
     model::{
         Reason,
-        check::{decide::Clearance, message},
+        check::{decide::Clearance, message, producer_kinds::PRODUCERS},
         hold::{
             ending::{Ending, How},
             workload::{HeldKind, HeldWorkload, Identity, Waiting},
@@ -160,7 +160,8 @@ pub fn count_release(id: &Identity, Ending { how, message }: &Ending, waited_for
     let (kind, outcome, held_ms) = (kind.title(), how.outcome(), held_for.as_millis() as u64);
     METRICS.releases.get_or_create(&[("kind", kind), ("outcome", outcome)]).inc();
     METRICS.hold_duration.observe(held_for.as_secs_f64());
-    let race = waited_for.filter(|reason| !matches!(reason, Reason::ApiError | Reason::InvalidAnnotation));
+    let race = waited_for
+        .filter(|reason| !matches!(reason, Reason::ApiError | Reason::InvalidAnnotation | Reason::ApplyInProgress));
     if let Some(reason) = race.filter(|_| *how == How::Confirmed) {
         METRICS.races_caught.get_or_create(&[("reason", reason.name())]).inc();
     }
@@ -176,17 +177,26 @@ pub fn count_release(id: &Identity, Ending { how, message }: &Ending, waited_for
 
 /// Sets the gauges. They go by the reason in the condition, on which all replicas agree.
 pub fn publish<'a>(workloads: impl Iterator<Item = &'a HeldWorkload>, now: Timestamp) {
-    let (mut counts, mut oldest) = (HashMap::new(), Duration::ZERO);
+    let (mut counts, mut for_producers, mut oldest) = (HashMap::new(), HashMap::new(), Duration::ZERO);
     for workload in workloads.filter(|workload| workload.is_held()) {
         let reason =
             workload.waiting.as_ref().and_then(|waiting| Reason::ALL.into_iter().find(|known| waiting.is_for(*known)));
         *counts.entry((workload.id.kind, reason.map(Reason::name))).or_default() += 1;
         oldest = oldest.max(workload.age(now));
+        for producer in workload.waiting.iter().flat_map(|waiting| message::producers(&waiting.message)) {
+            *for_producers.entry(producer).or_default() += 1;
+        }
     }
     for kind in [HeldKind::Pod, HeldKind::Job] {
         for reason in Reason::ALL.map(Reason::name).into_iter().map(Some).chain([None]) {
             let labels = [("kind", kind.title()), ("reason", reason.unwrap_or("Checking"))];
             METRICS.held.get_or_create(&labels).set(counts.get(&(kind, reason)).copied().unwrap_or(0));
+        }
+    }
+    for kind in PRODUCERS.map(|producer| producer.kind) {
+        for (state, has_failed) in [("Pending", false), ("Failed", true)] {
+            let count = for_producers.get(&(kind, has_failed)).copied().unwrap_or(0);
+            METRICS.held_for_producer.get_or_create(&[("producer", kind), ("state", state)]).set(count);
         }
     }
     METRICS.oldest_hold.set(oldest.as_secs_f64());

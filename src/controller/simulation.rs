@@ -10,7 +10,8 @@ use crate::{
     model::{
         Policy, Version,
         check::{
-            decide::{Case, Step, Verdict, Wake, decide},
+            case::Case,
+            decide::{Step, Verdict, Wake, decide},
             evidence::{Evidence, Observed, Pins},
             finding::leading_reason,
         },
@@ -20,7 +21,7 @@ use crate::{
         },
         names,
         needs::policy::OnTimeout,
-        testing::{at, from, secret, stored},
+        testing::{at, case, from, secret, stored},
     },
 };
 use fastrand::Rng;
@@ -233,13 +234,13 @@ impl World {
         );
         // No timeout comes to the rescue.
         let (policy, age) = (Policy { on_timeout: OnTimeout::Hold, ..Policy::default() }, Duration::from_secs(9999));
-        let case = Case { namespace, needs: &workload.needs, policy, age, will_be_scheduled: false };
+        let case = Case { policy, age, will_be_scheduled: false, ..case(&workload.needs) };
         match decide(case, &Evidence { pins, caches: Observed::Absent, ..Evidence::default() }) {
             Step::Done(Verdict::Hold { .. }) if workload.is_held() && relabel && !workload.is_labelled() => self
                 .write(workload, false, |pod| pod.labelled = true)
                 .map_or(Outcome::Outdated, |_| Outcome::Relabelled)
                 .into(),
-            Step::Done(Verdict::Hold { findings, wake }) if workload.is_held() => {
+            Step::Done(Verdict::Hold { findings, wake, .. }) if workload.is_held() => {
                 let (waiting, reason) = (Waiting::for_findings(&findings, &policy, age), leading_reason(&findings));
                 Outcome::Held(Box::new(Holding { waiting, reason, wake, age, earlier: None })).into()
             }

@@ -8,7 +8,7 @@ use crate::{
             retry::Retry,
             watch::{Change, Event},
         },
-        read::namespaces::Namespaces,
+        read::{namespaces::Namespaces, resource_watch::Notice},
         scope::{Scope, WatchId, Watched},
         servers::discovery,
         write::workloads,
@@ -23,7 +23,10 @@ use crate::{
 use futures::{Stream, StreamExt, stream};
 use std::{pin::pin, sync::Arc, time::Duration};
 use tokio::{
-    sync::{Notify, mpsc::Sender},
+    sync::{
+        Notify,
+        mpsc::{self, Sender},
+    },
     task::JoinSet,
     time::Instant,
 };
@@ -115,6 +118,13 @@ impl Watches {
                 }
             }));
         }
+        let (sender, mut notices) = mpsc::channel(64);
+        self.tasks.spawn(checker.resources.clone().follow(scope.clone(), sender));
+        let id = WatchId { scope: scope.clone(), resource: Watched::Resources };
+        self.forward(stream::poll_fn(move |context| notices.poll_recv(context)).map(move |notice| match notice {
+            Notice::Changed { namespace, wake } => Input::Happened { namespace, wake },
+            Notice::Gap => Input::Gap(id.clone()),
+        }));
         self.forward(stream::unfold(checker.servers.progress(), async |mut progress| {
             progress.changed().await.ok().map(|()| (Input::CacheAdvanced, progress))
         }));

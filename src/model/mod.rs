@@ -37,7 +37,7 @@ pub use needs::{
 };
 pub use wire::{
     record::Record,
-    refs::{DataRef, Kind, Version},
+    refs::{DataRef, Kind, ResourceRef, ResourceType, Version},
 };
 
 /// A hash on which all replicas of one release agree.

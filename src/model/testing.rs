@@ -1,11 +1,21 @@
 //! Builders and strategies for unit tests.
 
-use crate::model::{DataRef, Facts, Kind, hold::patch::Edits, names, needs::annotations::AnnotationMatch};
+use crate::model::{
+    DataRef, Facts, Kind, Needs, Policy,
+    check::case::Case,
+    hold::patch::Edits,
+    names,
+    needs::{annotations::AnnotationMatch, catalog::Catalog, origin::Origin},
+    offline::catalog::assumed,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use std::sync::Arc;
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 pub fn seeded() -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
@@ -33,6 +43,24 @@ pub fn secret(name: &str) -> DataRef {
 /// So many seconds after the beginning of a test's story.
 pub fn at(second: i64) -> jiff::Timestamp {
     jiff::Timestamp::from_second(1_700_000_000 + second).unwrap()
+}
+
+/// The controller's first check of a Pod with no owner, which was created at second 1000.
+pub fn case(needs: &Needs) -> Case<'_> {
+    static ORIGIN: LazyLock<Origin> = LazyLock::new(|| Origin::of_pod(&ObjectMeta::default()));
+    static CATALOG: LazyLock<Catalog> = LazyLock::new(assumed);
+    let (policy, created, age) = (Policy::default(), at(1000), Duration::ZERO);
+    Case {
+        namespace: "n",
+        needs,
+        origin: &ORIGIN,
+        policy,
+        catalog: &CATALOG,
+        created,
+        age,
+        will_be_scheduled: false,
+        has_time: true,
+    }
 }
 
 pub fn stored(fields: Value, matches: &[AnnotationMatch]) -> Arc<Facts> {

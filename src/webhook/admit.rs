@@ -6,20 +6,16 @@ use crate::{
         client::barrier::ReadBarrier,
         read::namespaces::{Mode, Namespaces},
     },
-    confirm::{Check, Checker},
+    confirm::{Check, Checker, Depth},
     model::{
-        Finding, Needs, Record,
-        check::{
-            data::{judge, judge_spec},
-            decide::Verdict,
-            placement::Placement,
-        },
+        Finding, Needs, Reason, Record,
+        check::{decide::Verdict, placement::Placement},
         hold::{
             job::{JobHold, JobView},
             patch::{Edits, PodShape, Shape},
         },
         names,
-        needs::annotations,
+        needs::{annotations, origin::Origin},
         text,
         wire::pod::PodSpec,
     },
@@ -119,12 +115,12 @@ impl Admission {
             return Decision::Skipped;
         }
         context.answer.warnings.extend(annotations::lint(meta));
-        let needs = Needs::of(meta, spec);
+        let (needs, origin) = (Needs::of(meta, spec), Origin::of_pod(meta));
         if spec.node().is_some() || names::annotation(meta, "kubernetes.io/config.mirror").is_some() {
             // A later webhook may have set nodeName since the first invocation, and the API refuses that beside a gate.
             // A copy of a running Pod has a nodeName too, and a record that is not its own.
             shape.release(&mut context.answer.edits, None);
-            if let Outcome::Unmet(reasons) = self.check(context, &needs, None).await {
+            if let Outcome::Unmet(reasons) = self.check(context, &needs, &origin, None).await {
                 context
                     .answer
                     .warnings
@@ -132,7 +128,7 @@ impl Admission {
             }
             return Decision::Ungateable;
         }
-        match self.check(context, &needs, Some(&Placement::of(spec))).await {
+        match self.check(context, &needs, &origin, Some(&Placement::of(spec))).await {
             Outcome::Confirmed(record) if shape.gate.is_none() => {
                 shape.release(&mut context.answer.edits, Some(&record));
                 Decision::Confirmed
@@ -165,16 +161,16 @@ impl Admission {
                 .answer
                 .warnings
                 .extend(meta.into_iter().chain([&pod_meta]).flat_map(annotations::lint).chain(warning));
-            let needs = Needs::of(&pod_meta, spec);
+            let (needs, origin) = (Needs::of(&pod_meta, spec), Origin::of_job(meta.unwrap_or(&pod_meta)));
             if hold == JobHold::Suspend {
-                let outcome = self.check(context, &needs, None).await;
+                let outcome = self.check(context, &needs, &origin, None).await;
                 if !matches!(outcome, Outcome::Confirmed(_)) {
                     job.suspend(&mut context.answer.edits);
                     context.warn_of_wait("the Job, suspended,", &needs, outcome);
                     return Decision::Suspended;
                 }
             } else if !job.is_managed_elsewhere()
-                && let Some(outcome) = unmet(self.preview(context, &needs).await)
+                && let Some(outcome) = unmet(self.preview(context, &needs, &origin).await)
             {
                 context.warn_of_wait("the Job's Pods", &needs, outcome);
             }
@@ -194,36 +190,63 @@ impl Admission {
         !self.budget.is_zero() && self.namespaces.get(namespace).is_some()
     }
 
-    async fn check(&self, context: &Context<'_>, needs: &Needs, placement: Option<&Placement>) -> Outcome {
+    /// The verdict if there is one within the budget, and otherwise the findings that take no read.
+    async fn verdict(
+        &self,
+        context: &Context<'_>,
+        needs: &Needs,
+        origin: &Origin,
+        placement: Option<&Placement>,
+        depth: Depth,
+    ) -> Result<Verdict, Vec<Finding>> {
         let Context { namespace, arrived, .. } = *context;
         let (barrier, patience) = (ReadBarrier::at_request(arrived), self.budget / 2);
-        let check = Check { namespace, needs, placement, created: None, barrier, patience, earlier: None };
-        let checked = if needs.objects.is_empty() || self.may_read(namespace) {
+        let check = Check {
+            namespace,
+            needs,
+            origin,
+            placement,
+            created: None,
+            barrier,
+            depth,
+            patience,
+            earlier: None,
+            progress: None,
+        };
+        let checked = if needs.is_empty() || self.may_read(namespace) {
             // Boxed, or every review would carry, and copy, this large future.
             timeout_at(arrived + self.budget, Box::pin(self.checker.check(check))).await.ok()
         } else {
             None
         };
-        match checked.map(|checked| checked.verdict) {
-            None => unmet(judge_spec(needs)).unwrap_or(Outcome::Unknown),
-            Some(Verdict::Hold { findings, .. }) => unmet(findings).unwrap_or(Outcome::Unknown),
+        checked.map(|checked| checked.verdict).ok_or_else(|| self.checker.judge_spec(check))
+    }
+
+    async fn check(
+        &self,
+        context: &Context<'_>,
+        needs: &Needs,
+        origin: &Origin,
+        placement: Option<&Placement>,
+    ) -> Outcome {
+        match self.verdict(context, needs, origin, placement, Depth::Admission).await {
+            Err(findings) | Ok(Verdict::Hold { findings, .. }) => unmet(findings).unwrap_or(Outcome::Unknown),
             // Steering and giving up are left to the controller, which can record an Event on a Pod that exists.
-            Some(Verdict::Release(clearance)) if !clearance.stale.is_empty() => {
+            Ok(Verdict::Release(clearance)) if !clearance.stale.is_empty() => {
                 Outcome::Unmet(clearance.stale.iter().map(ToString::to_string).collect())
             }
-            Some(Verdict::Release(clearance)) => {
-                unmet(clearance.waived).unwrap_or(Outcome::Confirmed(clearance.record))
-            }
+            Ok(Verdict::Release(clearance)) => unmet(clearance.waived).unwrap_or(Outcome::Confirmed(clearance.record)),
         }
     }
 
-    /// Only the store: by the time that a Job's Pods are created, the caches are in another state anyway.
-    async fn preview(&self, context: &Context<'_>, needs: &Needs) -> Vec<Finding> {
-        let Context { namespace, arrived, .. } = *context;
-        let pin = self.checker.store.pin(namespace, &needs.objects, ReadBarrier::at_request(arrived));
-        let pins =
-            if self.may_read(namespace) { timeout_at(arrived + self.budget, Box::pin(pin)).await.ok() } else { None };
-        pins.map_or_else(|| judge_spec(needs), |pins| judge(needs, &pins))
+    async fn preview(&self, context: &Context<'_>, needs: &Needs, origin: &Origin) -> Vec<Finding> {
+        let mut findings = match self.verdict(context, needs, origin, None, Depth::Preview).await {
+            Err(findings) | Ok(Verdict::Hold { findings, .. }) => findings,
+            Ok(Verdict::Release(clearance)) => clearance.waived,
+        };
+        // Those few seconds would put a warning on most Jobs that kubectl applies.
+        findings.retain(|finding| finding.reason() != Reason::ApplyInProgress);
+        findings
     }
 }
 
@@ -240,7 +263,10 @@ impl Context<'_> {
                 self.answer.warnings.extend(reasons.iter().map(|reason| format!("{who} {waits}: {reason}")))
             }
             Outcome::Unknown => {
-                let objects = text::some_of(needs.objects.iter().map(|need| need.object.titled()), 5, ", ");
+                let others =
+                    needs.directives.resources.iter().map(|entry| format!("{}/{}", entry.resource, entry.name));
+                let objects =
+                    text::some_of(needs.objects.iter().map(|need| need.object.titled()).chain(others), 5, ", ");
                 self.answer.warnings.push(format!("{who} {waits} until refgate has confirmed {objects}"));
             }
         }

@@ -13,6 +13,7 @@ use crate::{
     },
 };
 use anyhow::{anyhow, bail, ensure};
+use jiff::Timestamp;
 use serde::Serialize;
 use std::path::PathBuf;
 
@@ -74,6 +75,7 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
         session.as_ref().map(|session| session.namespace.as_str()).or(connection.namespace.as_deref()),
     );
     let (mut workloads, barrier) = (Vec::new(), ReadBarrier::now());
+    let now = session.as_ref().map_or_else(Timestamp::now, |session| session.api.clock.now());
     for input::Document { file, line, manifest } in &documents {
         let place = || format!("{file}:{line}: {} {}", manifest.kind(), quote(manifest.name()));
         let Some(template) = manifest.template().map_err(|cause| anyhow!("{}: {cause}", place()))? else { continue };
@@ -83,12 +85,13 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
             ensure!(is_object_name(namespace), "{}: {} is not a valid namespace", place(), quote(namespace));
             let needs = Needs::of(&template.meta, &template.spec);
             let pins = checker.store.pin(namespace, &needs.objects, barrier).await;
-            if let Some(failure) = judge(&needs, &pins).iter().find(|finding| finding.reason() == Reason::ApiError) {
+            if let Some(failure) = judge(&needs, &pins, now).iter().find(|finding| finding.reason() == Reason::ApiError)
+            {
                 bail!("{}: {failure}. To check without the cluster, add --offline", place());
             }
             stored = Some(pins);
         }
-        let forecast = bundle.forecast(manifest, &template, stored.as_ref(), Policy::default());
+        let forecast = bundle.forecast(manifest, &template, stored.as_ref(), Policy::default(), now);
         workloads.push(Checked {
             file: file.clone(),
             line: *line,

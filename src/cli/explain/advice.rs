@@ -48,6 +48,10 @@ impl<'a> Advisor<'a> {
                 (Reason::ObjectMissing, None) => self.missing(&need.object).await,
                 (Reason::ObjectMissing, Some(_)) => "let its finalizers finish, then create it again".into(),
                 (Reason::KeyMissing, Some(facts)) => missing_key(finding.problem(), facts),
+                (Reason::ProducerFailed, _) => {
+                    "find out from the producer why it has failed; the Pod starts once it has synced".into()
+                }
+                (Reason::ProducerPending, _) => "if this lasts, look at the producer's controller".into(),
                 (Reason::Placeholder, _) => "look at the controller that should fill it".into(),
                 (Reason::ExpectationUnmet, _) => format!("update the object, or correct {}", names::WAIT_FOR),
                 (Reason::CacheBehind, _) => {

@@ -8,10 +8,10 @@ use crate::{
         read::inspect,
         write::workloads,
     },
-    confirm::{Check, Checked, Checker},
+    confirm::{Check, Checked, Checker, Depth},
     model::{
-        DataRef, Facts, Finding, Needs, Record,
-        check::{decide::Verdict, evidence::Observed, message, placement::Placement},
+        DataRef, Facts, Finding, Needs, Reason, Record,
+        check::{decide::Verdict, evidence::Observed, finding::Cause, message, placement::Placement},
         hold::{steering, workload::HeldWorkload},
         names,
         needs::Need,
@@ -39,7 +39,11 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
         _ => (None, None),
     };
     let record = pod.as_ref().and_then(|pod| Record::read_trusted(&pod.metadata));
-    let (state, summary, reported) = match (workload.filter(HeldWorkload::is_held), &pod) {
+    let workload = workload.filter(HeldWorkload::is_held);
+    let (origin, created) = workload
+        .as_ref()
+        .map_or_else(|| (manifest.origin(), None), |held| ((*held.origin).clone(), Some(held.created)));
+    let (state, summary, reported) = match (workload, &pod) {
         (Some(workload), _) => {
             let summary = format!("held for {}", output::age(workload.age(api.clock.now())));
             (State::Held, summary, Vec::from_iter(workload.waiting.map(|waiting| waiting.message)))
@@ -50,17 +54,20 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
 
     let checker = session.checker();
     // Without the EndpointSlice, the one cache behind the kubeconfig's address is still worth showing.
-    let _ = checker.servers.discover(api).await;
+    let _ = tokio::join!(checker.servers.discover(api), checker.resources.discover());
     let (needs, placement) = (Needs::of(&template.meta, &template.spec), Placement::of(&template.spec));
     let node = template.spec.node();
     let check = Check {
         namespace,
         needs: &needs,
         placement: node.is_none().then_some(&placement),
-        created: None,
+        origin: &origin,
+        created,
         barrier: ReadBarrier::now(),
+        depth: Depth::Full,
         patience: Duration::from_secs(1),
         earlier: None,
+        progress: None,
     };
     let Checked { verdict, pins, .. } = checker.check(check).await;
     let (mut findings, mut problems) = match verdict {
@@ -69,6 +76,12 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
     };
     // What this user cannot read says nothing about what refgate can.
     findings.retain(|finding| !finding.is_failure());
+    // These two depend on the installation's settings and on the moment, so only refgate's own word counts.
+    let is_uncertain =
+        |finding: &Finding| matches!(finding.cause, Cause::Unlisted(_)) || finding.reason() == Reason::ApplyInProgress;
+    findings.retain(|finding| {
+        !is_uncertain(finding) || reported.iter().any(|report| report.contains(&finding.to_string()))
+    });
     problems.extend(findings.iter().filter(|finding| finding.data().is_none()).map(Finding::to_string));
     problems.extend(pod.as_ref().zip(record.as_ref()).and_then(|(pod, record)| steering::warning(pod, record)));
     problems.extend(template.warnings.clone());

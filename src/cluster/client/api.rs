@@ -5,13 +5,14 @@
 use crate::{
     cluster::client::clock::Clock,
     model::{
+        needs::catalog::Served,
         text,
         wire::{Unparseable, meta::Meta},
     },
     telemetry::METRICS,
 };
 use bytes::Bytes;
-use http::{Method, Response, StatusCode, header};
+use http::{HeaderValue, Method, Response, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -106,12 +107,26 @@ pub struct Path {
 impl Path {
     /// `prefix` is a group and version, such as `/api/v1`. Without a namespace it is every namespace, or none.
     pub fn new(prefix: &'static str, namespace: Option<&str>, plural: &str) -> Self {
-        let root = Self { text: prefix.into(), is_secret: plural == "secrets" };
-        namespace.map_or(root.clone(), |namespace| root.join("namespaces").join(namespace)).join(plural)
+        Self::root(prefix).within(namespace, plural)
     }
 
     pub fn core(namespace: Option<&str>, plural: &str) -> Self {
         Self::new("/api/v1", namespace, plural)
+    }
+
+    /// A resource that discovery has told of.
+    pub fn served(Served { of, version, .. }: &Served, namespace: Option<&str>) -> Self {
+        let group = if of.group.is_empty() { Self::root("/api") } else { Self::root("/apis").join(&of.group) };
+        group.join(version).within(namespace.filter(|_| of.namespaced), &of.plural)
+    }
+
+    pub fn root(prefix: &'static str) -> Self {
+        Self { text: prefix.into(), is_secret: false }
+    }
+
+    fn within(self, namespace: Option<&str>, plural: &str) -> Self {
+        let root = Self { is_secret: plural == "secrets", ..self };
+        namespace.map_or(root.clone(), |namespace| root.join("namespaces").join(namespace)).join(plural)
     }
 
     pub fn webhook_configurations() -> Self {
@@ -157,6 +172,7 @@ pub struct Call {
     path: Path,
     accept: &'static str,
     body: Option<(&'static str, Vec<u8>)>,
+    etag: Option<HeaderValue>,
     deadline: Duration,
     limit: usize,
 }
@@ -169,6 +185,8 @@ impl Call {
             path,
             accept: JSON,
             body: None,
+            etag: None,
+
             deadline: READ_DEADLINE,
             limit: OBJECT_BYTES,
         }
@@ -191,6 +209,11 @@ impl Call {
 
     pub fn accept(self, accept: &'static str) -> Self {
         Self { accept, ..self }
+    }
+
+    /// The answer is then a refusal with 304, unless there is something new.
+    pub fn unless(self, etag: Option<HeaderValue>) -> Self {
+        Self { etag, ..self }
     }
 
     pub fn deadline(self, deadline: Duration) -> Self {
@@ -267,6 +290,9 @@ impl Api {
         request = request
             .header(header::ACCEPT, call.accept)
             .header(header::USER_AGENT, concat!("refgate/", env!("CARGO_PKG_VERSION")));
+        if let Some(etag) = call.etag {
+            request = request.header(header::IF_NONE_MATCH, etag);
+        }
         if let Some((content_type, _)) = call.body {
             request = request.header(header::CONTENT_TYPE, content_type);
         }
@@ -297,6 +323,7 @@ impl Api {
         let result = tokio::time::timeout(deadline, exchange).await.unwrap_or(Err(Error::TimedOut));
         let outcome = match &result {
             Ok(_) => "ok",
+            Err(error) if error.is(StatusCode::NOT_MODIFIED) => "ok",
             Err(error) if error.is(StatusCode::NOT_FOUND) => "not_found",
             Err(error) if error.is(StatusCode::CONFLICT) => "conflict",
             Err(error) if error.is_unanswered() => "unanswered",

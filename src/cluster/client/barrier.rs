@@ -22,6 +22,11 @@ impl ReadBarrier {
         Self(Instant::now())
     }
 
+    /// The same, for a read that also has to follow what was seen at `moment`.
+    pub fn and_after(self, moment: Instant) -> Self {
+        Self(self.0.max(moment))
+    }
+
     pub fn admits(self, read_began: Instant) -> bool {
         read_began > self.0
     }

@@ -129,16 +129,28 @@ pub(in crate::cluster) fn changes(
     selector: Option<String>,
     accept: &'static str,
 ) -> impl Stream<Item = Change> + Send {
+    try_changes(api, path.clone(), selector, accept).filter_map(move |change| {
+        let logged = change.inspect_err(|error| warn!(?path, %error, "a watch failed, and will be tried again"));
+        std::future::ready(logged.ok())
+    })
+}
+
+/// The same, for a caller that makes something of the errors. It goes on after one.
+pub(in crate::cluster) fn try_changes(
+    api: Api,
+    path: Path,
+    selector: Option<String>,
+    accept: &'static str,
+) -> impl Stream<Item = Result<Change, Error>> + Send {
     let relists = Relists::new(path.resource().into());
     let follower =
         Follower { api, path, selector, accept, relists, version: None, body: None, buffer: BytesMut::new() };
     stream::unfold((follower, Retry::default(), Instant::now()), async |(mut follower, mut retry, mut failed)| {
         loop {
             match follower.step().await {
-                Ok(Some(change)) => return Some((change, (follower, retry, failed))),
+                Ok(Some(change)) => return Some((Ok(change), (follower, retry, failed))),
                 Ok(None) => {}
                 Err(error) => {
-                    warn!(path = ?follower.path, %error, "a watch failed, and will be tried again");
                     follower.body = None;
                     // The version has expired, or the server has never reached it, as after a restore of etcd.
                     let is_unusable = error.is(http::StatusCode::GONE) || error.is(http::StatusCode::GATEWAY_TIMEOUT);
@@ -146,6 +158,7 @@ pub(in crate::cluster) fn changes(
                         follower.version = None;
                     }
                     back_off(&mut retry, &mut failed).await;
+                    return Some((Err(error), (follower, retry, failed)));
                 }
             }
         }

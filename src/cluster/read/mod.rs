@@ -1,10 +1,22 @@
-//! Gathers evidence, through `client` and `servers`. [`data`] reads Secrets and ConfigMaps from the store. [`holders`]
-//! is the index of the Pods that keep copies of them on nodes, which [`holder_watch`] keeps up to date. [`nodes`] finds
-//! where a Pod fits, [`namespaces`] follows which have opted in, and [`inspect`] has the calls of the commands.
+//! Gathers evidence, through `client` and `servers`.
+//!
+//! - [`data`] reads Secrets and ConfigMaps from the store.
+//! - [`resources`] reads every other kind that the [`catalog`] has. [`resource_watch`] keeps the catalog and the
+//!   [`producer_index`] up to date.
+//! - [`rollouts`] reads the owners of a Pod, and [`helm`] the records of its release.
+//! - [`holders`] is the index of the Pods that keep copies on nodes, which [`holder_watch`] keeps up to date.
+//! - [`nodes`] finds where a Pod fits, [`namespaces`] follows which have opted in, and [`inspect`] has the calls of the
+//!   commands.
 
+pub mod catalog;
 pub mod data;
+pub mod helm;
 pub mod holder_watch;
 pub mod holders;
 pub mod inspect;
 pub mod namespaces;
 pub mod nodes;
+pub mod producer_index;
+pub mod resource_watch;
+pub mod resources;
+pub mod rollouts;

@@ -13,6 +13,7 @@ use crate::model::{
         references::{Place, Use},
     },
 };
+use jiff::Timestamp;
 use std::collections::BTreeMap;
 
 /// The findings that take no read.
@@ -22,7 +23,8 @@ pub fn judge_spec(needs: &Needs) -> Vec<Finding> {
     invalid.map(|cause| cause.holds(Hold::UntilResolved)).chain(too_many).collect()
 }
 
-pub fn judge(needs: &Needs, pins: &Pins) -> Vec<Finding> {
+/// `created` is the time of the Pod's creation.
+pub fn judge(needs: &Needs, pins: &Pins, created: Timestamp) -> Vec<Finding> {
     let mut findings = judge_spec(needs);
     for need in &needs.objects {
         let (data, mut shortfalls) = (&need.object, Shortfalls::default());
@@ -34,7 +36,7 @@ pub fn judge(needs: &Needs, pins: &Pins) -> Vec<Finding> {
             Observed::Absent if !data.can_exist() => shortfalls.absent(needs, need, Problem::InvalidName),
             Observed::Absent => shortfalls.absent(needs, need, Problem::Absent),
             Observed::Present(facts) if facts.deleting => shortfalls.absent(needs, need, Problem::Deleting),
-            Observed::Present(facts) => shortfalls.present(need, facts, pins),
+            Observed::Present(facts) => shortfalls.present(need, facts, pins, created),
         }
         let finding = |(problem, (hold, places))| Cause::Data { data: data.clone(), problem, places }.holds(hold);
         findings.extend(shortfalls.0.into_iter().map(finding));
@@ -67,7 +69,7 @@ impl Shortfalls {
         }
     }
 
-    fn present(&mut self, need: &Need, facts: &Facts, pins: &Pins) {
+    fn present(&mut self, need: &Need, facts: &Facts, pins: &Pins, created: Timestamp) {
         for used in &need.uses {
             if let (Some(key), Some(hold)) = (&used.key, used.hold)
                 && let Some(problem) = key_problem(used, key, facts, pins)
@@ -78,14 +80,15 @@ impl Shortfalls {
         for problem in need.expected.iter().flatten().filter_map(|condition| unmet(condition, facts)) {
             self.add(problem, Hold::UntilResolved, &Place::WaitFor);
         }
-        let Some(placeholder) = facts.placeholder else { return };
+        let Some(placeholder) = &facts.placeholder else { return };
         let hold = match placeholder {
-            // The replicator writes nothing to a target that has the source's data already, not even its mark.
-            Placeholder::UnfilledReplica if facts.keys.values().all(|key| key.empty) => Hold::Timeout,
-            Placeholder::UnfilledReplica | Placeholder::BlankKey(_) => Hold::Grace,
+            Placeholder::Unfilled(unfilled) => {
+                Hold::counted_from(facts.last_written().unwrap_or(created), created, unfilled.limit, true)
+            }
+            Placeholder::BlankKey(_) => Hold::Grace,
         };
         for place in need.places() {
-            self.add(Problem::Placeholder(placeholder), hold, place);
+            self.add(Problem::Placeholder(placeholder.clone()), hold, place);
         }
     }
 }
@@ -127,11 +130,12 @@ fn unmet(condition: &Condition, facts: &Facts) -> Option<Problem> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::needs::policy::Limit::{Grace, Timeout};
     use crate::model::{
         names::{IGNORE, WAIT_FOR},
         testing::{annotated, from, mounting, stored},
     };
-    use Hold::{Grace, Timeout, UntilResolved};
+    use Hold::UntilResolved;
     use serde_json::{Value, json};
 
     /// Judges a Pod for which every object is stored as `object`.
@@ -140,7 +144,11 @@ mod tests {
         let read = |need: &Need| {
             object.clone().map_or(Observed::Absent, |object| Observed::Present(stored(object, &need.matches())))
         };
-        judge(&needs, &Pins(needs.objects.iter().map(|need| (need.object.clone(), read(need))).collect()))
+        judge(
+            &needs,
+            &Pins(needs.objects.iter().map(|need| (need.object.clone(), read(need))).collect()),
+            Timestamp::UNIX_EPOCH,
+        )
     }
 
     fn env(source: &str, optional: bool) -> Value {
@@ -217,7 +225,7 @@ mod tests {
             ("blank token", volume, Some(json!({"type": "kubernetes.io/service-account-token"})), Some(Grace)),
         ];
         for (name, spec, object, want) in table {
-            let holds: Vec<_> = findings(&spec, &[], object).iter().map(|finding| finding.hold).collect();
+            let holds: Vec<_> = findings(&spec, &[], object).iter().map(|finding| finding.hold.limit()).collect();
             assert_eq!(holds, Vec::from_iter(want), "{name}");
         }
     }

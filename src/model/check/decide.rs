@@ -4,33 +4,36 @@
 //! lacks its Secret from costing a probe, and every other Pod from costing a list of nodes.
 
 use crate::model::{
-    DataRef, Finding, Hold, Needs, Policy, Record,
+    DataRef, Finding, Hold, Reason, Record, ResourceRef,
     check::{
+        case::Case,
         data,
-        evidence::{Evidence, Fitting, Observed, Pins},
+        evidence::{Evidence, Fitting, Observed, Pins, Progress},
         finding::Cause,
+        helm::Interest,
+        installers::{self, Apply},
+        producers,
+        resources::{self, Awaited},
+        rollout::Rollout,
         stale::{self, StaleObject, Steering},
     },
-    needs::policy::StaleNodeAction,
+    needs::policy::{Limit, StaleNodeAction},
     wire::record::Pin,
 };
 use std::{collections::BTreeSet, time::Duration};
 
-/// What is being decided on.
-#[derive(Clone, Copy)]
-pub struct Case<'a> {
-    pub namespace: &'a str,
-    pub needs: &'a Needs,
-    pub policy: Policy,
-    pub age: Duration,
-    /// False for a Job, and for a Pod that has its node already.
-    pub will_be_scheduled: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// Read each object from the store.
+    /// Read these objects of other kinds. Any pins have to be read again afterwards.
+    Resources(Vec<ResourceRef>),
+    /// Read each Secret and ConfigMap from the store, and before it the producers that are known to write it.
     Pins,
+    /// Read the Pod's owners. Unless it is wanted `in_full`, a revision that is too old for any installer will do.
+    Rollout { in_full: bool },
+    /// Read the latest record of this Helm release.
+    Helm { release: String, interest: Interest },
+    /// List the namespace's producers, in case the watch has not brought a new one yet, and read everything again.
+    ProducerLists,
     /// Ask each API server whether its cache has reached the pins.
     Caches,
     /// Look for nodes that keep an old copy.
@@ -47,15 +50,22 @@ pub enum Step {
 
 #[derive(Debug)]
 pub enum Verdict {
-    Hold { findings: Vec<Finding>, wake: BTreeSet<Wake> },
+    /// The next check of the same Pod goes on from `progress`.
+    Hold {
+        findings: Vec<Finding>,
+        wake: BTreeSet<Wake>,
+        progress: Progress,
+    },
     Release(Clearance),
 }
 
 /// Something after which the verdict may be another.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Wake {
-    /// This object is written or deleted.
+    /// This object, or one of its producers, is written or deleted.
     Data(DataRef),
+    /// This object of another kind is written or deleted.
+    Resource(ResourceRef),
     /// The nodes that keep an old copy of this object, or the Pods on them, change.
     Holders(DataRef),
     /// An API server's cache advances.
@@ -79,13 +89,13 @@ pub struct Clearance {
 }
 
 pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
-    let Evidence { pins, caches, copies, nodes } = evidence;
-    if case.needs.objects.iter().any(|need| matches!(pins.get(&need.object), Observed::NotAsked)) {
-        return Step::Gather(Stage::Pins);
-    }
-    let mut findings = data::judge(case.needs, pins);
-    if case.is_held_by(&findings) {
-        return case.hold(findings);
+    let Evidence { pins, caches, copies, nodes, .. } = evidence;
+    let mut findings = match judge_store(case, evidence) {
+        Ok(findings) => findings,
+        Err(stage) => return Step::Gather(stage),
+    };
+    if is_held(case, &findings) {
+        return hold(case, evidence, findings);
     }
 
     match caches {
@@ -96,12 +106,12 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
         }
         Observed::NotAsked | Observed::Absent => {}
     }
-    if case.is_held_by(&findings) {
-        return case.hold(findings);
+    if is_held(case, &findings) {
+        return hold(case, evidence, findings);
     }
 
     let action = if case.will_be_scheduled { case.policy.stale_nodes } else { StaleNodeAction::Off };
-    if action != StaleNodeAction::Off && *copies == Observed::NotAsked && pins.known().next().is_some() {
+    if action != StaleNodeAction::Off && matches!(copies, Observed::NotAsked) && pins.known().next().is_some() {
         return Step::Gather(Stage::Copies);
     }
     let (stale, unknown) = stale::sort_out(copies, pins);
@@ -125,35 +135,129 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
         let lasting = unknown.into_iter().filter(|finding| !matches!(finding.cause, Cause::RecentGap(_)));
         findings.extend(lasting.map(|finding| finding.cause.holds(Hold::Grace)));
     }
-    if case.is_held_by(&findings) {
-        return case.hold(findings);
+    if is_held(case, &findings) {
+        return hold(case, evidence, findings);
     }
     let record = record(pins, &stale, &avoid, is_unsure || !findings.is_empty());
     Step::Done(Verdict::Release(Clearance { record, stale, avoid, waived: findings }))
 }
 
-impl Case<'_> {
-    fn is_held_by(&self, findings: &[Finding]) -> bool {
-        findings.iter().any(|finding| {
-            self.policy.holds(finding.hold, self.age) && !self.needs.directives.waived.contains(&finding.waiver())
-        })
-    }
-
-    fn hold(&self, findings: Vec<Finding>) -> Step {
-        // An object that is in order now can still be deleted, which changes what the condition has to say.
-        let objects = self.needs.objects.iter().map(|need| Wake::Data(need.object.clone()));
-        let deadline = self.policy.next_change(findings.iter().map(|finding| finding.hold), self.age);
-        let wake =
-            findings.iter().flat_map(|finding| wakes(&finding.cause)).chain(objects).chain(deadline.map(Wake::At));
-        Step::Done(Verdict::Hold { wake: wake.collect(), findings })
-    }
+/// The findings that take no read.
+pub fn judge_spec(case: Case<'_>) -> Vec<Finding> {
+    [data::judge_spec(case.needs), resources::resolve(case).1].concat()
 }
 
-/// What can end a finding, beside a change to one of the Pod's objects or to the Pod itself.
+/// Whether what the Pod should start with is stored, or else the stage that has to be gathered to tell.
+fn judge_store(case: Case<'_>, evidence: &Evidence) -> Result<Vec<Finding>, Stage> {
+    let (awaited, unresolved) = resources::resolve(case);
+    let mut unread = producers::unread(case, evidence);
+    unread.extend(
+        awaited.iter().map(|awaited| awaited.name.clone()).filter(|name| !evidence.resources.contains_key(name)),
+    );
+    if !unread.is_empty() {
+        return Err(Stage::Resources(unread));
+    }
+    if case.needs.objects.iter().any(|need| matches!(evidence.pins.get(&need.object), Observed::NotAsked)) {
+        return Err(Stage::Pins);
+    }
+    let mut findings = data::judge(case.needs, &evidence.pins, case.created);
+    findings.extend(unresolved.into_iter().chain(resources::judge(&awaited, evidence)));
+    findings.extend(producers::unreadable(evidence, |name| awaited.iter().any(|awaited| awaited.name == *name)));
+
+    let behind = producers::behind(case, evidence);
+    let in_full = !behind.is_empty() || findings.iter().any(Finding::is_tied_to_a_release);
+    let unknown = Rollout::unknown(case.created);
+    let rollout = match &evidence.rollout {
+        Observed::NotAsked if in_full || installers::may_be_under_way(case, evidence, &awaited) => {
+            return Err(Stage::Rollout { in_full });
+        }
+        Observed::Present(rollout) => rollout,
+        Observed::Failed(error) => {
+            findings.push(Cause::RolloutUnreadable(error.clone()).holds(evidence.progress.hold_on_error()));
+            &unknown
+        }
+        Observed::NotAsked | Observed::Absent => &unknown,
+    };
+    for finding in findings.iter_mut().filter(|finding| rollout.is_superseded && finding.is_tied_to_a_release()) {
+        finding.hold = Hold::SUPERSEDED;
+    }
+    findings.extend(behind.into_iter().map(|behind| producers::finding(case, behind, rollout)));
+    match installers::judge(case, evidence, &awaited, rollout) {
+        Apply::NeedsHelmRecord => return Err(helm_stage(case, &awaited, rollout)),
+        Apply::NeedsResources(unread) => return Err(Stage::Resources(unread)),
+        Apply::Finished if case.has_time && case.policy.waits_for_producers && !evidence.progress.has_listed => {
+            return Err(Stage::ProducerLists);
+        }
+        Apply::UnderWay(waits) => findings.extend(waits),
+        Apply::NotFresh | Apply::Finished => {}
+    }
+    Ok(without_old_news(case, findings))
+}
+
+fn helm_stage(case: Case<'_>, awaited: &[Awaited<'_>], rollout: &Rollout) -> Stage {
+    let data = case.needs.objects.iter().map(|need| need.object.clone()).filter(|_| case.policy.waits_for_producers);
+    let awaited = awaited.iter().map(|awaited| (awaited.name.clone(), awaited.served.kind.clone()));
+    let interest = Interest { namespace: case.namespace.into(), data: data.collect(), awaited: awaited.collect() };
+    Stage::Helm { release: rollout.installation.helm_release.clone().unwrap_or_default().0, interest }
+}
+
+/// Drops the inferred waits that were over before the Pod was created, so that a producer that has long been broken
+/// gates nothing. One stays where it may explain another finding, such as why the Secret is missing.
+fn without_old_news(case: Case<'_>, findings: Vec<Finding>) -> Vec<Finding> {
+    let is_old = |finding: &Finding| {
+        matches!(finding.reason(), Reason::ProducerPending | Reason::ProducerFailed | Reason::Placeholder)
+            && matches!(finding.hold, Hold::Inferred(deadline) if deadline.limit == Limit::NotHeld || !deadline.head_start.is_zero())
+            && !case.policy.holds(finding.hold, Duration::ZERO)
+    };
+    let troubled: BTreeSet<_> = findings
+        .iter()
+        .filter(|finding| finding.problem().is_some() && !is_old(finding))
+        .filter_map(Finding::data)
+        .cloned()
+        .collect();
+    findings
+        .into_iter()
+        .filter(|finding| !is_old(finding) || finding.data().is_some_and(|data| troubled.contains(data)))
+        .collect()
+}
+
+fn is_held(case: Case<'_>, findings: &[Finding]) -> bool {
+    let waived = &case.needs.directives.waived;
+    findings.iter().any(|finding| case.policy.holds(finding.hold, case.age) && !waived.contains(&finding.waiver()))
+}
+
+fn hold(case: Case<'_>, evidence: &Evidence, findings: Vec<Finding>) -> Step {
+    // An object that is in order now can still be deleted, which changes what the condition has to say.
+    let objects = case.needs.objects.iter().map(|need| Wake::Data(need.object.clone()));
+    let deployment = evidence.rollout.present().and_then(|rollout| rollout.deployment.as_ref());
+    let depends_on_rollout =
+        |finding: &Finding| finding.is_tied_to_a_release() || matches!(finding.cause, Cause::Producer(_));
+    let resources = evidence.resources.keys().chain(deployment.filter(|_| findings.iter().any(depends_on_rollout)));
+    let deadline = case.policy.next_change(findings.iter().map(|finding| finding.hold), case.age);
+    let mut wake: BTreeSet<_> = findings.iter().flat_map(|finding| wakes(&finding.cause)).collect();
+    wake.extend(objects.chain(resources.cloned().map(Wake::Resource)).chain(deadline.map(Wake::At)));
+
+    let progress = producers::progress(case, evidence, &findings);
+    Step::Done(Verdict::Hold { findings, wake, progress })
+}
+
+/// What can end a finding, beside a change to the Pod, to an object that the check read, or to what the cluster serves.
 fn wakes(cause: &Cause) -> Vec<Wake> {
     match cause {
-        Cause::InvalidAnnotation(_) | Cause::TooManyReferences | Cause::Data { .. } => Vec::new(),
-        Cause::Unreadable { .. }
+        Cause::InvalidAnnotation(_)
+        | Cause::TooManyReferences
+        | Cause::Data { .. }
+        | Cause::Unlisted(_)
+        | Cause::AwaitsOwner(_)
+        | Cause::NotServed(_)
+        | Cause::Resource(_)
+        | Cause::Producer(_)
+        | Cause::MayBeApplied { .. }
+        | Cause::HelmUnread => Vec::new(),
+        Cause::HelmPending { record, .. } => vec![Wake::Data(record.clone())],
+        Cause::ResourceUnreadable { .. }
+        | Cause::RolloutUnreadable(_)
+        | Cause::Unreadable { .. }
         | Cause::ServersUnknown(_)
         | Cause::CopiesUnknown(_)
         | Cause::WatchBehind(_)
@@ -183,9 +287,10 @@ fn record(pins: &Pins, stale: &[StaleObject], avoid: &BTreeSet<String>, incomple
 mod tests {
     use super::*;
     use crate::model::{
+        Needs, Policy,
         check::evidence::{Lag, Lagging, OldCopies, StaleNode},
         names,
-        testing::{annotated, from, mounting, secret, stored},
+        testing::{annotated, case, from, mounting, secret, stored},
     };
     use serde_json::json;
 
@@ -206,6 +311,7 @@ mod tests {
             caches: Observed::Present(Vec::new()),
             copies: Observed::Present(Vec::new()),
             nodes: Observed::Present(Fitting { nodes: ["a".into(), "b".into()].into(), may_be_fewer: false }),
+            ..Evidence::default()
         };
         let action = StaleNodeAction::Avoid;
         let mut scene =
@@ -252,18 +358,23 @@ mod tests {
             let (age, will_be_scheduled) = (Duration::from_secs(self.age), self.will_be_scheduled);
             let (mut stages, mut evidence) = (Vec::new(), Evidence::default());
             loop {
-                let stage =
-                    match decide(Case { namespace: "n", needs: &needs, policy, age, will_be_scheduled }, &evidence) {
-                        Step::Done(verdict) => return (stages, verdict),
-                        Step::Gather(stage) => stage,
-                    };
+                let stage = match decide(Case { policy, age, will_be_scheduled, ..case(&needs) }, &evidence) {
+                    Step::Done(verdict) => return (stages, verdict),
+                    Step::Gather(stage) => stage,
+                };
+                // A Pod with no owner has a rollout that takes no read.
+                if let Stage::Rollout { .. } = stage {
+                    evidence.rollout = Observed::Absent;
+                    continue;
+                }
                 assert!(!stages.contains(&stage), "{stage:?} was asked for twice");
-                stages.push(stage);
+                stages.push(stage.clone());
                 match stage {
                     Stage::Pins => evidence.pins = self.answers.pins.clone(),
                     Stage::Caches => evidence.caches = self.answers.caches.clone(),
                     Stage::Copies => evidence.copies = self.answers.copies.clone(),
                     Stage::Nodes => evidence.nodes = self.answers.nodes.clone(),
+                    other => panic!("{other:?} has nothing to do with this Pod"),
                 }
             }
         }

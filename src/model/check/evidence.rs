@@ -1,6 +1,10 @@
 //! What has been observed for one check so far.
 
-use crate::model::{DataRef, Facts};
+use crate::model::{
+    DataRef, Facts, Hold, ResourceRef,
+    check::{helm::HelmRelease, rollout::Rollout},
+    wire::resource::Resource,
+};
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -113,15 +117,47 @@ pub struct Fitting {
     pub may_be_fewer: bool,
 }
 
-/// One field for each stage of the check, in their order.
+/// How far the checks of one Pod have got with its producers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// Whether the namespace's producers have been listed since the installer finished.
+    pub has_listed: bool,
+    /// The UID and the generation at which each producer was first waited for. A later one will do as well, so a
+    /// producer that is edited all the time cannot keep the Pod waiting.
+    pub generations: BTreeMap<ResourceRef, (String, i64)>,
+    /// The longest of the waits for a producer.
+    pub hold: Option<Hold>,
+}
+
+impl Progress {
+    /// A read that fails must not cut short a wait that has begun, nor begin a long one.
+    pub fn hold_on_error(&self) -> Hold {
+        self.hold.unwrap_or(Hold::BRIEFLY)
+    }
+}
+
+/// In the order of the stages that gather it.
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
+    /// Producers, and what `wait-for` names. Each was known to be in this state before the pins were read.
+    pub resources: BTreeMap<ResourceRef, Observed<Arc<Resource>>>,
+    /// Read only where a producer that has no namespace is among the resources.
+    pub namespace_labels: Option<BTreeMap<String, String>>,
     pub pins: Pins,
+    pub rollout: Observed<Rollout>,
+    pub helm: Observed<HelmRelease>,
+    pub progress: Progress,
     pub caches: Observed<Vec<Lagging>>,
     /// Objects that are clean everywhere may be left out.
     pub copies: Observed<Vec<(DataRef, OldCopies)>>,
     /// The nodes that the Pod fits.
     pub nodes: Observed<Fitting>,
+}
+
+impl Evidence {
+    pub fn resource(&self, resource: &ResourceRef) -> &Observed<Arc<Resource>> {
+        self.resources.get(resource).unwrap_or(&Observed::NotAsked)
+    }
 }
 
 #[cfg(test)]

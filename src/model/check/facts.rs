@@ -1,17 +1,22 @@
 //! What refgate knows about a Secret or ConfigMap. There is no field that could hold a value.
 
-use crate::model::{Version, needs::annotations::AnnotationMatch, wire::Unparseable};
+use crate::model::{
+    ResourceRef, Version,
+    check::{
+        placeholders::{self, Content, Unfilled},
+        producer_kinds::{self, Marks},
+    },
+    needs::{annotations::AnnotationMatch, origin::Owner},
+    wire::{Unparseable, resource::Writes},
+};
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::{Deserialize, Deserializer, de};
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     fmt,
 };
-
-const REPLICATE_FROM: &str = "replicator.v1.mittwald.de/replicate-from";
-const REPLICATED_VERSION: &str = "replicator.v1.mittwald.de/replicated-from-version";
 
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -22,6 +27,9 @@ pub struct Facts {
     pub immutable: bool,
     pub keys: BTreeMap<String, Key>,
     pub placeholder: Option<Placeholder>,
+    /// The producers that its metadata names.
+    pub producers: Vec<ResourceRef>,
+    pub writes: Writes,
     /// The matches that came out true. Annotations can hold a copy of the data, so they are not kept.
     pub answered: BTreeSet<AnnotationMatch>,
 }
@@ -33,9 +41,9 @@ pub struct Key {
     pub binary: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Placeholder {
-    UnfilledReplica,
+    Unfilled(Unfilled),
     BlankKey(&'static str),
 }
 
@@ -52,15 +60,25 @@ impl Facts {
             Some("kubernetes.io/service-account-token") => &["token"],
             _ => &[],
         };
-        let placeholder = if annotations.contains_key(REPLICATE_FROM) && !annotations.contains_key(REPLICATED_VERSION) {
-            Some(Placeholder::UnfilledReplica)
-        } else {
-            standard_keys
-                .iter()
-                .find(|key| keys.get(**key).is_none_or(|key| key.empty))
-                .map(|key| Placeholder::BlankKey(key))
+        let annotation = |key: &str| annotations.get(key).map(|value| &*value.0);
+        let has_value = |key: &str| keys.get(key).is_some_and(|key| !key.empty);
+        let owners: Vec<_> = metadata.owner_references.iter().flatten().map(Owner::new).collect();
+        let marks = Marks {
+            annotation: &annotation,
+            labels: &metadata.labels,
+            owners: &owners,
+            writes: &metadata.managed_fields,
         };
-        let is_true = |(name, value): &&AnnotationMatch| annotations.get(name).is_some_and(|actual| actual.0 == *value);
+        let content = Content {
+            is_secret: secret_type.is_some(),
+            is_empty: keys.values().all(|key| key.empty),
+            has_value: &has_value,
+        };
+        let blank_key = standard_keys.iter().find(|key| !has_value(key)).map(|key| Placeholder::BlankKey(key));
+        let placeholder = placeholders::unfilled(&marks, &content).map(Placeholder::Unfilled).or(blank_key);
+        let producers = producer_kinds::named_by(&marks);
+        let is_true =
+            |(name, expected): &&AnnotationMatch| annotation(name).is_some_and(|value| expected.is_met_by(value));
         Ok(Facts {
             uid: metadata.uid,
             version: metadata.resource_version,
@@ -70,7 +88,13 @@ impl Facts {
             answered: matches.iter().filter(is_true).cloned().collect(),
             keys,
             placeholder,
+            producers,
+            writes: metadata.managed_fields,
         })
+    }
+
+    pub fn last_written(&self) -> Option<Timestamp> {
+        self.writes.latest(|_| true).or(self.created)
     }
 }
 
@@ -95,6 +119,11 @@ struct WireMeta<'a> {
     deletion_timestamp: Option<Time>,
     #[serde(borrow)]
     annotations: Option<BTreeMap<String, Text<'a>>>,
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    owner_references: Option<Vec<OwnerReference>>,
+    #[serde(default)]
+    managed_fields: Writes,
 }
 
 #[derive(Deserialize)]
@@ -128,13 +157,14 @@ impl<'de> Deserialize<'de> for IsEmpty {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::needs::annotations::Expected;
     use serde_json::json;
 
     #[test]
     fn neither_facts_nor_errors_hold_a_value() {
         let metadata = json!({"uid": "u", "resourceVersion": "1", "annotations": {"copy": "MARKED"}});
         let good = json!({"metadata": metadata, "data": {"a": "MARKED", "b": "", "c": null}}).to_string();
-        let facts = Facts::parse(good.as_bytes(), &[("copy".into(), "other".into())]).unwrap();
+        let facts = Facts::parse(good.as_bytes(), &[("copy".into(), Expected::Exactly("other".into()))]).unwrap();
         assert!(!format!("{facts:?}").contains("MARKED"));
         assert_eq!(facts.keys.values().map(|key| key.empty).collect::<Vec<_>>(), [false, true, true]);
 

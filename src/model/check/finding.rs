@@ -1,7 +1,7 @@
 //! The reasons to wait, as data. Their sentences are in [`super::message`].
 
 use crate::model::{
-    DataRef, Hold,
+    DataRef, Hold, ResourceRef,
     check::{
         evidence::{Lag, Lagging},
         facts::Placeholder,
@@ -17,24 +17,30 @@ pub enum Reason {
     ReleaseFailed,
     InvalidAnnotation,
     ApiError,
+    ProducerFailed,
+    ProducerPending,
     ObjectMissing,
     KeyMissing,
     Placeholder,
     ExpectationUnmet,
+    ApplyInProgress,
     StaleNodes,
     CacheBehind,
     TooManyReferences,
 }
 
 impl Reason {
-    pub const ALL: [Reason; 10] = [
+    pub const ALL: [Reason; 13] = [
         Reason::ReleaseFailed,
         Reason::InvalidAnnotation,
         Reason::ApiError,
+        Reason::ProducerFailed,
+        Reason::ProducerPending,
         Reason::ObjectMissing,
         Reason::KeyMissing,
         Reason::Placeholder,
         Reason::ExpectationUnmet,
+        Reason::ApplyInProgress,
         Reason::StaleNodes,
         Reason::CacheBehind,
         Reason::TooManyReferences,
@@ -45,6 +51,9 @@ impl Reason {
             Reason::ReleaseFailed => "ReleaseFailed",
             Reason::InvalidAnnotation => "InvalidAnnotation",
             Reason::ApiError => "ApiError",
+            Reason::ProducerFailed => "ProducerFailed",
+            Reason::ProducerPending => "ProducerPending",
+            Reason::ApplyInProgress => "ApplyInProgress",
             Reason::ObjectMissing => "ObjectMissing",
             Reason::KeyMissing => "KeyMissing",
             Reason::Placeholder => "Placeholder",
@@ -77,6 +86,26 @@ pub enum Cause {
         problem: Problem,
         places: Vec<Place>,
     },
+    /// An entry of `wait-for` names a resource that the administrator has not listed.
+    Unlisted(String),
+    AwaitsOwner(String),
+    NotServed(ResourceRef),
+    ResourceUnreadable {
+        resource: ResourceRef,
+        error: String,
+    },
+    Resource(Box<Shortfall>),
+    Producer(Box<Unsynced>),
+    RolloutUnreadable(String),
+    MayBeApplied {
+        dependency: Dependency,
+        manager: String,
+    },
+    HelmUnread,
+    HelmPending {
+        dependency: Dependency,
+        record: DataRef,
+    },
     ServersUnknown(String),
     CacheBehind(Lagging),
     WatchBehind(DataRef),
@@ -103,6 +132,45 @@ pub enum Problem {
     Unmet(Condition),
 }
 
+/// What is wrong with another object that `wait-for` names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shortfall {
+    pub resource: ResourceRef,
+    pub kind: String,
+    pub problem: ResourceProblem,
+    pub has_conditions: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ResourceProblem {
+    Absent,
+    Deleting,
+    Condition {
+        wanted: String,
+        status: String,
+        found: Option<&'static str>,
+    },
+    /// It has the condition, but from before its latest change.
+    Outdated(String),
+}
+
+/// A producer that has not synced its latest change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unsynced {
+    pub namespace: String,
+    pub data: DataRef,
+    pub producer: ResourceRef,
+    pub kind: &'static str,
+    pub has_failed: bool,
+}
+
+/// Something of the Pod's that an installer can change, directly or through its producer.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Dependency {
+    Data(DataRef),
+    Resource(ResourceRef),
+}
+
 /// Every node that fits has an old copy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Blocked {
@@ -125,7 +193,16 @@ impl Cause {
 impl Finding {
     pub fn reason(&self) -> Reason {
         match &self.cause {
-            Cause::InvalidAnnotation(_) => Reason::InvalidAnnotation,
+            Cause::InvalidAnnotation(_) | Cause::Unlisted(_) | Cause::AwaitsOwner(_) => Reason::InvalidAnnotation,
+            Cause::ResourceUnreadable { .. } | Cause::RolloutUnreadable(_) => Reason::ApiError,
+            Cause::NotServed(_) => Reason::ObjectMissing,
+            Cause::Resource(shortfall) => match shortfall.problem {
+                ResourceProblem::Absent | ResourceProblem::Deleting => Reason::ObjectMissing,
+                ResourceProblem::Condition { .. } | ResourceProblem::Outdated(_) => Reason::ExpectationUnmet,
+            },
+            Cause::Producer(unsynced) if unsynced.has_failed => Reason::ProducerFailed,
+            Cause::Producer(_) => Reason::ProducerPending,
+            Cause::MayBeApplied { .. } | Cause::HelmUnread | Cause::HelmPending { .. } => Reason::ApplyInProgress,
             Cause::TooManyReferences => Reason::TooManyReferences,
             Cause::Unreadable { .. } | Cause::ServersUnknown(_) | Cause::CopiesUnknown(_) => Reason::ApiError,
             Cause::CacheBehind(_) | Cause::WatchBehind(_) => Reason::CacheBehind,
@@ -148,11 +225,22 @@ impl Finding {
             | Cause::WatchBehind(data)
             | Cause::NodeLettingGo { data, .. }
             | Cause::RecentGap(data) => Some(data),
+            Cause::MayBeApplied { dependency: Dependency::Data(data), .. }
+            | Cause::HelmPending { dependency: Dependency::Data(data), .. } => Some(data),
+            Cause::Producer(unsynced) => Some(&unsynced.data),
             Cause::StaleNodes(blocked) => Some(&blocked.data),
-            Cause::InvalidAnnotation(_)
-            | Cause::TooManyReferences
-            | Cause::ServersUnknown(_)
-            | Cause::CopiesUnknown(_) => None,
+            _ => None,
+        }
+    }
+
+    /// Whether it is an expectation that a later release has moved past, so that it may never be met again.
+    pub fn is_tied_to_a_release(&self) -> bool {
+        match &self.cause {
+            Cause::Data { problem: Problem::Unmet(condition), .. } => {
+                matches!(condition, Condition::Annotation(_) | Condition::Uid(_))
+            }
+            Cause::Resource(shortfall) => shortfall.has_conditions,
+            _ => false,
         }
     }
 
@@ -174,7 +262,11 @@ impl Finding {
     /// How it is listed in `refgate.dev/waived`. That is stored, so the form must not change.
     pub fn waiver(&self) -> String {
         let reason = self.reason().name();
-        self.data().map_or_else(|| reason.into(), |data| format!("{reason} {data}"))
+        match (&self.cause, self.data()) {
+            (Cause::Resource(shortfall), _) => format!("{reason} {}", shortfall.resource),
+            (_, Some(data)) => format!("{reason} {data}"),
+            (_, None) => reason.into(),
+        }
     }
 }
 

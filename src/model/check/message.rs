@@ -5,17 +5,25 @@ use crate::model::{
     check::{
         evidence::{Lag, Lagging},
         facts::Placeholder,
-        finding::{Blocked, Cause, Problem},
+        finding::{Blocked, Cause, Dependency, Problem, ResourceProblem, Shortfall, Unsynced},
         stale::StaleObject,
     },
-    needs::{MAX_OBJECTS, annotations::Condition},
+    names::WAIT_FOR,
+    needs::{
+        MAX_OBJECTS,
+        annotations::{Condition, Expected},
+    },
     text::{self, quote},
 };
-use std::{fmt, time::Duration};
+use std::{collections::BTreeSet, fmt, time::Duration};
 
 /// Room for about 200 findings, and small beside the 1.5 MiB that etcd allows a Pod.
 const MESSAGE_BYTES: usize = 16 * 1024;
 const OVERDUE: &str = "Still held after the timeout of ";
+
+const WRITTEN_BY: &str = " is written by ";
+const SYNC_PENDING: &str = "has not synced its latest change yet";
+const SYNC_FAILED: &str = "has failed to sync its latest change";
 
 /// All findings in one line.
 pub fn list(findings: &[Finding]) -> String {
@@ -40,6 +48,14 @@ pub fn refused(refusal: &str) -> String {
 /// Whether a stored message was made by [`overdue`].
 pub fn is_overdue(message: &str) -> bool {
     message.starts_with(OVERDUE)
+}
+
+/// The kinds of producer that a stored message names, each with whether it has failed.
+pub fn producers(message: &str) -> BTreeSet<(&str, bool)> {
+    let sentences = message.split(WRITTEN_BY).skip(1).filter_map(|rest| rest.split_once(", which "));
+    sentences
+        .filter_map(|(producer, state)| Some((producer.split(' ').next()?, state.starts_with(SYNC_FAILED))))
+        .collect()
 }
 
 /// A stored message without the places in brackets, so that Pods that wait for the same thing say the same.
@@ -75,6 +91,37 @@ impl fmt::Display for Finding {
                 let places = text::some_of(places.iter().map(ToString::to_string), 5, "; ");
                 write!(f, "{} {problem} ({places})", data.titled())
             }
+            Cause::Unlisted(entry) => write!(
+                f,
+                "{WAIT_FOR} entry {} is not understood: its kind is not secret or configmap, nor one of the chart's waitFor.resources",
+                quote(entry)
+            ),
+            Cause::AwaitsOwner(entry) => {
+                write!(
+                    f,
+                    "{WAIT_FOR} entry {} names what the Pod itself belongs to, so it could never be met",
+                    quote(entry)
+                )
+            }
+            Cause::NotServed(resource) => {
+                write!(f, "{resource} does not exist: the cluster does not serve {} ({WAIT_FOR})", resource.of)
+            }
+            Cause::ResourceUnreadable { resource, error } => write!(f, "{resource} cannot be read: {error}"),
+            Cause::Resource(shortfall) => shortfall.fmt(f),
+            Cause::Producer(unsynced) => unsynced.fmt(f),
+            Cause::RolloutUnreadable(error) => write!(f, "the workload that it belongs to cannot be read: {error}"),
+            Cause::MayBeApplied { dependency, manager } => {
+                let installer =
+                    if manager.starts_with("kubectl") { "kubectl".into() } else { text::printable(manager) };
+                write!(f, "{dependency} may still be changed by the {installer} apply that is under way")
+            }
+            Cause::HelmUnread => {
+                f.write_str("refgate has yet to see whether this Helm release changes something that it reads")
+            }
+            Cause::HelmPending { dependency, .. } => {
+                let indirectly = if matches!(dependency, Dependency::Data(_)) { "the producer of " } else { "" };
+                write!(f, "Helm has yet to apply its change to {indirectly}{dependency}")
+            }
             Cause::ServersUnknown(error) => write!(f, "the API servers are not known yet: {error}"),
             Cause::CacheBehind(lagging) => lagging.fmt(f),
             Cause::WatchBehind(data) => {
@@ -106,8 +153,8 @@ impl fmt::Display for Problem {
             Problem::KeyOnlyBinary(key) => {
                 write!(f, "has key {} only in binaryData, which env does not read", quote(key))
             }
-            Problem::Placeholder(Placeholder::UnfilledReplica) => {
-                f.write_str("has not been filled by kubernetes-replicator yet")
+            Problem::Placeholder(Placeholder::Unfilled(unfilled)) => {
+                write!(f, "has not been filled by {} yet", unfilled.by)
             }
             Problem::Placeholder(Placeholder::BlankKey(key)) => {
                 write!(f, "is a placeholder with a blank {}", quote(key))
@@ -116,9 +163,55 @@ impl fmt::Display for Problem {
                 write!(f, "has not reached resourceVersion {}", text::shorten(&version.to_string(), 64))
             }
             Problem::Unmet(Condition::Uid(uid)) => write!(f, "does not have UID {}", quote(uid)),
-            Problem::Unmet(Condition::Annotation((name, value))) => {
+            Problem::Unmet(Condition::Annotation((name, Expected::AtLeast(least)))) => {
+                write!(
+                    f,
+                    "does not have annotation {} with a number of at least {:0>1}",
+                    quote(name),
+                    text::shorten(least, 64)
+                )
+            }
+            Problem::Unmet(Condition::Annotation((name, Expected::Exactly(value)))) => {
                 write!(f, "does not have annotation {} with the value {}", quote(name), quote(value))
             }
+        }
+    }
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} ", self.kind, quote(&self.resource.name))?;
+        match &self.problem {
+            ResourceProblem::Absent => Problem::Absent.fmt(f)?,
+            ResourceProblem::Deleting => Problem::Deleting.fmt(f)?,
+            ResourceProblem::Condition { wanted, status, found } => {
+                write!(f, "does not have the condition {wanted}={status}")?;
+                found.iter().try_for_each(|found| write!(f, ": it is {found}"))?
+            }
+            ResourceProblem::Outdated(wanted) => {
+                write!(f, "has the condition {wanted} only from before its latest change")?
+            }
+        }
+        write!(f, " ({WAIT_FOR})")
+    }
+}
+
+/// It never quotes the producer's own message, which can hold anything that its backend said.
+impl fmt::Display for Unsynced {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Unsynced { namespace, data, producer, kind, has_failed } = self;
+        let state = if *has_failed { SYNC_FAILED } else { SYNC_PENDING };
+        let place = if producer.of.namespaced { format!("-n {namespace} ") } else { String::new() };
+        let (data, name) = (data.titled(), quote(&producer.name));
+        write!(f, "{data}{WRITTEN_BY}{kind} {name}, which {state}. See: kubectl describe {place}{producer}")
+    }
+}
+
+impl fmt::Display for Dependency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Dependency::Data(data) => f.write_str(&data.titled()),
+            Dependency::Resource(resource) => resource.fmt(f),
         }
     }
 }

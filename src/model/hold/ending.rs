@@ -1,10 +1,12 @@
 //! How a hold ended, for the condition, the Event, the log and the metrics.
 
 use crate::model::{
-    Finding, Hold, Policy,
+    Finding, Policy,
     check::message,
     hold::workload::{Form, HeldWorkload, Recorded},
-    names, text,
+    names,
+    needs::policy::Limit,
+    text,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,7 +14,9 @@ pub enum How {
     Confirmed,
     GraceExpired,
     TimedOut,
+    Superseded,
     Skipped,
+
     ByHand,
     /// By a replica that stopped before it could say why.
     Unexplained,
@@ -31,6 +35,7 @@ impl How {
             How::Confirmed => "Confirmed",
             How::GraceExpired => "GraceExpired",
             How::TimedOut => "TimedOut",
+            How::Superseded => "Superseded",
             How::Skipped => "Skipped",
             How::ByHand => "ReleasedByHand",
             How::Unexplained => "Released",
@@ -43,6 +48,7 @@ impl How {
             How::Confirmed => "confirmed",
             How::GraceExpired => "grace",
             How::TimedOut | How::Unexplained => "timeout",
+            How::Superseded => "superseded",
             How::Skipped => "skipped",
             How::ByHand => "by_hand",
         }
@@ -56,16 +62,21 @@ impl How {
 
 impl Ending {
     pub fn after_check(waived: &[Finding], policy: &Policy) -> Self {
-        let (how, limit, duration) = match waived {
-            [] => return Self { how: How::Confirmed, message: "Released: every reference is confirmed".into() },
-            _ if waived.iter().all(|finding| finding.hold == Hold::Grace) && policy.grace < policy.timeout => {
-                (How::GraceExpired, "grace period", policy.grace)
-            }
-            _ => (How::TimedOut, "timeout", policy.timeout),
+        let Some(limit) = waived.iter().map(|finding| finding.hold.limit()).max() else {
+            return Self { how: How::Confirmed, message: "Released: every reference is confirmed".into() };
         };
-        let message =
-            format!("Released after the {limit} of {}, although {}", text::duration(duration), message::list(waived));
-        Self { how, message }
+        let (length, unmet) = (policy.length(limit), message::list(waived));
+        let (how, what) = match limit {
+            Limit::Superseded => {
+                let message =
+                    format!("Released because it only replaces a Pod of an earlier revision, although {unmet}");
+                return Self { how: How::Superseded, message };
+            }
+            _ if length == policy.timeout => (How::TimedOut, "timeout"),
+            Limit::Brief => (How::TimedOut, "limit"),
+            _ => (How::GraceExpired, "grace period"),
+        };
+        Self { how, message: format!("Released after the {what} of {}, although {unmet}", text::duration(length)) }
     }
 
     /// For one that this replica has not checked: it has the skip label, or something else has let it go.

@@ -1,7 +1,7 @@
 //! A stored Pod or Job that refgate holds, reduced to what it takes to decide on it and to let it go.
 
 use crate::model::{
-    Finding, Hold, Needs, Policy, Reason, Record, Version,
+    Finding, Needs, Policy, Reason, Record, Version,
     check::{decide::Clearance, finding::leading_reason, message, placement::Placement},
     fingerprint,
     hold::{
@@ -9,7 +9,12 @@ use crate::model::{
         patch::{Edits, PodShape, Shape},
         steering,
     },
-    names, text,
+    names,
+    needs::{
+        origin::{Origin, Owner},
+        policy::Limit,
+    },
+    text,
     wire::pod::{Job, JobSpec, Pod},
 };
 use jiff::Timestamp;
@@ -74,18 +79,15 @@ impl Waiting {
 
     /// Whether it is unlikely to end without someone's help.
     pub fn is_warning(&self) -> bool {
-        let reasons = [Reason::ReleaseFailed, Reason::InvalidAnnotation, Reason::ApiError, Reason::StaleNodes];
+        let reasons = [
+            Reason::ReleaseFailed,
+            Reason::InvalidAnnotation,
+            Reason::ApiError,
+            Reason::ProducerFailed,
+            Reason::StaleNodes,
+        ];
         message::is_overdue(&self.message) || reasons.into_iter().any(|reason| self.is_for(reason))
     }
-}
-
-/// The controller of a Pod, of any kind.
-#[derive(Clone, Debug)]
-pub struct Owner {
-    pub api_version: String,
-    pub kind: String,
-    pub name: String,
-    pub uid: String,
 }
 
 #[derive(Clone, Debug)]
@@ -99,7 +101,7 @@ pub struct HeldWorkload {
     pub is_trimmed: bool,
     pub skipped: bool,
     pub waiting: Option<Waiting>,
-    pub owner: Option<Box<Owner>>,
+    pub origin: Box<Origin>,
     pub form: Form,
 }
 
@@ -156,15 +158,12 @@ impl HeldWorkload {
         if meta.deletion_timestamp.is_some() {
             return None;
         }
-        let owners = || meta.owner_references.iter().flatten();
-        let owner = owners().find(|owner| owner.controller == Some(true)).or(owners().next()).cloned();
         Some(Self {
             id: Identity::of(kind, meta)?,
             version: meta.resource_version.as_ref()?.parse().ok()?,
             created: meta.creation_timestamp.as_ref()?.0,
             skipped: names::skipped(meta),
-            owner: owner
-                .map(|o| Box::new(Owner { api_version: o.api_version, kind: o.kind, name: o.name, uid: o.uid })),
+            origin: Box::new(if kind == HeldKind::Job { Origin::of_job(meta) } else { Origin::of_pod(meta) }),
             needs_hash: fingerprint(&needs),
             is_trimmed: false,
             waiting,
@@ -175,7 +174,8 @@ impl HeldWorkload {
 
     /// Drops what grows with the number of references. One that has lost its needs has to be read again for a check.
     pub fn trim(&mut self) {
-        if self.needs.objects.iter().flat_map(|need| need.places()).nth(MOST_KEPT_USES).is_some() {
+        let uses = self.needs.objects.iter().flat_map(|need| need.places()).count();
+        if uses + self.needs.directives.resources.len() > MOST_KEPT_USES {
             (self.needs, self.is_trimmed) = (Needs::default(), true);
         }
         if let Some(waiting) = &mut self.waiting {
@@ -194,8 +194,7 @@ impl HeldWorkload {
 
     /// The Job that owns this Pod.
     pub fn job(&self) -> Option<Identity> {
-        let Owner { name, uid, .. } =
-            self.owner.as_deref().filter(|owner| owner.kind == "Job" && owner.api_version == "batch/v1")?;
+        let Owner { name, uid, .. } = self.origin.owner().filter(|owner| owner.is("batch", "Job"))?;
         Some(Identity {
             kind: HeldKind::Job,
             namespace: self.id.namespace.clone(),
@@ -274,7 +273,7 @@ impl HeldWorkload {
 fn resumed(clearance: Option<&Clearance>) -> Resumed {
     match clearance {
         None => Resumed::Unchecked,
-        Some(clearance) if clearance.waived.iter().any(|finding| finding.hold > Hold::Grace) => {
+        Some(clearance) if clearance.waived.iter().any(|finding| finding.hold.limit() > Limit::Grace) => {
             Resumed::TimedOut(clearance.waived.iter().map(Finding::waiver).collect())
         }
         Some(_) => Resumed::InTime,

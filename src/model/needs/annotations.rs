@@ -1,11 +1,11 @@
 //! Reads the annotations that people write.
 
 use crate::model::{
-    DataRef, Version,
+    DataRef, Kind, Version,
     names::{self, ANNOTATION_BYTES, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
     needs::policy::{Overrides, parse_duration},
     text::{self, quote},
-    wire::record::Waiver,
+    wire::{record::Waiver, refs::typed_name},
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::collections::BTreeSet;
@@ -13,12 +13,15 @@ use std::collections::BTreeSet;
 /// The most entries in one list, and the most conditions in one entry.
 pub const MAX_ENTRIES: usize = 256;
 
-const WAIT_FOR_FORM: &str = "write secret/NAME or configmap/NAME, then any of rv=N uid=U key=K annotation:A=V";
+const WAIT_FOR_FORM: &str = "write secret/NAME or configmap/NAME, then any of rv=N uid=U key=K annotation:A=V \
+    annotation:A>=N; or RESOURCE/NAME, then any condition=TYPE";
 const IGNORE_FORM: &str = "write secret/NAME or configmap/NAME";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Directives {
     pub wait_for: Vec<Expectation>,
+    /// The entries of `wait-for` that name something other than a Secret or ConfigMap.
+    pub resources: Vec<ResourceExpectation>,
     pub ignore: Vec<DataRef>,
     pub overrides: Overrides,
     /// What the Pod's Job has given up on already.
@@ -33,8 +36,43 @@ pub struct Expectation {
     pub conditions: Vec<Condition>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ResourceExpectation {
+    /// As it was typed, but in lower case. Only the cluster can tell what it stands for.
+    pub resource: String,
+    pub name: String,
+    /// The type and the status of each condition.
+    pub conditions: Vec<(String, String)>,
+}
+
+enum Entry {
+    Data(Expectation),
+    Resource(ResourceExpectation),
+}
+
 /// An annotation and the value that is expected of it.
-pub type AnnotationMatch = (String, String);
+pub type AnnotationMatch = (String, Expected);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Expected {
+    Exactly(String),
+    /// Decimal digits without leading zeros, so zero is empty. There may be any number of them.
+    AtLeast(String),
+}
+
+impl Expected {
+    pub fn is_met_by(&self, value: &str) -> bool {
+        match self {
+            Expected::Exactly(wanted) => value == wanted,
+            Expected::AtLeast(least) => digits(value).is_some_and(|value| (value.len(), value) >= (least.len(), least)),
+        }
+    }
+}
+
+fn digits(text: &str) -> Option<&str> {
+    let text = text.trim();
+    (!text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())).then(|| text.trim_start_matches('0'))
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Condition {
@@ -47,7 +85,12 @@ pub enum Condition {
 impl Directives {
     pub fn read(meta: &ObjectMeta) -> Self {
         let mut read = Self::default();
-        read.wait_for = read.list(meta, WAIT_FOR, WAIT_FOR_FORM, expectation);
+        for entry in read.list(meta, WAIT_FOR, WAIT_FOR_FORM, expectation) {
+            match entry {
+                Entry::Data(expectation) => read.wait_for.push(expectation),
+                Entry::Resource(expectation) => read.resources.push(expectation),
+            }
+        }
         read.ignore = read.list(meta, IGNORE, IGNORE_FORM, |words| match words {
             [object] => object.parse(),
             _ => Err("it takes no conditions".into()),
@@ -104,49 +147,86 @@ fn entries(list: &str) -> impl Iterator<Item = Vec<String>> {
         let mut entries: Vec<Vec<String>> = Vec::new();
         for word in line.split(|c: char| c.is_whitespace() || c == '\u{feff}').filter(|word| !word.is_empty()) {
             // YAML's `>` folds lines into one, so KIND/NAME starts an entry wherever it stands.
-            let starts_entry = word.split_once('/').is_some_and(|(kind, _)| crate::model::Kind::parse(kind).is_some());
-            match entries.last_mut().filter(|_| !starts_entry) {
-                None => entries.push(vec![word.to_owned()]),
-                Some(words) => match words.last_mut() {
-                    Some(last) if continues(last, word) => last.push_str(word),
-                    _ => words.push(word.to_owned()),
-                },
+            let kind = word.split_once('/').map(|(kind, _)| kind).filter(|kind| is_resource_name(kind));
+            let is_data = kind.and_then(Kind::parse).is_some();
+            match entries.last_mut().filter(|_| !is_data) {
+                Some(words) if words.last().is_some_and(|last| continues(last, word)) => {
+                    words.last_mut().into_iter().for_each(|last| last.push_str(word))
+                }
+                Some(words) if kind.is_none() => words.push(word.to_owned()),
+                _ => entries.push(vec![word.to_owned()]),
             }
         }
         entries
     })
 }
 
+fn is_resource_name(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphabetic()) && made_of(text, "-.")
+}
+
+fn made_of(text: &str, extra: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))
+}
+
 /// Whether a space between two words is a stray one, as in `rv = 5` or `annotation: a=b`.
 fn continues(last: &str, word: &str) -> bool {
     // Last, because it searches: a word that it joins no longer ends with `=`, so the work stays linear.
     let lacks_value = || last.ends_with('=') && last.find('=') == Some(last.len() - 1);
-    word.starts_with('=') || last.eq_ignore_ascii_case("annotation:") || (!word.contains('=') && lacks_value())
+    word.starts_with(['=', '>']) || last.eq_ignore_ascii_case("annotation:") || (!word.contains('=') && lacks_value())
 }
 
-fn expectation(words: &[String]) -> Result<Expectation, String> {
+fn expectation(words: &[String]) -> Result<Entry, String> {
     let (object, conditions) = words.split_first().ok_or("it is empty")?;
     if conditions.len() > MAX_ENTRIES {
         return Err(format!("it has more than {MAX_ENTRIES} conditions"));
     }
-    Ok(Expectation {
-        object: object.parse()?,
-        conditions: conditions.iter().map(|word| condition(word)).collect::<Result<_, _>>()?,
+    Ok(match object.split_once('/').filter(|(kind, _)| is_resource_name(kind) && Kind::parse(kind).is_none()) {
+        Some((resource, name)) => Entry::Resource(ResourceExpectation {
+            resource: resource.to_ascii_lowercase(),
+            name: typed_name(name)?.into(),
+            conditions: conditions.iter().map(|word| status_condition(word)).collect::<Result<_, _>>()?,
+        }),
+        None => Entry::Data(Expectation {
+            object: object.parse()?,
+            conditions: conditions.iter().map(|word| condition(word)).collect::<Result<_, _>>()?,
+        }),
     })
+}
+
+/// Splits `NAME=VALUE`, and takes any quotes off the value.
+fn assignment(word: &str) -> Result<(&str, &str), String> {
+    let (name, value) = word.split_once('=').ok_or_else(|| format!("{} is not a condition", quote(word)))?;
+    let unquoted = ['"', '\''].iter().find_map(|mark| value.strip_prefix(*mark)?.strip_suffix(*mark));
+    Some((name, unquoted.unwrap_or(value)))
+        .filter(|(_, value)| !value.is_empty())
+        .ok_or_else(|| format!("{} has no value", quote(word)))
+}
+
+fn status_condition(word: &str) -> Result<(String, String), String> {
+    let (name, value) = assignment(word)?;
+    let (condition, status) = value.split_once('=').unwrap_or((value, "True"));
+    if !name.eq_ignore_ascii_case("condition") {
+        return Err(format!("{} is for a Secret or ConfigMap", quote(word)));
+    }
+    if [condition, status].iter().any(|part| part.is_empty() || part.len() > 316 || !made_of(part, "-_./")) {
+        return Err(format!("{} is not a valid condition", quote(value)));
+    }
+    Ok((condition.into(), status.into()))
 }
 
 fn condition(word: &str) -> Result<Condition, String> {
     let unknown = || format!("{} is not a condition", quote(word));
-    let (name, value) = word.split_once('=').ok_or_else(unknown)?;
-    let unquoted = ['"', '\''].iter().find_map(|mark| value.strip_prefix(*mark)?.strip_suffix(*mark));
-    let value = unquoted.unwrap_or(value);
-    if value.is_empty() {
-        return Err(format!("{} has no value", quote(word)));
-    }
-    let made_of = |text: &str, extra: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c));
-    match name.split_once(':') {
-        Some((kind, key)) if kind.eq_ignore_ascii_case("annotation") && !key.is_empty() && made_of(key, "-_./") => {
-            Ok(Condition::Annotation((key.into(), value.into())))
+    let (name, value) = assignment(word)?;
+    let is_key = |key: &str| !key.is_empty() && made_of(key, "-_./");
+    match name.split_once(':').map(|(kind, key)| (kind.eq_ignore_ascii_case("annotation"), key, key.strip_suffix('>')))
+    {
+        Some((true, key, None)) if is_key(key) => {
+            Ok(Condition::Annotation((key.into(), Expected::Exactly(value.into()))))
+        }
+        Some((true, _, Some(key))) if is_key(key) => {
+            let least = digits(value).ok_or_else(|| format!("{} is not a whole number", quote(value)))?;
+            Ok(Condition::Annotation((key.into(), Expected::AtLeast(least.into()))))
         }
         Some(_) => Err(unknown()),
         None => match name.to_ascii_lowercase().as_str() {
@@ -155,6 +235,7 @@ fn condition(word: &str) -> Result<Condition, String> {
             "uid" => Err(format!("{} is not a UID", quote(value))),
             "key" if made_of(value, "-_.") => Ok(Condition::Key(value.into())),
             "key" => Err(format!("{} is not a valid key", quote(value))),
+            "condition" => Err("a Secret or ConfigMap has no status to have a condition in".into()),
             _ => Err(unknown()),
         },
     }
@@ -196,7 +277,6 @@ pub fn lint(meta: &ObjectMeta) -> Vec<String> {
 mod tests {
     use super::*;
     use crate::model::{
-        Kind,
         needs::policy::OnTimeout,
         testing::{annotated, seeded},
     };
@@ -216,7 +296,10 @@ mod tests {
             },
             Expectation {
                 object: DataRef::new(Kind::ConfigMap, "app"),
-                conditions: vec![Condition::Annotation(("example.com/revision".into(), "42".into()))],
+                conditions: vec![Condition::Annotation((
+                    "example.com/revision".into(),
+                    Expected::Exactly("42".into()),
+                ))],
             },
         ];
         for typed in [
@@ -231,10 +314,41 @@ mod tests {
     }
 
     #[test]
+    fn other_resources_are_entries_too_however_they_are_typed() {
+        let entry = |resource: &str, name: &str, condition: &str, status: &str| ResourceExpectation {
+            resource: resource.into(),
+            name: name.into(),
+            conditions: vec![(condition.into(), status.into())],
+        };
+        let want = [entry("jobs.batch", "migrate", "Complete", "True"), entry("deploy", "db", "a.b/Paused", "false")];
+        for typed in [
+            "jobs.batch/migrate condition=Complete, deploy/db condition=a.b/Paused=false",
+            "Jobs.Batch/migrate Condition = Complete=True Deploy/db condition=\"a.b/Paused=false\"\r\n",
+        ] {
+            assert_eq!(wait_for(typed), Directives { resources: want.to_vec(), ..Directives::default() }, "{typed:?}");
+        }
+    }
+
+    #[test]
+    fn at_least_compares_numbers_of_any_length() {
+        for typed in ["annotation:a/b>=10", "annotation:a/b >= 010", "annotation: a/b>= '10'"] {
+            let read = wait_for(&format!("cm/c {typed}"));
+            let [Condition::Annotation((_, expected))] = &read.wait_for[0].conditions[..] else { panic!("{read:?}") };
+            let met = ["9", "10", "0011", &"9".repeat(50), "", "1e3", "-20"].map(|value| expected.is_met_by(value));
+            assert_eq!(met, [false, true, true, true, false, false, false], "{typed}");
+        }
+    }
+
+    #[test]
     fn a_bad_entry_is_quoted_with_its_cause_and_the_right_form() {
         for (entry, cause) in [
             ("db", "does not start with KIND/NAME"),
-            ("secrit/db", "the kind \"secrit\""),
+            ("2/db", "the kind \"2\""),
+            ("secret/db condition=Ready", "has no status"),
+            ("secret/db annotation:a>=1.5", "not a whole number"),
+            ("job/db key=a", "is for a Secret or ConfigMap"),
+            ("job/db condition=Ready=", "not a valid condition"),
+            ("job/prod/db", "namespace"),
             ("secret/", "not a valid name"),
             ("secret/DB", "not a valid name"),
             ("secret/prod/db", "namespace"),
@@ -292,7 +406,7 @@ mod tests {
             lines in prop::collection::vec("(secret/|cm/|x)[a-c]{0,2}( (rv|key|uid|annotation:a)?=?[^,\r\n]{0,4}){0,3}", 0..6),
         ) {
             let read = wait_for(&lines.join(","));
-            prop_assert!(read.wait_for.len() + read.invalid.len() >= lines.len());
+            prop_assert!(read.wait_for.len() + read.resources.len() + read.invalid.len() >= lines.len());
             prop_assert!(read.invalid.iter().all(|complaint| !complaint.contains(char::is_control)));
         }
     }

@@ -1,7 +1,10 @@
 //! Everything that one Pod asks of the cluster: the [`references`] in its spec, the expectations in its
-//! [`annotations`], and the [`policy`] that says how long it waits. This directory uses only `wire`.
+//! [`annotations`], and the [`policy`] that says how long it waits. Its [`origin`] is what made it, and the [`catalog`]
+//! says which other resources it may wait for. This directory uses only `wire`.
 
 pub mod annotations;
+pub mod catalog;
+pub mod origin;
 pub mod policy;
 pub mod references;
 
@@ -24,7 +27,7 @@ pub struct Needs {
     /// Sorted by object. Empty where there are too many.
     pub objects: Vec<Need>,
     pub too_many: bool,
-    /// Without the lists, which have gone into `objects`.
+    /// Without the lists of Secrets and ConfigMaps, which have gone into `objects`.
     pub directives: Directives,
     pub mount_creates_secrets: bool,
 }
@@ -61,6 +64,15 @@ impl Needs {
         let mut objects: Vec<_> = objects.into_iter().map(need).collect();
         objects.shrink_to_fit();
         Self { objects, too_many, directives, mount_creates_secrets: found.mount_creates_secrets }
+    }
+
+    /// Whether a check of it reads nothing.
+    pub fn is_empty(&self) -> bool {
+        self.objects.is_empty() && self.directives.resources.is_empty()
+    }
+
+    pub fn names(&self, data: &DataRef) -> bool {
+        self.objects.binary_search_by(|need| need.object.cmp(data)).is_ok()
     }
 
     pub fn is_cached_by_kubelet(&self, data: &DataRef) -> bool {

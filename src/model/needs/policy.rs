@@ -1,8 +1,9 @@
 //! The settings that apply to one Pod, and how long each kind of finding holds under them.
 
+use jiff::Timestamp;
 use std::{str::FromStr, time::Duration};
 
-/// In order of strictness.
+/// The first three are in order of strictness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Hold {
     /// Probably a race, but possibly by design.
@@ -11,6 +12,53 @@ pub enum Hold {
     Timeout,
     /// Letting go would start a container with the wrong data.
     UntilResolved,
+    /// refgate has inferred a wait that nobody asked for, so it has a deadline whatever else happens.
+    Inferred(Deadline),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Deadline {
+    pub limit: Limit,
+    /// How long before the Pod's creation the time began to run. So a wait that never ends delays only the first Pods.
+    pub head_start: Duration,
+    /// Whether `on-timeout: hold` removes it.
+    pub can_be_lifted: bool,
+}
+
+/// From the shortest to the longest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Limit {
+    NotHeld,
+    /// Not held either, because the Pod only replaces one of an earlier revision.
+    Superseded,
+    Settle,
+    LookAhead,
+    Grace,
+    /// For a Pod whose absence may be an outage.
+    Brief,
+    Timeout,
+}
+
+impl Hold {
+    /// For an error that only keeps refgate from inferring a wait.
+    pub const BRIEFLY: Self =
+        Hold::Inferred(Deadline { limit: Limit::Grace, head_start: Duration::ZERO, can_be_lifted: false });
+    pub const SUPERSEDED: Self =
+        Hold::Inferred(Deadline { limit: Limit::Superseded, head_start: Duration::ZERO, can_be_lifted: true });
+
+    /// A wait that counts from `start`, or from the Pod's creation if that is earlier.
+    pub fn counted_from(start: Timestamp, created: Timestamp, limit: Limit, can_be_lifted: bool) -> Self {
+        let head_start = created.duration_since(start).try_into().unwrap_or_default();
+        Hold::Inferred(Deadline { limit, head_start, can_be_lifted })
+    }
+
+    pub fn limit(self) -> Limit {
+        match self {
+            Hold::Grace => Limit::Grace,
+            Hold::Timeout | Hold::UntilResolved => Limit::Timeout,
+            Hold::Inferred(deadline) => deadline.limit,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,6 +114,13 @@ pub struct Policy {
     pub grace: Duration,
     pub on_timeout: OnTimeout,
     pub stale_nodes: StaleNodeAction,
+    pub waits_for_producers: bool,
+    /// How long after it has changed a workload an installer may still be sending the rest. Zero turns that wait off.
+    pub settle: Duration,
+    /// The same, where Helm's record shows that a producer is still to come.
+    pub look_ahead: Duration,
+    /// Field managers to treat as installers, beside the known ones.
+    pub installers: &'static [String],
 }
 
 impl Default for Policy {
@@ -75,6 +130,10 @@ impl Default for Policy {
             grace: Duration::from_secs(10),
             on_timeout: OnTimeout::Safe,
             stale_nodes: StaleNodeAction::Avoid,
+            waits_for_producers: true,
+            settle: Duration::from_secs(4),
+            look_ahead: Duration::from_secs(30),
+            installers: &[],
         }
     }
 }
@@ -92,10 +151,24 @@ impl Policy {
     /// The age at which a finding stops holding, if it ever does.
     pub fn expiry(&self, hold: Hold) -> Option<Duration> {
         match (self.on_timeout, hold) {
+            (OnTimeout::Hold, Hold::Inferred(Deadline { can_be_lifted: true, .. })) => None,
+            (_, Hold::Inferred(deadline)) => Some(self.length(deadline.limit).saturating_sub(deadline.head_start)),
             (OnTimeout::Hold, _) | (OnTimeout::Safe, Hold::UntilResolved) => None,
-            (_, Hold::Grace) => Some(self.grace.min(self.timeout)),
-            (_, Hold::Timeout | Hold::UntilResolved) => Some(self.timeout),
+            _ => Some(self.length(hold.limit())),
         }
+    }
+
+    /// None is longer than the timeout.
+    pub fn length(&self, limit: Limit) -> Duration {
+        let length = match limit {
+            Limit::NotHeld | Limit::Superseded => Duration::ZERO,
+            Limit::Settle => self.settle,
+            Limit::LookAhead => self.look_ahead,
+            Limit::Grace => self.grace,
+            Limit::Brief => Duration::from_secs(60),
+            Limit::Timeout => self.timeout,
+        };
+        length.min(self.timeout)
     }
 
     pub fn holds(&self, hold: Hold, age: Duration) -> bool {

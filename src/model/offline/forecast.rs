@@ -1,17 +1,29 @@
 //! What would be held if a set of manifests were applied.
 
 use crate::model::{
-    DataRef, Facts, Finding, Hold, Kind, Needs, Policy, Reason,
+    DataRef, Facts, Finding, Kind, Needs, Policy, Reason,
     check::{
+        case::Case,
         data::judge,
-        decide::{Case, Step, Verdict, decide},
+        decide::{Step, Verdict, decide},
         evidence::{Evidence, Observed, Pins},
+        facts::{Key, Placeholder},
         finding::Problem,
+        placeholders::Unfilled,
     },
-    needs::{Need, annotations::Condition},
-    offline::manifest::{Manifest, Template},
+    needs::{
+        Need,
+        annotations::Condition,
+        catalog::{Catalog, Resolved},
+        policy::Limit,
+    },
+    offline::{
+        catalog,
+        manifest::{Manifest, Template},
+    },
     text,
 };
+use jiff::Timestamp;
 use serde_json::Value;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -21,6 +33,7 @@ pub struct Bundle<'a> {
     sources: HashMap<DataRef, Vec<&'a Manifest>>,
     /// For manifests that name none. `None` where it is not known, so that they match every namespace.
     namespace: Option<&'a str>,
+    catalog: Catalog,
 }
 
 #[derive(Default)]
@@ -34,11 +47,11 @@ impl<'a> Bundle<'a> {
     pub fn new(manifests: &'a [&'a Manifest], namespace: Option<&'a str>) -> Self {
         let mut sources: HashMap<_, Vec<_>> = HashMap::new();
         for manifest in manifests {
-            if let Some(object) = manifest.produces().or_else(|| manifest.object()) {
+            for object in manifest.object().map_or_else(|| manifest.produces(), |object| vec![object]) {
                 sources.entry(object).or_default().push(*manifest);
             }
         }
-        Self { manifests, sources, namespace }
+        Self { manifests, sources, namespace, catalog: catalog::assumed() }
     }
 
     pub fn namespace_of<'b>(&'b self, manifest: &'b Manifest) -> Option<&'b str> {
@@ -56,6 +69,7 @@ impl<'a> Bundle<'a> {
         template: &Template,
         cluster: Option<&Pins>,
         install: Policy,
+        now: Timestamp,
     ) -> Forecast {
         let mut forecast = Forecast { notes: template.warnings.clone(), ..Forecast::default() };
         if !template.can_be_held() || self.namespace_of(workload) == Some("kube-system") {
@@ -66,23 +80,37 @@ impl<'a> Bundle<'a> {
         for need in &mut needs.objects {
             let stored = cluster.and_then(|cluster| cluster.get(&need.object).present().cloned());
             let mut sources: Vec<_> = self.sources.get(&need.object).into_iter().flatten().copied().collect();
-            sources.retain(|source| self.together(workload, source.namespace()));
+            sources.retain(|source| source.is_cluster_wide() || self.together(workload, source.namespace()));
             sources.retain(|source| {
                 workload.blocks(source, cluster.is_some()).map(|why| late.insert(need.object.clone(), why)).is_none()
             });
 
             let is_root_ca = need.object.kind == Kind::ConfigMap && need.object.name == "kube-root-ca.crt";
-            if !is_root_ca && sources.iter().all(|source| source.produces().is_none()) {
+            if !is_root_ca && sources.iter().all(|source| source.produces().is_empty()) {
                 let facts = sources.last().and_then(|source| applied(source, need, stored.as_deref())).map(Arc::new);
                 pins.0.insert(need.object.clone(), facts.or(stored).map_or(Observed::Absent, Observed::Present));
             }
         }
         // The others will be made by a controller, so their content cannot be known yet.
         needs.objects.retain(|need| pins.0.contains_key(&need.object));
-        let policy = Policy::resolve(install, needs.directives.overrides);
-        let case = Case { namespace: "", needs: &needs, policy, age: Duration::ZERO, will_be_scheduled: false };
-        // Caches catch up by themselves, so none is taken to be behind.
-        let evidence = Evidence { pins, caches: Observed::Absent, ..Evidence::default() };
+        // What state another object will be in cannot be known either. Only a kind that looks like a typo is left in.
+        needs.directives.resources.retain(|entry| {
+            !entry.resource.contains('.') && self.catalog.resolve(&entry.resource) == Resolved::Unlisted
+        });
+        let policy = Policy { waits_for_producers: false, ..Policy::resolve(install, needs.directives.overrides) };
+        let case = Case {
+            namespace: "",
+            needs: &needs,
+            origin: &workload.origin(),
+            policy,
+            catalog: &self.catalog,
+            created: now,
+            age: Duration::ZERO,
+            will_be_scheduled: false,
+            has_time: false,
+        };
+        // Caches catch up and installers finish by themselves, so none is waited for.
+        let evidence = Evidence { pins, rollout: Observed::Absent, caches: Observed::Absent, ..Evidence::default() };
         let findings = match decide(case, &evidence) {
             Step::Done(Verdict::Hold { findings, .. }) => findings,
             Step::Done(Verdict::Release(clearance)) => clearance.waived,
@@ -124,9 +152,9 @@ impl<'a> Bundle<'a> {
             let Ok(Some(template)) = maker.template() else { return false };
             let mut needs = Needs::of(&template.meta, &template.spec);
             needs.objects.retain(|need| need.object == *object);
-            let is_stuck = judge(&needs, &Pins([(object.clone(), Observed::Absent)].into()))
+            let is_stuck = judge(&needs, &Pins([(object.clone(), Observed::Absent)].into()), Timestamp::UNIX_EPOCH)
                 .iter()
-                .any(|finding| finding.hold > Hold::Grace);
+                .any(|finding| finding.hold.limit() > Limit::Grace);
             let account = template
                 .spec
                 .service_account_name
@@ -183,9 +211,13 @@ fn applied(source: &Manifest, need: &mut Need, stored: Option<&Facts>) -> Option
     need.expected
         .iter_mut()
         .for_each(|conditions| conditions.retain(|c| !matches!(c, Condition::Version(_) | Condition::Uid(_))));
+    if let Some(Placeholder::Unfilled(Unfilled { keys: Some(keys), .. })) = facts.placeholder.clone() {
+        facts.keys.extend(keys.into_iter().map(|key| (key, Key { empty: false, binary: false })));
+        facts.placeholder = None;
+    }
     if let Some(stored) = stored {
         facts.keys = stored.keys.clone().into_iter().chain(facts.keys).collect();
-        facts.placeholder = facts.placeholder.and(stored.placeholder);
+        facts.placeholder = facts.placeholder.and(stored.placeholder.clone());
     }
     Some(facts)
 }
@@ -216,10 +248,46 @@ mod tests {
         )
     }
 
+    fn generating(key: &str) -> Value {
+        json!({"metadata": {"annotations": {"secret-generator.v1.mittwald.de/autogenerate": key}}})
+    }
+
+    #[test]
+    fn a_producer_that_will_not_make_the_object_or_the_key_is_no_source_of_it() {
+        for source in [
+            manifest(
+                "external-secrets.io/v1",
+                "ExternalSecret",
+                "db",
+                json!({"spec": {"target": {"creationPolicy": "Merge"}}}),
+            ),
+            manifest(
+                "secrets.hashicorp.com/v1beta1",
+                "VaultStaticSecret",
+                "a",
+                json!({"spec": {"destination": {"name": "db"}}}),
+            ),
+            manifest("v1", "Secret", "db", generating("other")),
+        ] {
+            assert!(waits(&job(json!({})), &[source]).starts_with(r#"Secret "db" "#));
+        }
+    }
+
+    #[test]
+    fn another_resource_in_wait_for_is_taken_as_met_unless_it_looks_like_a_typo() {
+        for (entry, is_held) in
+            [("job/a condition=Complete", false), ("widgets.example.com/a", false), ("secrit/db", true)]
+        {
+            let secret = manifest("v1", "Secret", "db", annotated(json!({})));
+            let found = waits(&job(json!({"refgate.dev/wait-for": entry})), &[secret]);
+            assert_eq!((!found.is_empty(), found.contains("waitFor.resources")), (is_held, is_held), "{found}");
+        }
+    }
+
     fn waits(job: &Manifest, others: &[Manifest]) -> String {
         let all: Vec<_> = others.iter().chain([job]).collect();
         Bundle::new(&all, None)
-            .forecast(job, &job.template().unwrap().unwrap(), None, Policy::default())
+            .forecast(job, &job.template().unwrap().unwrap(), None, Policy::default(), Timestamp::UNIX_EPOCH)
             .waits
             .join("\n")
     }
@@ -232,6 +300,20 @@ mod tests {
             manifest("external-secrets.io/v1", "ExternalSecret", "other", json!({"spec": {"target": {"name": "db"}}})),
             manifest("bitnami.com/v1alpha1", "SealedSecret", "db", json!({})),
             manifest("cert-manager.io/v1", "Certificate", "other", json!({"spec": {"secretName": "db"}})),
+            manifest(
+                "secrets.hashicorp.com/v1beta1",
+                "VaultPKISecret",
+                "a",
+                json!({"spec": {"destination": {"name": "db", "create": true}}}),
+            ),
+            manifest("trust.cert-manager.io/v1alpha1", "Bundle", "db", json!({"spec": {"target": {"secret": {}}}})),
+            manifest(
+                "v1",
+                "Secret",
+                "db",
+                json!({"metadata": {"annotations": {"reflector.v1.k8s.emberstack.com/reflects": "a/b"}}}),
+            ),
+            manifest("v1", "Secret", "db", generating("password")),
         ] {
             assert_eq!(waits(&job(json!({})), &[source]), "");
         }

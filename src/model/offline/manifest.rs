@@ -2,21 +2,26 @@
 
 use crate::model::{
     DataRef, Facts, Kind,
+    check::{facts::Placeholder, placeholders::Unfilled, producer_kinds::ProducerKind},
     hold::job::{JobHold, JobView},
     names,
-    needs::annotations::{AnnotationMatch, lint},
-    wire::pod::{JobSpec, PodSpec},
+    needs::{
+        annotations::{AnnotationMatch, lint},
+        origin::{ARGO_HOOK, HELM_HOOK, Origin},
+    },
+    wire::{
+        meta::Lean,
+        pod::{JobSpec, PodSpec},
+        resource::Resource,
+    },
 };
 use k8s_openapi::{
     api::{batch::v1 as batch, core::v1 as core},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
-
-const ARGO_HOOK: &str = "argocd.argoproj.io/hook";
-const HELM_HOOK: &str = "helm.sh/hook";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -149,35 +154,56 @@ impl Manifest {
             let entries = fields.iter().filter_map(|field| self.0[field].as_object()).flatten();
             entries.map(|(key, value)| (key.clone(), if value.is_null() || value == "" { "" } else { "x" })).collect()
         };
-        let annotations = self.0["metadata"]["annotations"].as_object().into_iter().flatten();
-        let annotations: Value = annotations
-            .filter(|(_, value)| value.is_string())
-            .map(|(key, value)| (key.clone(), value.clone()))
-            .collect();
+        let texts = |field: &str| -> Value {
+            let entries = self.0["metadata"][field].as_object().into_iter().flatten();
+            Value::Object(
+                entries
+                    .filter(|(_, value)| value.is_string())
+                    .map(|(key, value)| (key.clone(), value.clone()))
+                    .collect(),
+            )
+        };
         let stored = json!({
-            "metadata": {"uid": "", "resourceVersion": "1", "annotations": annotations},
-            "type": self.text("/type"),
+            "metadata": {"uid": "", "resourceVersion": "1", "annotations": texts("annotations"), "labels": texts("labels")},
+            "type": (self.kind() == "Secret").then(|| self.text("/type").unwrap_or("Opaque")),
             "data": entries(&["data", "stringData"]),
             "binaryData": entries(&["binaryData"]),
         });
         Facts::parse(stored.to_string().as_bytes(), matches).ok()
     }
 
-    /// The Secret that a controller will make from this.
-    pub fn produces(&self) -> Option<DataRef> {
-        let name = match (self.group(), self.kind()) {
-            ("external-secrets.io", "ExternalSecret") if self.text("/spec/target/creationPolicy") != Some("None") => {
-                self.text("/spec/target/name").unwrap_or(self.name())
-            }
-            ("bitnami.com", "SealedSecret") => self.name(),
-            ("cert-manager.io", "Certificate") => self.text("/spec/secretName")?,
-            ("", "Service") => self.annotation("service.beta.openshift.io/serving-cert-secret-name")?,
-            ("", "Secret" | "ConfigMap") => {
-                return self.annotation("replicator.v1.mittwald.de/replicate-from").and(self.object());
-            }
-            _ => return None,
-        };
-        Some(DataRef::new(Kind::Secret, name))
+    fn producer_kind(&self) -> Option<&'static ProducerKind> {
+        ProducerKind::named(self.group(), self.kind())
+    }
+
+    /// Whether it applies to every namespace.
+    pub fn is_cluster_wide(&self) -> bool {
+        self.producer_kind().is_some_and(|kind| !kind.namespaced)
+    }
+
+    /// The Secrets and ConfigMaps that a controller will make from this, with keys that cannot be known yet.
+    pub fn produces(&self) -> Vec<DataRef> {
+        if let Some(kind) = self.producer_kind() {
+            let producer = Resource::deserialize(&self.0).ok().filter(kind.creates);
+            return producer.map(|producer| kind.targets(&producer)).unwrap_or_default();
+        }
+        if (self.group(), self.kind()) == ("", "Service") {
+            let name = self.annotation("service.beta.openshift.io/serving-cert-secret-name");
+            return Vec::from_iter(name.map(|name| DataRef::new(Kind::Secret, name)));
+        }
+        let is_copied =
+            |facts: Facts| matches!(facts.placeholder, Some(Placeholder::Unfilled(Unfilled { keys: None, .. })));
+        Vec::from_iter(self.object().filter(|_| self.facts(&[]).is_some_and(is_copied)))
+    }
+
+    /// For a Job or a Pod, what a check of it would go by. Any other workload's Pods are taken to have no owner.
+    pub fn origin(&self) -> Origin {
+        let meta = Lean::deserialize(&self.0["metadata"]).map(|meta| meta.0).unwrap_or_default();
+        match self.kind() {
+            "Job" => Origin::of_job(&meta),
+            "Pod" => Origin::of_pod(&meta),
+            _ => Origin::of_pod(&ObjectMeta::default()),
+        }
     }
 
     /// The tool that waits for this to finish before it applies the ordinary objects.

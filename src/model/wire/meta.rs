@@ -1,10 +1,10 @@
-//! Reads metadata without its managedFields.
+//! Reads metadata with only the manager and the time of each entry of its managedFields.
 //!
 //! They are the larger half of a new Pod. Their content is also up to whoever writes the object, and as a tree of
 //! values it can take a hundred times its size as text.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, ObjectMeta, OwnerReference, Time};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use std::collections::BTreeMap;
 
 /// For `#[serde(with = "Meta")]` on an [`ObjectMeta`].
@@ -22,7 +22,7 @@ pub struct Meta {
     labels: Option<BTreeMap<String, String>>,
     annotations: Option<BTreeMap<String, String>>,
     owner_references: Option<Vec<OwnerReference>>,
-    #[serde(skip)]
+    #[serde(default, deserialize_with = "without_fields")]
     managed_fields: Option<Vec<ManagedFieldsEntry>>,
     #[serde(skip)]
     finalizers: Option<Vec<String>>,
@@ -35,3 +35,15 @@ pub struct Meta {
 /// The same, for where it may be absent.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Lean(#[serde(with = "Meta")] pub ObjectMeta);
+
+fn without_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<ManagedFieldsEntry>>, D::Error> {
+    #[derive(Deserialize)]
+    struct Entry {
+        manager: Option<String>,
+        time: Option<Time>,
+        subresource: Option<String>,
+    }
+    let entry =
+        |Entry { manager, time, subresource }| ManagedFieldsEntry { manager, time, subresource, ..Default::default() };
+    Ok(Option::<Vec<Entry>>::deserialize(deserializer)?.map(|entries| entries.into_iter().map(entry).collect()))
+}

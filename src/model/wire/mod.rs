@@ -1,10 +1,12 @@
-//! Types for what the API stores: the fields of Pods and Jobs that refgate reads, the names and versions of objects,
-//! and refgate's own record on a Pod. They hold no rules, and use nothing else in the model but names and text.
+//! Types for what the API stores: the fields of Pods and Jobs that refgate reads, objects of other kinds, the names
+//! and versions of objects, and refgate's own record on a Pod.
+//! They hold no rules, and use nothing else in the model but names and text.
 
 pub mod meta;
 pub mod pod;
 pub mod record;
 pub mod refs;
+pub mod resource;
 
 /// Says where, and not what: serde's own messages quote the input.
 #[derive(Debug, thiserror::Error)]

@@ -261,7 +261,7 @@ mod tests {
                 "name": "?", "generateName": "?", "namespace": "?", "uid": "?", "resourceVersion": "?",
                 "labels": {"a": "?"}, "annotations": {"a": "?"}, "ownerReferences": [named],
                 "creationTimestamp": time, "deletionTimestamp": time, "deletionGracePeriodSeconds": 0,
-                "managedFields": [{"manager": "m"}],
+                "managedFields": [{"manager": "?", "fieldsV1": {}}],
             },
             "spec": {
                 "initContainers": [container], "containers": [container], "volumes": [volume], "imagePullSecrets": [named],
@@ -275,19 +275,20 @@ mod tests {
         }));
         let meta = pod.metadata;
         assert!(meta.creation_timestamp.is_some() && meta.deletion_timestamp.is_some());
-        assert_eq!((meta.deletion_grace_period_seconds, meta.managed_fields), (Some(0), None));
+        assert_eq!((meta.deletion_grace_period_seconds, &meta.managed_fields.unwrap()[0].fields_v1), (Some(0), &None));
     }
 
     #[test]
     fn a_jobs_fields_have_the_names_that_the_api_gives_them() {
-        let template = json!({"metadata": {"name": "?", "managedFields": [{}]}, "spec": {"nodeName": "?"}});
+        let template =
+            json!({"metadata": {"name": "?", "managedFields": [{"fieldsV1": {}}]}, "spec": {"nodeName": "?"}});
         let job = reads_all::<Job, batch::Job>(json!({
             "metadata": {},
             "spec": {"suspend": true, "managedBy": "?", "template": template},
             "status": {"conditions": [{"type": "?"}], "startTime": "2026-01-01T00:00:00Z"},
         }));
         assert!(job.spec.suspend && job.status.start_time.is_some());
-        assert_eq!(job.spec.template.metadata.unwrap().0.managed_fields, None);
+        assert_eq!(job.spec.template.metadata.unwrap().0.managed_fields.unwrap()[0].fields_v1, None);
     }
 
     #[test]

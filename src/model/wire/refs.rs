@@ -1,4 +1,5 @@
-//! How a Secret or ConfigMap, and a version of one, are named.
+//! How objects and their versions are named. A Secret or ConfigMap is a [`DataRef`]: only those are read by kubelets,
+//! and so only those are probed or go stale. Anything else that a Pod can wait for is a [`ResourceRef`].
 
 use crate::model::text::quote;
 use serde::{Deserialize, Serialize};
@@ -76,13 +77,55 @@ impl FromStr for DataRef {
     fn from_str(text: &str) -> Result<Self, String> {
         let (kind, name) = text.split_once('/').ok_or("it does not start with KIND/NAME")?;
         let kind = Kind::parse(kind).ok_or_else(|| format!("the kind {} is not secret or configmap", quote(kind)))?;
-        if name.contains('/') {
-            Err("it has a namespace, but only the Pod's own can be used".into())
-        } else if !is_object_name(name) {
-            Err(format!("{} is not a valid name (lower-case letters, digits, '-' and '.')", quote(name)))
-        } else {
-            Ok(Self::new(kind, name))
-        }
+        Ok(Self::new(kind, typed_name(name)?))
+    }
+}
+
+/// Checks the name that someone has typed after `KIND/`.
+pub fn typed_name(name: &str) -> Result<&str, String> {
+    if name.contains('/') {
+        Err("it has a namespace, but only the Pod's own can be used".into())
+    } else if !is_object_name(name) {
+        Err(format!("{} is not a valid name (lower-case letters, digits, '-' and '.')", quote(name)))
+    } else {
+        Ok(name)
+    }
+}
+
+/// A type of object, as RBAC names it. The core group is empty.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ResourceType {
+    pub group: String,
+    pub plural: String,
+    pub namespaced: bool,
+}
+
+impl ResourceType {
+    pub fn namespaced(group: &str, plural: &str) -> Self {
+        Self { group: group.into(), plural: plural.into(), namespaced: true }
+    }
+
+    pub fn named(&self, name: &str) -> ResourceRef {
+        ResourceRef { of: self.clone(), name: name.into() }
+    }
+}
+
+impl fmt::Display for ResourceType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.plural, if self.group.is_empty() { "" } else { "." }, self.group)
+    }
+}
+
+/// An object in the namespace of whatever refers to it, or in none. Its name is a valid one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ResourceRef {
+    pub of: ResourceType,
+    pub name: String,
+}
+
+impl fmt::Display for ResourceRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.of, self.name)
     }
 }
 

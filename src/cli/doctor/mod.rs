@@ -1,5 +1,7 @@
 //! `refgate doctor`. With `failurePolicy: Ignore` a broken webhook looks just like a quiet one, so this tries it.
 
+mod access;
+
 use super::{
     connection::Session,
     output::{self, BAD, CAUTION, GOOD, Output, PLAIN, count, paint},
@@ -12,7 +14,7 @@ use crate::{
 };
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::{admissionregistration::v1::WebhookClientConfig, authorization::v1::ResourceAttributes};
+use k8s_openapi::api::admissionregistration::v1::WebhookClientConfig;
 use serde::Serialize;
 
 const EXAMPLES: &str = "Examples:
@@ -115,8 +117,9 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         add("replicas", replicas.as_deref().map_or_else(unchecked, |replicas| readiness(place, replicas)));
         let replicas = replicas.unwrap_or_default();
         add("certificate", certificate(place, &webhook.client_config, &replicas));
-        add("permissions", permissions(api, place).await.unwrap_or_else(unchecked));
+        add("permissions", access::permissions(api, place).await.unwrap_or_else(unchecked));
         add("coverage", coverage(api, &replicas).await);
+        add("producers", access::producers(api, &replicas).await.unwrap_or_else(unchecked));
     }
     let mut labelled = inspect::labelled_namespaces(api).await;
     add("namespaces", labelled.as_mut().map_or_else(unchecked, |labelled| namespaces(labelled, place.as_ref())));
@@ -179,6 +182,11 @@ fn samples<'a>(replicas: &'a Replicas, metric: &'a str) -> impl Iterator<Item = 
         .map(move |metrics| metrics.lines().filter_map(value).collect())
 }
 
+fn without_metrics(replicas: &Replicas) -> Verdict {
+    let error = replicas.iter().find_map(|(_, metrics)| metrics.as_ref().err());
+    error.map_or_else(|| warning("not checked: no replica is ready", "see above"), unchecked)
+}
+
 fn certificate(place: &Place, client: &WebhookClientConfig, replicas: &Replicas) -> Verdict {
     let remedy = format!("a running replica repairs and renews its own; see why it has not: {}", logs(place));
     let authorities = pem::certificates(client.ca_bundle.as_ref().map_or(&[], |bundle| &bundle.0));
@@ -196,63 +204,10 @@ fn certificate(place: &Place, client: &WebhookClientConfig, replicas: &Replicas)
     }
 }
 
-async fn permissions(api: &Api, Place { namespace, name }: &Place) -> Result<Verdict, Error> {
-    /// The chart grants these only with `gate.staleNodes: avoid`.
-    const FOR_STALE_NODES: [&str; 3] = ["list nodes", "get persistentvolumeclaims", "get persistentvolumes"];
-    const NEEDED: [(&str, &str, &str); 12] = [
-        ("", "nodes", "list"),
-        ("", "persistentvolumeclaims", "get"),
-        ("", "persistentvolumes", "get"),
-        ("", "secrets", "get list watch"),
-        ("", "configmaps", "get list watch"),
-        ("", "pods", "get list watch patch"),
-        ("", "pods/status", "patch"),
-        ("batch", "jobs", "get list watch patch"),
-        ("batch", "jobs/status", "patch"),
-        ("", "events", "create get patch"),
-        ("", "namespaces", "list watch"),
-        ("discovery.k8s.io", "endpointslices", "list watch"),
-    ];
-    let (user, group) =
-        (format!("system:serviceaccount:{namespace}:{name}"), format!("system:serviceaccounts:{namespace}"));
-    let mut missing = Vec::new();
-    for (api_group, path, verb) in
-        NEEDED.iter().flat_map(|(group, path, verbs)| verbs.split(' ').map(move |verb| (*group, *path, verb)))
-    {
-        let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
-        let [api_group, resource, subresource, action] =
-            [api_group, resource, subresource, verb].map(|text| Some(text.to_owned()));
-        let action = ResourceAttributes {
-            group: api_group,
-            resource,
-            subresource,
-            verb: action,
-            ..ResourceAttributes::default()
-        };
-        if !inspect::may(api, &user, &["system:serviceaccounts", &group, "system:authenticated"], action).await? {
-            missing.push(format!("{verb} {path}"));
-        }
-    }
-    Ok(match missing.as_slice() {
-        [] => ok("its ServiceAccount has what it needs".into()),
-        _ if missing.iter().all(|action| FOR_STALE_NODES.contains(&action.as_str())) => warning(
-            format!("its ServiceAccount may not {}", missing.join(", ")),
-            "nothing, unless gate.staleNodes is avoid; then restore the ClusterRole with helm upgrade",
-        ),
-        _ => failed(
-            format!("its ServiceAccount may not {}", text::some_of(missing, 6, ", ")),
-            "restore the ClusterRole and its binding with helm upgrade",
-        ),
-    })
-}
-
 async fn coverage(api: &Api, replicas: &Replicas) -> Verdict {
     let counts = samples(replicas, "refgate_apiserver_reachable")
         .map(|servers| (servers.iter().sum::<i64>() as usize, servers.len()));
-    let Some((reached, listed)) = counts.min() else {
-        let error = replicas.iter().find_map(|(_, metrics)| metrics.as_ref().err());
-        return error.map_or_else(|| warning("not checked: no replica is ready", "see above"), unchecked);
-    };
+    let Some((reached, listed)) = counts.min() else { return without_metrics(replicas) };
     let live = inspect::live_api_servers(api).await.unwrap_or(0).max(listed);
     let detail = format!("refgate can probe {reached} of {} directly", count(live, "live API server"));
     if reached < listed {

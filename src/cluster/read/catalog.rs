@@ -1,0 +1,109 @@
+//! Asks the API server which resources it serves.
+//!
+//! Nothing reports a change short of watching every CRD, so this is repeated. While nothing changes, that is one
+//! request with an empty answer.
+
+use crate::{
+    cluster::{
+        Api, Error,
+        client::api::{self, Call, Path},
+    },
+    model::{ResourceType, needs::catalog::Served},
+};
+use http::{HeaderValue, StatusCode, header};
+use serde::Deserialize;
+
+const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
+
+pub struct Discovery {
+    wanted: Vec<ResourceType>,
+    documents: Vec<Document>,
+}
+
+struct Document {
+    prefix: &'static str,
+    etag: Option<HeaderValue>,
+    served: Vec<Served>,
+}
+
+impl Discovery {
+    pub fn new(wanted: Vec<ResourceType>) -> Self {
+        let core = wanted.iter().any(|of| of.group.is_empty()).then_some("/api");
+        let document = |prefix| Document { prefix, etag: None, served: Vec::new() };
+        Self { documents: ["/apis"].into_iter().chain(core).map(document).collect(), wanted }
+    }
+
+    /// Those of the wanted resources that are served.
+    pub async fn ask(&mut self, api: &Api) -> Result<Vec<Served>, Error> {
+        for document in &mut self.documents {
+            let call = Call::get("discovery", Path::root(document.prefix)).accept(AGGREGATED);
+            let response = match api.respond(call.unless(document.etag.clone())).await {
+                Err(error) if error.is(StatusCode::NOT_MODIFIED) => continue,
+                other => other?,
+            };
+            document.served = pick(api::parse(response.body())?, &self.wanted);
+            document.etag = response.headers().get(header::ETAG).cloned();
+        }
+        Ok(self.documents.iter().flat_map(|document| document.served.clone()).collect())
+    }
+}
+
+#[derive(Deserialize)]
+struct Groups {
+    items: Vec<Group>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Group {
+    metadata: GroupMeta,
+    /// The preferred one comes first.
+    versions: Vec<GroupVersion>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct GroupMeta {
+    name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct GroupVersion {
+    version: String,
+    resources: Vec<Described>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Described {
+    resource: String,
+    response_kind: Option<ResponseKind>,
+    scope: String,
+    singular_resource: String,
+    short_names: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ResponseKind {
+    kind: String,
+}
+
+fn pick(groups: Groups, wanted: &[ResourceType]) -> Vec<Served> {
+    let find = |of: &ResourceType| {
+        let group = groups.items.iter().find(|group| group.metadata.name == of.group)?;
+        let is_it = |described: &&Described| {
+            described.resource == of.plural && (described.scope == "Namespaced") == of.namespaced
+        };
+        let (version, described) =
+            group.versions.iter().find_map(|version| Some((version, version.resources.iter().find(is_it)?)))?;
+        Some(Served {
+            of: of.clone(),
+            version: version.version.clone(),
+            kind: described.response_kind.as_ref()?.kind.clone(),
+            aliases: [&described.singular_resource].into_iter().chain(&described.short_names).cloned().collect(),
+        })
+    };
+    wanted.iter().filter_map(find).collect()
+}

@@ -1,0 +1,123 @@
+//! Which producers write which Secrets and ConfigMaps, so that an object with no producer costs no read.
+//!
+//! It only says what to read. A producer's state is always taken from the store.
+
+use crate::model::{
+    DataRef, ResourceRef, ResourceType, Version, check::producer_kinds::ProducerKind, wire::resource::Resource,
+};
+use std::collections::HashMap;
+use tokio::time::Instant;
+
+/// What a watch or a list has shown of one producer.
+#[derive(Clone)]
+pub struct Sighting {
+    /// Empty for a kind that has none.
+    pub namespace: String,
+    pub name: ResourceRef,
+    pub targets: Vec<DataRef>,
+    pub version: Option<Version>,
+    /// It was stored in that version by this moment.
+    pub seen: Instant,
+}
+
+impl Sighting {
+    pub fn of(kind: &ProducerKind, object: Resource) -> Self {
+        Self {
+            targets: kind.targets(&object),
+            name: kind.resource_type().named(&object.metadata.name),
+            namespace: object.metadata.namespace.unwrap_or_default(),
+            version: object.metadata.resource_version,
+            seen: Instant::now(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct ProducerIndex {
+    namespaces: HashMap<String, Namespace>,
+}
+
+#[derive(Default)]
+struct Namespace {
+    by_name: HashMap<ResourceRef, Box<Sighting>>,
+    by_target: HashMap<DataRef, Vec<ResourceRef>>,
+}
+
+impl ProducerIndex {
+    /// Returns what it wrote before.
+    pub fn insert(&mut self, sighting: Sighting) -> Vec<DataRef> {
+        let before = self.remove(&sighting.namespace, &sighting.name);
+        let namespace = self.namespaces.entry(sighting.namespace.clone()).or_default();
+        for target in &sighting.targets {
+            namespace
+                .by_target
+                .entry(target.clone())
+                .or_insert_with(|| Vec::with_capacity(1))
+                .push(sighting.name.clone());
+        }
+        namespace.by_name.insert(sighting.name.clone(), Box::new(sighting));
+        before
+    }
+
+    /// Returns what it wrote.
+    pub fn remove(&mut self, namespace: &str, name: &ResourceRef) -> Vec<DataRef> {
+        let Some(Namespace { by_name, by_target }) = self.namespaces.get_mut(namespace) else { return Vec::new() };
+        let targets = by_name.remove(name).map(|sighting| sighting.targets).unwrap_or_default();
+        for target in &targets {
+            let names = by_target.entry(target.clone()).or_default();
+            names.retain(|other| other != name);
+            if names.is_empty() {
+                by_target.remove(target);
+            }
+        }
+        if by_name.is_empty() {
+            self.namespaces.remove(namespace);
+        }
+        targets
+    }
+
+    /// Takes all that there is of one kind.
+    pub fn replace(&mut self, of: &ResourceType, listed: Vec<Sighting>) {
+        let known = self.namespaces.values().flat_map(|namespace| namespace.by_name.values());
+        let outdated =
+            known.filter(|known| known.name.of == *of).map(|known| (known.namespace.clone(), known.name.clone()));
+        for (namespace, name) in Vec::from_iter(outdated) {
+            self.remove(&namespace, &name);
+        }
+        listed.into_iter().for_each(|sighting| drop(self.insert(sighting)));
+    }
+
+    pub fn writing<'a>(&'a self, namespace: &str, target: &'a DataRef) -> impl Iterator<Item = &'a Sighting> + use<'a> {
+        let namespaces = [namespace, ""].map(|name| self.namespaces.get(name)).into_iter().flatten();
+        namespaces.flat_map(|namespace| {
+            let names = namespace.by_target.get(target).into_iter().flatten();
+            names.filter_map(|name| namespace.by_name.get(name).map(Box::as_ref))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing::{from, secret};
+    use serde_json::json;
+
+    #[test]
+    fn a_producer_is_found_only_under_what_it_writes_now() {
+        let kind = ProducerKind::named("cert-manager.io", "Certificate").unwrap();
+        let seen = |name, target| {
+            Sighting::of(
+                kind,
+                from(json!({"metadata": {"namespace": "n", "name": name}, "spec": {"secretName": target}})),
+            )
+        };
+        let counts = |index: &ProducerIndex| ["a", "b"].map(|target| index.writing("n", &secret(target)).count());
+        let mut index = ProducerIndex::default();
+        index.replace(&kind.resource_type(), vec![seen("one", "a"), seen("two", "a")]);
+        assert_eq!((counts(&index), index.writing("other", &secret("a")).count()), ([2, 0], 0));
+        assert_eq!(index.insert(seen("one", "b")), [secret("a")]);
+        assert_eq!(counts(&index), [1, 1]);
+        index.replace(&kind.resource_type(), Vec::new());
+        assert!(index.namespaces.is_empty());
+    }
+}

@@ -1,0 +1,149 @@
+//! Reads producers, and what `wait-for` names, from the store.
+
+use crate::{
+    cluster::{
+        Api, Error,
+        client::{
+            api::{self, Call, JSON, METADATA, Metadata, Path},
+            barrier::{ReadBarrier, SharedReads},
+        },
+        read::{
+            catalog::Discovery,
+            producer_index::{ProducerIndex, Sighting},
+        },
+    },
+    model::{
+        Needs, ResourceRef, ResourceType,
+        check::producer_kinds::{PRODUCERS, ProducerKind},
+        needs::catalog::{Catalog, Served},
+        wire::resource::Resource,
+    },
+};
+use futures::future::join_all;
+use parking_lot::Mutex;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, OnceLock},
+};
+use tokio::sync::{SetOnce, watch};
+
+/// etcd stores 1.5 MiB at most.
+pub(super) const RESOURCE_BYTES: usize = 2 << 20;
+/// Each costs a read, and a tenant can point any number at one Secret.
+const MOST_PRODUCERS_PER_OBJECT: usize = 32;
+
+pub type Read = Result<Option<Arc<Resource>>, Error>;
+
+pub struct Resources {
+    pub(super) api: Api,
+    pub(super) catalog: Mutex<Arc<Catalog>>,
+    pub(super) index: Mutex<ProducerIndex>,
+    pub(super) waits_for_producers: bool,
+    /// Set in `serve`. A command that runs once has no index, and lists the producers instead.
+    pub(super) is_followed: OnceLock<()>,
+    pub(super) has_started: SetOnce<()>,
+    /// The kinds that some Pod has waited for. Others are not watched, unless they are producers.
+    pub(super) awaited: watch::Sender<BTreeSet<ResourceType>>,
+    reads: SharedReads<(String, ResourceRef), Read>,
+    lists: SharedReads<(String, ResourceType), Arc<Vec<Sighting>>>,
+}
+
+impl Resources {
+    /// `listed` is what `wait-for` may name.
+    pub fn new(api: Api, listed: Vec<ResourceType>, waits_for_producers: bool) -> Self {
+        let (index, is_followed, has_started, awaited) = Default::default();
+        let catalog = Mutex::new(Arc::new(Catalog { listed, served: Vec::new() }));
+        let (reads, lists) = (SharedReads::new(16), SharedReads::new(8));
+        Self { api, catalog, index, waits_for_producers, is_followed, has_started, awaited, reads, lists }
+    }
+
+    pub(super) fn discovery(&self) -> Discovery {
+        let mut wanted = BTreeSet::from_iter(self.catalog().listed.iter().cloned());
+        wanted.extend(PRODUCERS.iter().filter(|_| self.waits_for_producers).map(ProducerKind::resource_type));
+        wanted.insert(ResourceType::namespaced("apps", "deployments"));
+        Discovery::new(wanted.into_iter().collect())
+    }
+
+    /// Returns whether that is news.
+    pub(super) fn set_served(&self, served: Vec<Served>) -> bool {
+        let mut catalog = self.catalog.lock();
+        let is_news = catalog.served != served;
+        Arc::make_mut(&mut catalog).served = served;
+        is_news
+    }
+
+    /// For a command that runs once.
+    pub async fn discover(&self) -> Result<(), Error> {
+        self.set_served(self.discovery().ask(&self.api).await?);
+        Ok(())
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.lock().clone()
+    }
+
+    /// A replica that did not know of the producers yet would release the Pods that wait for them.
+    pub async fn started(&self) {
+        if self.is_followed.get().is_some() {
+            self.has_started.wait().await;
+        }
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.has_started.initialized()
+    }
+
+    /// Has changes to objects of this kind reported from now on.
+    pub fn watch(&self, of: &ResourceType) {
+        self.awaited.send_if_modified(|awaited| !awaited.contains(of) && awaited.insert(of.clone()));
+    }
+
+    /// The producers that are known to write any of the Pod's objects.
+    pub async fn producers(&self, namespace: &str, needs: &Needs) -> Vec<Sighting> {
+        if self.is_followed.get().is_none() {
+            return self.list_producers(namespace, needs).await;
+        }
+        let index = self.index.lock();
+        let writing =
+            needs.objects.iter().map(|need| index.writing(namespace, &need.object).take(MOST_PRODUCERS_PER_OBJECT));
+        writing.flatten().cloned().collect()
+    }
+
+    /// The same from the store, which has those too that no watch has brought yet. A list that fails adds none.
+    pub async fn list_producers(&self, namespace: &str, needs: &Needs) -> Vec<Sighting> {
+        let (catalog, barrier) = (self.catalog(), ReadBarrier::now());
+        let list = |served: &Served| {
+            let kind = ProducerKind::find(&served.of).filter(|_| self.waits_for_producers)?;
+            let (api, path) = (self.api.clone(), Path::served(served, Some(namespace)));
+            let list = move || async move { Arc::new(list_kind(&api, kind, path).await.unwrap_or_default()) };
+            Some(self.lists.get((namespace.to_owned(), served.of.clone()), barrier, list))
+        };
+        let lists = join_all(Vec::from_iter(catalog.served.iter().filter_map(list))).await;
+        let is_relevant = |sighting: &&Sighting| sighting.targets.iter().any(|target| needs.names(target));
+        let relevant = lists.iter().flat_map(|list| list.iter()).filter(is_relevant);
+        relevant.take(MOST_PRODUCERS_PER_OBJECT * needs.objects.len()).cloned().collect()
+    }
+
+    /// The object as it was at some moment after the barrier. One of a kind that is not served is absent.
+    pub async fn read(&self, namespace: &str, name: &ResourceRef, barrier: ReadBarrier) -> Read {
+        let catalog = self.catalog();
+        let Some(served) = catalog.served(&name.of) else { return Ok(None) };
+        let read = || {
+            get(self.api.clone(), Call::get("read_resource", Path::served(served, Some(namespace)).join(&name.name)))
+        };
+        self.reads.get((namespace.to_owned(), name.clone()), barrier, read).await
+    }
+
+    pub async fn namespace_labels(&self, namespace: &str) -> Option<BTreeMap<String, String>> {
+        let call = Call::get("read_resource", Path::core(None, "namespaces").join(namespace)).accept(METADATA);
+        self.api.json::<Metadata>(call).await.ok()?.metadata.labels
+    }
+}
+
+pub(super) async fn get(api: Api, call: Call) -> Read {
+    Ok(api::optional(api.json(call.limit(RESOURCE_BYTES)).await)?.map(Arc::new))
+}
+
+pub(super) async fn list_kind(api: &Api, kind: &'static ProducerKind, path: Path) -> Result<Vec<Sighting>, Error> {
+    api.list("list_producers", path, JSON, |object| Some(Sighting::of(kind, object))).await
+}

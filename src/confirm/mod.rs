@@ -1,0 +1,172 @@
+//! Runs the check that the webhook, the controller and the commands share.
+//!
+//! This directory has no rules. It gathers each stage that [`decide`] asks for, through `cluster`, until there is a
+//! verdict.
+
+mod caches;
+mod store;
+
+use crate::{
+    cluster::{
+        Api,
+        client::{barrier::ReadBarrier, clock::Clock, watch::Change},
+        read::{
+            data::Store, helm::HelmRecords, holders::Holders, nodes::Nodes, resources::Resources, rollouts::Rollouts,
+        },
+        scope::Scope,
+        servers::discovery::Servers,
+    },
+    model::{
+        DataRef, Finding, Kind, Needs, Policy, ResourceType,
+        check::{
+            case::Case,
+            decide::{self, Stage, Step, Verdict, decide},
+            evidence::{Evidence, Observed, Pins, Progress},
+            placement::Placement,
+        },
+        needs::{catalog::Catalog, origin::Origin},
+    },
+};
+use jiff::Timestamp;
+use std::{sync::Arc, time::Duration};
+
+pub struct Checker {
+    pub store: Arc<Store>,
+    pub servers: Arc<Servers>,
+    pub holders: Arc<Holders>,
+    pub resources: Arc<Resources>,
+    /// The installation's settings.
+    pub install: Policy,
+    rollouts: Rollouts,
+    helm: HelmRecords,
+    nodes: Nodes,
+    clock: Clock,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// Only the store: by the time that a Job's Pods are created, the caches are in another state anyway.
+    Preview,
+    /// All that is quick enough for the webhook.
+    Admission,
+    Full,
+}
+
+#[derive(Clone, Copy)]
+pub struct Check<'a> {
+    pub namespace: &'a str,
+    pub needs: &'a Needs,
+    pub origin: &'a Origin,
+    /// `None` for what will not be scheduled: a Job, or a Pod that has its node.
+    pub placement: Option<&'a Placement>,
+    /// `None` for what is not stored yet.
+    pub created: Option<Timestamp>,
+    pub barrier: ReadBarrier,
+    pub depth: Depth,
+    /// How long to wait for a cache before reporting that it is behind.
+    pub patience: Duration,
+    /// The pins that an earlier check of the same Pod found a cache to be behind.
+    pub earlier: Option<&'a Pins>,
+    /// From the last verdict on the same Pod.
+    pub progress: Option<&'a Progress>,
+}
+
+/// A verdict, and what it rests on.
+pub struct Checked {
+    pub verdict: Verdict,
+    pub pins: Pins,
+    pub policy: Policy,
+    pub age: Duration,
+}
+
+impl Checker {
+    /// `listed` is what `wait-for` may name, beside Secrets and ConfigMaps.
+    pub fn new(api: Api, servers: Servers, install: Policy, listed: Vec<ResourceType>) -> Self {
+        let store = Arc::new(Store::new(api.clone()));
+        Self {
+            holders: Arc::new(Holders::new(api.clone(), store.clone())),
+            store,
+            servers: servers.into(),
+            resources: Arc::new(Resources::new(api.clone(), listed, install.waits_for_producers)),
+            install,
+            rollouts: Rollouts::new(api.clone()),
+            helm: HelmRecords::new(api.clone()),
+            clock: api.clock.clone(),
+            nodes: Nodes::new(api),
+        }
+    }
+
+    /// Takes an item from the watch of Secrets or of ConfigMaps.
+    pub fn note_change(&self, scope: &Scope, kind: Kind, change: &Change) {
+        if let Change::Object { namespace, name, version: Some(version), deleted: true, .. } = change {
+            self.store.note_deleted(namespace, &DataRef::new(kind, name), version.clone());
+        }
+        self.holders.object_changed(&self.servers, scope, kind, change);
+    }
+
+    /// The findings that take no read.
+    pub fn judge_spec(&self, check: Check<'_>) -> Vec<Finding> {
+        decide::judge_spec(self.case(check, &self.resources.catalog()))
+    }
+
+    pub async fn check(&self, mut check: Check<'_>) -> Checked {
+        let Check { namespace, needs, placement, .. } = check;
+        if !needs.is_empty() {
+            self.resources.started().await;
+        }
+        let catalog = self.resources.catalog();
+        let mut evidence = Evidence { progress: check.progress.cloned().unwrap_or_default(), ..Evidence::default() };
+        loop {
+            let case = self.case(check, &catalog);
+            let stage = match decide(case, &evidence) {
+                Step::Done(verdict) => {
+                    return Checked { verdict, pins: evidence.pins, policy: case.policy, age: case.age };
+                }
+                Step::Gather(stage) => stage,
+            };
+            match stage {
+                Stage::Resources(names) => self.read_first(&mut check, case, names, &mut evidence).await,
+                Stage::Pins => self.pin(&mut check, case, &mut evidence).await,
+                Stage::Rollout { in_full } => {
+                    evidence.rollout = self.rollouts.read(case, in_full, check.barrier).await.into()
+                }
+                Stage::Helm { release, interest } => {
+                    evidence.helm = self.helm.latest(&release, interest, check.barrier).await.into()
+                }
+                Stage::ProducerLists => self.read_afresh(&mut check, case, &mut evidence).await,
+                Stage::Caches if check.depth == Depth::Preview => evidence.caches = Observed::Absent,
+                Stage::Caches => evidence.caches = self.probe(check, &evidence.pins).await,
+                Stage::Copies => {
+                    let cached = evidence.pins.known().filter(|(data, _)| needs.is_cached_by_kubelet(data));
+                    evidence.copies =
+                        self.holders.old_copies(namespace, cached.collect(), check.patience).await.map(Some).into();
+                }
+                Stage::Nodes => {
+                    let anywhere = Placement::default();
+                    evidence.nodes = self
+                        .nodes
+                        .fitting(namespace, placement.unwrap_or(&anywhere), check.barrier)
+                        .await
+                        .map(Some)
+                        .into();
+                }
+            }
+        }
+    }
+
+    fn case<'a>(&self, check: Check<'a>, catalog: &'a Catalog) -> Case<'a> {
+        let (Check { namespace, needs, origin, .. }, now) = (check, self.clock.now());
+        let created = check.created.unwrap_or(now);
+        Case {
+            namespace,
+            needs,
+            origin,
+            policy: Policy::resolve(self.install, needs.directives.overrides),
+            catalog,
+            created,
+            age: now.duration_since(created).try_into().unwrap_or_default(),
+            will_be_scheduled: check.placement.is_some(),
+            has_time: check.depth == Depth::Full,
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Looks ahead in a Helm release record, for the objects that Helm is about to change.
+//!
+//! A record holds secret values, and any tenant can forge one. So its size is limited, nothing in it reaches an error,
+//! and all that comes out is the specs of the few objects that a Pod depends on.
+
+use crate::model::{
+    DataRef, ResourceRef,
+    check::producer_kinds::{PRODUCERS, ProducerKind},
+    wire::{refs::is_object_name, resource::Resource},
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use flate2::read::GzDecoder;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+use std::{collections::BTreeMap, io::Read, sync::Arc};
+
+pub const MOST_UNPACKED_BYTES: u64 = 16 << 20;
+/// A larger document is passed over. etcd would hardly store it, and parsing it would take a hundred times its size.
+const MOST_DOCUMENT_BYTES: usize = 256 << 10;
+/// Each takes a read, and is kept while a Pod waits for it.
+const MOST_OBJECTS: usize = 64;
+
+/// The latest revision of a release.
+#[derive(Clone, Debug)]
+pub struct HelmRelease {
+    pub record: DataRef,
+    pub created: Timestamp,
+    /// `None` once the release is no longer pending, and everything has been sent.
+    pub changes: Option<Vec<Change>>,
+}
+
+/// An object whose spec this revision changes.
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub name: ResourceRef,
+    /// The Pod's object that it writes. One that `wait-for` names may write none.
+    pub target: Option<DataRef>,
+    new: Arc<Value>,
+    old: Option<Arc<Value>>,
+}
+
+/// What a Pod depends on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Interest {
+    pub namespace: String,
+    /// Its Secrets and ConfigMaps, sorted. It is empty where producers are not waited for.
+    pub data: Vec<DataRef>,
+    /// What its `wait-for` names, each with its kind.
+    pub awaited: Vec<(ResourceRef, String)>,
+}
+
+/// The objects of interest in one record, each with the Pod's object that it writes.
+pub type Specs = BTreeMap<ResourceRef, (Option<DataRef>, Arc<Value>)>;
+
+impl Interest {
+    /// Takes the JSON of a record's Secret. `None` means that it is not a record that can be read.
+    pub fn find_in(&self, secret: &[u8]) -> Option<Specs> {
+        let manifest = manifest(secret)?;
+        let kinds =
+            PRODUCERS.iter().map(|producer| producer.kind).chain(self.awaited.iter().map(|(_, kind)| kind.as_str()));
+        let kinds: Vec<_> = kinds.collect();
+        // Searching is far quicker than parsing, and most documents are of no interest.
+        let may_matter =
+            |document: &&str| document.len() <= MOST_DOCUMENT_BYTES && kinds.iter().any(|kind| document.contains(kind));
+        let found = manifest.split("\n---").filter(may_matter).filter_map(|document| self.find_in_document(document));
+        Some(found.take(MOST_OBJECTS).collect())
+    }
+
+    fn find_in_document(&self, document: &str) -> Option<(ResourceRef, (Option<DataRef>, Arc<Value>))> {
+        let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins, legacy_octal_numbers: true };
+        let value: Value = serde_saphyr::from_str_with_options(document, options).ok()?;
+        let (version, kind) = (value["apiVersion"].as_str()?, value["kind"].as_str()?);
+        let group = version.split_once('/').map_or("", |(group, _)| group);
+        let object = Resource::deserialize(&value).ok().filter(|object| is_object_name(&object.metadata.name))?;
+        let is_awaited = |(name, awaited): &&(ResourceRef, String)| {
+            name.of.group == group && awaited == kind && name.name == object.metadata.name
+        };
+        let produced = ProducerKind::named(group, kind).and_then(|producer| {
+            let target =
+                producer.targets(&object).into_iter().find(|target| self.data.binary_search(target).is_ok())?;
+            Some((producer.resource_type().named(&object.metadata.name), Some(target)))
+        });
+        let (name, target) = produced.or_else(|| Some((self.awaited.iter().find(is_awaited)?.0.clone(), None)))?;
+        let is_here = !name.of.namespaced
+            || object.metadata.namespace.as_ref().is_none_or(|other| other.is_empty() || *other == self.namespace);
+        is_here.then(|| (name, (target, Arc::new(object.spec))))
+    }
+}
+
+/// The key `release` holds gzipped JSON under two layers of base64: the Secret's and Helm's own.
+fn manifest(secret: &[u8]) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Secret {
+        data: Data,
+    }
+    #[derive(Deserialize)]
+    struct Data {
+        release: String,
+    }
+    #[derive(Deserialize)]
+    struct Release {
+        manifest: String,
+    }
+    let once = BASE64_STANDARD.decode(serde_json::from_slice::<Secret>(secret).ok()?.data.release).ok()?;
+    let mut json = Vec::new();
+    GzDecoder::new(&BASE64_STANDARD.decode(once).ok()?[..]).take(MOST_UNPACKED_BYTES).read_to_end(&mut json).ok()?;
+    // One that was cut off at the limit is not valid JSON.
+    Some(serde_json::from_slice::<Release>(&json).ok()?.manifest)
+}
+
+/// Comparing records with each other, and not with the cluster, avoids the fields that the API fills in. There is more
+/// than one `earlier` record where the last release failed, and may not have applied its own.
+pub fn changes(latest: &Specs, earlier: &[Arc<Specs>]) -> Vec<Change> {
+    let change = |(name, (target, new)): (&ResourceRef, &(Option<DataRef>, Arc<Value>))| {
+        let mut before = earlier.iter().map(|specs| specs.get(name).map(|(_, old)| old));
+        let old = if earlier.is_empty() { None } else { before.find(|old| *old != Some(new))? };
+        Some(Change { name: name.clone(), target: target.clone(), new: new.clone(), old: old.cloned() })
+    };
+    latest.iter().filter_map(change).collect()
+}
+
+impl Change {
+    /// Whether the stored object shows that `manager` has applied it, in a release that began at `began`.
+    pub fn is_applied(&self, live: &Resource, manager: &str, began: Timestamp) -> bool {
+        // Where the change only removes fields, the old object has all of the new spec too.
+        let is_still_old = self.old.as_ref().is_some_and(|old| !contains(&self.new, old) && contains(&live.spec, old));
+        live.metadata.managed_fields.latest_by(manager) >= Some(began)
+            || (contains(&live.spec, &self.new) && !is_still_old)
+    }
+}
+
+fn contains(whole: &Value, part: &Value) -> bool {
+    match (whole, part) {
+        (_, Value::Null) => true,
+        (Value::Object(_), Value::Object(fields)) => fields.iter().all(|(key, part)| contains(&whole[key], part)),
+        (Value::Array(all), Value::Array(parts)) => {
+            all.len() == parts.len() && all.iter().zip(parts).all(|(whole, part)| contains(whole, part))
+        }
+        _ => whole == part,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        ResourceType,
+        testing::{at, from, secret},
+    };
+    use flate2::{Compression, write::GzEncoder};
+    use serde_json::json;
+    use std::io::Write;
+
+    fn record(manifest: &str) -> Vec<u8> {
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+        gzip.write_all(json!({"config": {"password": "MARKED"}, "manifest": manifest}).to_string().as_bytes()).unwrap();
+        let release = BASE64_STANDARD.encode(BASE64_STANDARD.encode(gzip.finish().unwrap()));
+        json!({"data": {"release": release}}).to_string().into()
+    }
+
+    fn interest() -> Interest {
+        let job = (ResourceType::namespaced("batch", "jobs").named("migrate"), "Job".into());
+        Interest { namespace: "n".into(), data: vec![secret("s")], awaited: vec![job] }
+    }
+
+    fn specs(spec: &str) -> Arc<Specs> {
+        let manifest = format!(
+            "---\n# Source: a\napiVersion: bitnami.com/v1alpha1\nkind: SealedSecret\nmetadata: {{name: s}}\nspec: {spec}\n"
+        );
+        Arc::new(interest().find_in(&record(&manifest)).unwrap())
+    }
+
+    #[test]
+    fn only_what_the_pod_depends_on_comes_out_of_a_record() {
+        let documents = [
+            "apiVersion: v1\nkind: Secret\nmetadata: {name: s}\nstringData: {a: MARKED Certificate}",
+            "apiVersion: cert-manager.io/v1\nkind: Certificate\nmetadata: {name: a}\nspec: {secretName: other, a: MARKED}",
+            "apiVersion: cert-manager.io/v1\nkind: Certificate\nmetadata: {name: b, namespace: elsewhere}\nspec: {secretName: s}",
+            "apiVersion: cert-manager.io/v1\nkind: Certificate\nmetadata: {name: ../c}\nspec: {secretName: s}",
+            "kind: Certificate\n  MARKED: [",
+            r#"{"apiVersion": "cert-manager.io/v1", "kind": "Certificate", "metadata": {"name": "d"}, "spec": {"secretName": "s"}}"#,
+            "apiVersion: batch/v1\nkind: Job\nmetadata:\n  name: migrate\n  creationTimestamp: null\nspec: {}",
+        ];
+        let found = interest().find_in(&record(&documents.join("\n---\n"))).unwrap();
+        assert_eq!(
+            Vec::from_iter(found.keys().map(ToString::to_string)),
+            ["jobs.batch/migrate", "certificates.cert-manager.io/d"]
+        );
+        assert!(!format!("{found:?}").contains("MARKED"));
+    }
+
+    #[test]
+    fn a_record_that_is_corrupt_or_too_large_is_passed_over() {
+        let whole = record("");
+        let garbled =
+            json!({"data": {"release": BASE64_STANDARD.encode(BASE64_STANDARD.encode("not gzip"))}}).to_string();
+        let bomb = record(&" ".repeat(MOST_UNPACKED_BYTES as usize));
+        for bad in [&whole[..whole.len() - 9], garbled.as_bytes(), b"{}", &bomb] {
+            assert!(interest().find_in(bad).is_none());
+        }
+    }
+
+    #[test]
+    fn a_change_is_one_from_any_record_that_may_be_the_one_in_the_cluster() {
+        let count =
+            |earlier: &[&str]| changes(&specs("{a: 2}"), &Vec::from_iter(earlier.iter().map(|spec| specs(spec)))).len();
+        assert_eq!([count(&["{a: 2}"]), count(&["{a: 1}"]), count(&["{a: 2}", "{a: 1}"]), count(&[])], [0, 1, 1, 1]);
+    }
+
+    #[test]
+    fn a_change_is_applied_once_helm_has_written_the_object_or_it_has_the_new_spec() {
+        for (old, new, live, written, want) in [
+            ("{a: 1}", "{a: 2}", json!({"a": 1}), 9, false),
+            ("{a: 1}", "{a: 2}", json!({"a": "normalised"}), 10, true),
+            ("{a: 1}", "{a: 2}", json!({"a": 2, "defaulted": 0}), 9, true),
+            ("{a: 1, b: 1}", "{a: 1}", json!({"a": 1, "b": 1}), 9, false),
+            ("{a: 1, b: 1}", "{a: 1}", json!({"a": 1}), 9, true),
+            ("{a: 1}", "{a: 1, b: 1}", json!({"a": 1, "b": 1}), 9, true),
+        ] {
+            let object =
+                from(json!({"metadata": {"managedFields": [{"manager": "helm", "time": at(written)}]}, "spec": live}));
+            assert_eq!(
+                changes(&specs(new), &[specs(old)])[0].is_applied(&object, "helm", at(10)),
+                want,
+                "{old} {new} {live}"
+            );
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! An object of any kind: a producer, the owner of a Pod, or something that `wait-for` names.
+//!
+//! Anyone can define a kind, so a field may be absent or of any type. Each such field reads as absent.
+
+use crate::model::Version;
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
+use serde_json::Value;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Resource {
+    pub metadata: ResourceMeta,
+    pub spec: Value,
+    pub status: Value,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ResourceMeta {
+    pub name: String,
+    pub namespace: Option<String>,
+    pub uid: String,
+    pub resource_version: Option<Version>,
+    pub generation: i64,
+    pub creation_timestamp: Option<Time>,
+    pub deletion_timestamp: Option<Time>,
+    pub annotations: Value,
+    pub owner_references: Option<Vec<OwnerReference>>,
+    pub managed_fields: Writes,
+}
+
+/// Who wrote an object and when, from its `managedFields`. Writes to a subresource, such as the status, are left out.
+#[derive(Clone, Debug, Default)]
+pub struct Writes(pub Vec<Write>);
+
+/// Its time is in whole seconds, and moves whenever the manager changes any field, even a label.
+#[derive(Clone, Debug)]
+pub struct Write {
+    pub manager: String,
+    pub time: Option<Timestamp>,
+    pub owns_spec: bool,
+    pub owns_template: bool,
+    pub owns_labels_or_annotations: bool,
+}
+
+impl<'de> Deserialize<'de> for Writes {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        struct Entry {
+            manager: String,
+            time: Option<Time>,
+            subresource: String,
+            fields_v1: Fields,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Fields {
+            #[serde(rename = "f:spec")]
+            spec: Option<Inner>,
+            #[serde(rename = "f:metadata")]
+            metadata: Inner,
+        }
+        #[derive(Default, Deserialize)]
+        struct Inner {
+            #[serde(rename = "f:template")]
+            template: Option<IgnoredAny>,
+            #[serde(rename = "f:labels")]
+            labels: Option<IgnoredAny>,
+            #[serde(rename = "f:annotations")]
+            annotations: Option<IgnoredAny>,
+        }
+        let write = |Entry { manager, time, fields_v1: Fields { spec, metadata }, .. }| Write {
+            manager,
+            time: time.map(|time| time.0),
+            owns_spec: spec.is_some(),
+            owns_template: spec.is_some_and(|spec| spec.template.is_some()),
+            owns_labels_or_annotations: metadata.labels.or(metadata.annotations).is_some(),
+        };
+        let entries = Option::<Vec<Entry>>::deserialize(deserializer)?.into_iter().flatten();
+        Ok(Self(entries.filter(|entry| entry.subresource.is_empty()).map(write).collect()))
+    }
+}
+
+impl Writes {
+    pub fn latest(&self, wanted: impl Fn(&Write) -> bool) -> Option<Timestamp> {
+        self.0.iter().filter(|write| wanted(write)).filter_map(|write| write.time).max()
+    }
+
+    pub fn latest_by(&self, manager: &str) -> Option<Timestamp> {
+        self.latest(|write| write.manager == manager)
+    }
+}
+
+/// One entry of `status.conditions`.
+#[derive(Clone, Copy)]
+pub struct StatusCondition<'a>(&'a Value);
+
+impl<'a> StatusCondition<'a> {
+    pub fn status(self) -> &'a str {
+        self.0["status"].as_str().unwrap_or_default()
+    }
+
+    pub fn is(self, status: &str) -> bool {
+        self.status().eq_ignore_ascii_case(status)
+    }
+
+    pub fn reason(self) -> &'a str {
+        self.0["reason"].as_str().unwrap_or_default()
+    }
+
+    pub fn observed_generation(self) -> Option<i64> {
+        self.0["observedGeneration"].as_i64()
+    }
+}
+
+impl Resource {
+    /// A field of the spec that holds some text, by a JSON pointer.
+    pub fn text(&self, pointer: &str) -> Option<&str> {
+        self.spec.pointer(pointer)?.as_str().filter(|text| !text.is_empty())
+    }
+
+    pub fn is_set(&self, pointer: &str) -> bool {
+        self.spec.pointer(pointer).and_then(Value::as_bool) == Some(true)
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations[key].as_str()
+    }
+
+    /// kubectl ignores the case of a condition's type too.
+    pub fn condition(&self, name: &str) -> Option<StatusCondition<'_>> {
+        let is_it =
+            |condition: &&Value| condition["type"].as_str().is_some_and(|other| other.eq_ignore_ascii_case(name));
+        self.status["conditions"].as_array()?.iter().find(is_it).map(StatusCondition)
+    }
+
+    pub fn condition_is(&self, name: &str, status: &str) -> bool {
+        self.condition(name).is_some_and(|condition| condition.is(status))
+    }
+
+    pub fn created(&self) -> Timestamp {
+        self.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default()
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// When its spec was last written, as far as can be told.
+    pub fn spec_written(&self) -> Timestamp {
+        self.metadata.managed_fields.latest(|write| write.owns_spec).unwrap_or(self.created())
+    }
+}
