@@ -25,6 +25,30 @@ gate:
   # Nodes that hold the old copy of a re-created immutable object: avoid, warn or off.
   staleNodes: avoid
 
+rollouts:
+  # Wait for External Secrets, Sealed Secrets, the Vault Secrets Operator, cert-manager and trust-manager to sync a change.
+  waitForProducers: true
+  # How long after changing a workload an installer may still be sending the rest. 0 turns that wait off.
+  settle: 4s
+  # How long to wait for a producer that Helm's release record shows is about to change. 0 never reads the record.
+  helmLookAhead: 30s
+  # Field managers to treat as installers, beside kubectl, Helm, Argo CD and Flux.
+  installers: []
+
+waitFor:
+  # What refgate.dev/wait-for may name beside Secrets and ConfigMaps, as PLURAL.GROUP, or cluster:PLURAL.GROUP for a
+  # resource without a namespace. Anyone who can create a Pod can then learn these objects' conditions.
+  resources:
+    - jobs.batch
+    - deployments.apps
+    - statefulsets.apps
+    - externalsecrets.external-secrets.io
+    - sealedsecrets.bitnami.com
+    - vaultstaticsecrets.secrets.hashicorp.com
+    - vaultdynamicsecrets.secrets.hashicorp.com
+    - vaultpkisecrets.secrets.hashicorp.com
+    - certificates.cert-manager.io
+
 webhook:
   # Ignore admits Pods unchecked while refgate is down. Fail refuses them, in opted-in namespaces only.
   failurePolicy: Ignore

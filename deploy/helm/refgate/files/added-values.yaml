@@ -6,3 +6,20 @@
 # Helm drops a key that is set to null, so for a value in this file null means its default. The values of 0.1.0 are not
 # here, so that null still removes one, as in resources.limits.memory. For the same reason, give a free-form map an
 # empty default: nobody could remove a key that is listed here.
+rollouts:
+  waitForProducers: true
+  settle: 4s
+  helmLookAhead: 30s
+  installers: []
+
+waitFor:
+  resources:
+    - jobs.batch
+    - deployments.apps
+    - statefulsets.apps
+    - externalsecrets.external-secrets.io
+    - sealedsecrets.bitnami.com
+    - vaultstaticsecrets.secrets.hashicorp.com
+    - vaultdynamicsecrets.secrets.hashicorp.com
+    - vaultpkisecrets.secrets.hashicorp.com
+    - certificates.cert-manager.io

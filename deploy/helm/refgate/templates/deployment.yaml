@@ -57,6 +57,13 @@ spec:
             - --job-hold={{ .Values.gate.jobHold }}
             {{- /* YAML reads a bare off as false. */}}
             - --stale-nodes={{ .Values.gate.staleNodes | default "off" }}
+            - --wait-for-producers={{ .Values.rollouts.waitForProducers }}
+            - --settle={{ .Values.rollouts.settle }}
+            - --helm-look-ahead={{ .Values.rollouts.helmLookAhead }}
+            {{- range .Values.rollouts.installers }}
+            - {{ printf "--installer=%s" . | quote }}
+            {{- end }}
+            - --wait-for-resources{{ with .Values.waitFor.resources }}={{ join "," . }}{{ end }}
             {{- if eq .Values.tls.source "refgate" }}
             - --tls-lifetime={{ .Values.tls.lifetime }}
             {{- else }}

@@ -19,7 +19,25 @@ rules:
   - {apiGroups: [batch], resources: [jobs/status], verbs: [patch]}
   # get and patch count a repeated Event on the first one.
   - {apiGroups: [""], resources: [events], verbs: [create, get, patch]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  # To tell which rollout a Pod belongs to.
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
+  - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets, controllerrevisions], verbs: [get]}
+  {{- if .Values.rollouts.waitForProducers }}
+  # The producers. A rule for a kind that is not installed does nothing.
+  - {apiGroups: [external-secrets.io], resources: [externalsecrets], verbs: [get, list, watch]}
+  - {apiGroups: [bitnami.com], resources: [sealedsecrets], verbs: [get, list, watch]}
+  - apiGroups: [secrets.hashicorp.com]
+    resources: [vaultstaticsecrets, vaultdynamicsecrets, vaultpkisecrets]
+    verbs: [get, list, watch]
+  - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [get, list, watch]}
+  - {apiGroups: [trust.cert-manager.io], resources: [bundles], verbs: [get, list, watch]}
+  {{- end }}
+  # What refgate.dev/wait-for may name.
+  {{- range .Values.waitFor.resources }}
+  {{- $parts := splitn "." 2 (trimPrefix "cluster:" .) }}
+  - {apiGroups: [{{ $parts._1 | default "" | quote }}], resources: [{{ quote $parts._0 }}], verbs: [get, list, watch]}
+  {{- end }}
   # For the API servers' addresses, and the other replicas. Roles would need one in the default namespace.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- if eq (toString .Values.gate.staleNodes) "avoid" }}
