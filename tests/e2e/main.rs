@@ -59,8 +59,12 @@ mod holding;
 mod jobs;
 mod monitoring;
 mod outage;
+mod placeholders;
+mod producers;
 mod races;
 mod recipes;
+mod resources;
+mod rollouts;
 mod security;
 mod servers;
 mod soak;
@@ -89,6 +93,10 @@ fn main() -> Result<()> {
     let modules = [
         histories::all,
         stale::all,
+        rollouts::all,
+        producers::all,
+        placeholders::all,
+        resources::all,
         recipes::all,
         admission::all,
         webhooks::all,
