@@ -4,9 +4,9 @@
 
 use crate::support::*;
 use anyhow::Result;
-use harness::{Cluster, Namespace, Replica, SYSTEM, Signal, Via, keeper, merged, on, reader};
+use harness::{Cluster, Kind, Namespace, Producer, Replica, SYSTEM, Signal, Via, keeper, merged, on, reader};
 use serde_json::{Value, json};
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 tests! {
     Alone: no_container_reads_anything_older_than_its_pod;
@@ -30,6 +30,15 @@ struct Stored {
     exists: bool,
 }
 
+/// A producer is asked for the number of a step, which it writes late, or only after it has failed.
+struct Lagging {
+    producer: Producer,
+    /// The step that last changed it.
+    asked: u64,
+    /// The versions of it that its controller has yet to act on, oldest first.
+    queue: VecDeque<Value>,
+}
+
 struct Soak<'a> {
     cluster: &'a Cluster,
     ns: Namespace,
@@ -38,6 +47,9 @@ struct Soak<'a> {
     /// Each Pod, the Secret that it reads, and the state of that when the Pod was created.
     pods: Vec<(String, usize, Stored)>,
     deletions: Vec<(usize, u64)>,
+    producers: Vec<Lagging>,
+    /// Each Pod that reads a producer's Secret, and what the producer had been asked for when the Pod was created.
+    consumers: Vec<(String, u64)>,
 }
 
 async fn no_container_reads_anything_older_than_its_pod(cluster: &Cluster) -> Result<()> {
@@ -45,6 +57,7 @@ async fn no_container_reads_anything_older_than_its_pod(cluster: &Cluster) -> Re
     let (seed, steps) = (number("SOAK_SEED", 1)?, number("SOAK_STEPS", STEPS_PER_ROUND)?);
     // Failing open is no breach of the promise, so it is ruled out. A creation that fails makes no Pod.
     cluster.upgrade(&["webhook.failurePolicy=Fail", "webhook.budget=250ms", "webhook.timeoutSeconds=2"]).await?;
+    cluster.install_producers().await?;
     let secrets = [Stored { since: 0, exists: false }; SECRETS];
     let mut soak = Soak {
         cluster,
@@ -53,7 +66,13 @@ async fn no_container_reads_anything_older_than_its_pod(cluster: &Cluster) -> Re
         secrets,
         pods: Vec::new(),
         deletions: Vec::new(),
+        producers: Vec::new(),
+        consumers: Vec::new(),
     };
+    for kind in [Kind::ExternalSecret, Kind::SealedSecret, Kind::Certificate] {
+        let producer = Producer::synced(kind, &soak.ns, &kind.plural(), "0").await?;
+        soak.producers.push(Lagging { producer, asked: 0, queue: VecDeque::new() });
+    }
     let mut checked = 0;
     for first in (1..=steps).step_by(STEPS_PER_ROUND as usize) {
         let mut replicas = cluster.replicas().await?;
@@ -65,6 +84,7 @@ async fn no_container_reads_anything_older_than_its_pod(cluster: &Cluster) -> Re
             if step == restart {
                 soak.restart(&mut replicas).await?;
             }
+            soak.produce(step).await?;
             tokio::join!(soak.step(step, &mut replicas), tokio::time::sleep(STEP)).0?;
         }
         checked += soak.check(seed).await?;
@@ -178,6 +198,36 @@ impl Soak<'_> {
         Ok(())
     }
 
+    /// Changes come faster than syncs, so the producers are behind for most of the time.
+    async fn produce(&mut self, step: u64) -> Result<()> {
+        let index = self.random.usize(..self.producers.len());
+        let Lagging { producer, asked, queue } = &mut self.producers[index];
+        match self.random.u8(..100) {
+            0..20 => {
+                queue.push_back(producer.apply(&step.to_string()).await?);
+                *asked = step;
+            }
+            20..36 => {
+                if let Some(object) = queue.pop_front() {
+                    producer.sync_from(&object).await?;
+                }
+            }
+            36..44 => {
+                if let Some(object) = queue.front() {
+                    producer.report(object, false).await?;
+                }
+            }
+            44..58 => {
+                let pod = format!("c{step}");
+                if self.ns.pod(&pod, reader(&producer.target, Via::Volume)).await.is_ok() {
+                    self.consumers.push((pod, *asked));
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
     fn holders(&self) -> String {
         format!("{}?labelSelector={HOLDER}", self.ns.path("pods", ""))
     }
@@ -186,6 +236,17 @@ impl Soak<'_> {
         self.cluster.set_lag(Duration::ZERO);
         // While they run, a Pod for which every node is stale is rightly held.
         self.ns.api.delete(&self.holders()).await?;
+        for lagging in &mut self.producers {
+            lagging.queue.clear();
+            lagging.producer.sync().await?;
+        }
+        for (pod, asked) in &self.consumers {
+            let saw = self.ns.saw(pod).await?;
+            assert!(
+                saw.parse::<u64>().is_ok_and(|value| value >= *asked),
+                "with seed {seed}, {pod} read {saw}, though its producer had last changed in step {asked}"
+            );
+        }
         for (pod, index, then) in &self.pods {
             let saw = self.ns.saw(pod).await?;
             let is_fresh = match saw.parse::<u64>() {
@@ -201,6 +262,6 @@ impl Soak<'_> {
             );
         }
         self.ns.delete("pods", "").await?;
-        Ok(std::mem::take(&mut self.pods).len())
+        Ok(std::mem::take(&mut self.pods).len() + std::mem::take(&mut self.consumers).len())
     }
 }
