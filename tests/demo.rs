@@ -1,8 +1,10 @@
-//! `make demo`: plays the Secret-then-Job race without and with refgate.
+//! `make demo`: plays two races without and with refgate: one with a Secret's producer, and one with a cache.
 
 use anyhow::{Result, ensure};
-use harness::{Cluster, Namespace, Options, Via, gates, isolate, reader};
-use serde_json::json;
+use harness::{
+    Cluster, Kind, Namespace, Options, Producer, Via, deployment, gates, isolate, keeper, reader, run, until,
+};
+use serde_json::{Value, json};
 use std::{path::Path, time::Duration};
 
 fn main() -> Result<()> {
@@ -19,22 +21,106 @@ fn main() -> Result<()> {
         let cluster = Cluster::start(sandbox, options).await?;
         println!("{} ...", if cluster.has_nodes() { "Installing refgate with Helm" } else { "Starting refgate" });
         cluster.install().await?;
+        cluster.install_producers().await?;
         match &cluster.sandbox.no_nodes {
-            None => race(&cluster).await?,
-            Some(why) => gate_only(&cluster, why).await?,
+            None => {
+                producer_race(&cluster).await?;
+                cache_race(&cluster).await?;
+            }
+            Some(why) => {
+                producer_gate_only(&cluster).await?;
+                gate_only(&cluster, why).await?;
+            }
         }
         println!("\nRemoving the cluster.");
         Ok(())
     })
 }
 
-async fn race(cluster: &Cluster) -> Result<()> {
+async fn producer_race(cluster: &Cluster) -> Result<()> {
+    println!("\nA chart has an ExternalSecret and a Deployment. A stand-in plays External Secrets, which is busy.");
+    let (plain, gated) = (cluster.plain().await?, cluster.gated().await?);
+    let (unwatched, watched) = tokio::try_join!(install(cluster, &plain), install(cluster, &gated))?;
+
+    println!("\nWithout refgate");
+    let pod = upgrade(cluster, &unwatched).await?;
+    let stale = printed(&plain, &pod).await?;
+    println!("  The new Pod starts at once, and reads: {stale}   <-- stale, and Helm reported success");
+    unwatched.sync().await?;
+    println!("  External Secrets writes the Secret, too late.");
+
+    println!("\nWith refgate, in a namespace labelled refgate.dev/enabled=true");
+    let pod = upgrade(cluster, &watched).await?;
+    println!("  The new Pod waits, off the nodes: {}", gated.held_for(&pod, "has not synced").await?);
+    watched.sync().await?;
+    println!("  External Secrets writes the Secret.");
+    let fresh = printed(&gated, &pod).await?;
+    println!("  The new Pod starts, and reads: {fresh}");
+    ensure!(
+        (stale.as_str(), fresh.as_str()) == ("old-password", "new-password"),
+        "that is not how it should have gone"
+    );
+    Ok(())
+}
+
+async fn release(cluster: &Cluster, producer: &Producer, revision: u32, password: &str) -> Result<String> {
+    let namespace = &producer.namespace;
+    let chart = cluster.chart(namespace, &[producer.manifest(password), deployment(revision, keeper("db"))])?;
+    run(cluster.helm()?.args(["upgrade", "--install", "web", "-n", &namespace.name]).arg(chart), b"")
+        .await?
+        .success()?;
+    namespace.pod_of(revision).await
+}
+
+async fn install(cluster: &Cluster, namespace: &Namespace) -> Result<Producer> {
+    let producer = Producer::new(Kind::ExternalSecret, namespace, "db");
+    let pod = release(cluster, &producer, 1, "old-password").await?;
+    producer.sync().await?;
+    if cluster.has_nodes() {
+        namespace.running(&pod).await?
+    } else {
+        namespace.released(&pod).await?
+    };
+    // The API's timestamps are in whole seconds, and no real upgrade comes in the same second as the install.
+    let second = jiff::Timestamp::now().as_second();
+    until("the next second", async || Ok((jiff::Timestamp::now().as_second() > second).then_some(()))).await?;
+    Ok(producer)
+}
+
+async fn upgrade(cluster: &Cluster, producer: &Producer) -> Result<String> {
+    println!("  helm upgrade changes the ExternalSecret from old-password to new-password, and rolls the Deployment.");
+    release(cluster, producer, 2, "new-password").await
+}
+
+async fn printed(namespace: &Namespace, pod: &str) -> Result<String> {
+    until("a log line", async || {
+        let response = namespace.api.call("GET", &(namespace.path("pods", pod) + "/log"), &Value::Null).await?;
+        Ok(Some(response.text().trim().to_owned()).filter(|line| response.status == 200 && !line.is_empty()))
+    })
+    .await
+}
+
+async fn producer_gate_only(cluster: &Cluster) -> Result<()> {
+    let gated = cluster.gated().await?;
+    println!("\nA chart has an ExternalSecret and a Deployment, in a namespace labelled refgate.dev/enabled=true.");
+    let producer = install(cluster, &gated).await?;
+    let pod = upgrade(cluster, &producer).await?;
+    println!("  The new Pod waits: {}", gated.held_for(&pod, "has not synced").await?);
+    println!("A stand-in for External Secrets writes the Secret.");
+    producer.sync().await?;
+    println!("  The new Pod has the gates {:?}.", gates(&gated.released(&pod).await?));
+    Ok(())
+}
+
+async fn cache_race(cluster: &Cluster) -> Result<()> {
     let (plain, gated) = (cluster.plain().await?, cluster.gated().await?);
     for namespace in [&plain, &gated] {
         namespace.secret("db", "old-password").await?;
         cluster.cached(&namespace.path("secrets", "db")).await?;
     }
-    println!("\nThe nodes read Secrets from the second API server. Its cache now falls behind, as it can under load.");
+    println!(
+        "\nThe second race needs no producer. The nodes' API server has a cache, which now falls behind as under load."
+    );
     cluster.pause_cache();
 
     println!("\nWithout refgate");
