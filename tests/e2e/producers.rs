@@ -362,6 +362,7 @@ async fn garbage_in_a_producer_never_holds_past_the_deadline(cluster: &Cluster) 
         starts("spec").await?;
         // The garbage has not put refgate off the kind.
         ns.api.patch(&producer.path(), json!({"spec": null})).await?;
+        producer.set_status(Value::Null).await?;
         producer.sync_from(&producer.apply("newest").await?).await?;
         producer.apply("last").await?;
         producer.await_noticed().await

@@ -277,7 +277,7 @@ async fn helm_finishes_with_wait_hooks_atomic_and_rollback(cluster: &Cluster) ->
     })?;
     assert_has(failed.stderr, &["has been rolled back"]);
     producer.sync().await?;
-    all_print(&ns, 1, "new").await?;
+    assert_eq!(prints(&ns, &ns.pod_of(2).await?).await?, "new");
 
     next_second().await?;
     let rollback = async { helm(cluster, &tool, &ns, "rollback web 1 --wait --timeout=90s").await?.success() };
