@@ -1,15 +1,17 @@
 //! Runs the examples in docs/recipes.md.
 
-use crate::support::*;
+use crate::{producers::covered, support::*};
 use anyhow::{Context, Result};
-use harness::{BUSYBOX, Cluster, keeper, merged, run};
+use harness::{BUSYBOX, Cluster, Kind, Producer, is_gated, keeper, merged, run};
 use serde_json::json;
 
 tests! {
     Nodes:
         rotating_an_immutable_secret_with_every_node_stale,
         a_controller_that_passes_the_resource_version,
+        a_chart_with_an_external_secret_and_no_hint,
         a_chart_that_waits_for_a_revision,
+        a_deployment_that_waits_for_its_migration,
         an_env_from_that_needs_one_key;
 }
 
@@ -34,9 +36,32 @@ async fn a_controller_that_passes_the_resource_version(cluster: &Cluster) -> Res
     Ok(())
 }
 
+async fn a_chart_with_an_external_secret_and_no_hint(cluster: &Cluster) -> Result<()> {
+    let ns = covered(cluster).await?;
+    cluster.write("no-hint/templates/all.yaml", example("A release")?)?;
+    let chart = cluster.write("no-hint/Chart.yaml", "{apiVersion: v2, name: app, version: 1.0.0}")?.with_file_name("");
+    let producer = Producer { name: "app".into(), ..Producer::new(Kind::ExternalSecret, &ns, "app") };
+    for value in ["old", "new"] {
+        next_second().await?;
+        let arguments = ["upgrade", "--install", "app", "-n", &ns.name, "--set", &format!("key={value}")];
+        run(cluster.helm()?.args(arguments).arg(&chart), b"").await?.success()?;
+        ns.held_for("app", "has not synced").await?;
+        let pod = ns.await_pod("app", "the held Pod", |pod| is_gated(pod).then(|| pod.clone())).await?;
+        // What External Secrets would write.
+        let metadata = json!({"name": "app"});
+        let secret =
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"password": value}});
+        ns.apply("external-secrets", &secret).await?;
+        producer.report(&producer.get().await?, true).await?;
+        ns.running(text(&pod["metadata"]["name"])).await?;
+        assert_eq!(printed(&ns, &pod).await?, value);
+    }
+    Ok(())
+}
+
 async fn a_chart_that_waits_for_a_revision(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
-    cluster.write("app/templates/all.yaml", example("A Helm chart")?)?;
+    cluster.write("app/templates/all.yaml", example("A Secret from")?)?;
     let chart = cluster.write("app/Chart.yaml", "{apiVersion: v2, name: app, version: 1.0.0}")?.with_file_name("");
     ns.create("secrets", "app", json!({"stringData": {"password": "old"}})).await?;
     run(cluster.helm()?.args(["install", "app", "-n", &ns.name]).arg(chart), b"").await?.success()?;
@@ -49,6 +74,19 @@ async fn a_chart_that_waits_for_a_revision(cluster: &Cluster) -> Result<()> {
     )
     .await?;
     all_print(&ns, 1, "new").await
+}
+
+async fn a_deployment_that_waits_for_its_migration(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    let both = example("A Deployment")?;
+    let (deployment, job) = both.split_once("---\n").context("no second document")?;
+    let arguments = ["apply", "-n", &ns.name, "-f", "-"];
+    run(cluster.kubectl()?.args(arguments), deployment.as_bytes()).await?.success()?;
+    ns.held_for("app", r#"Job "migrate" does not exist"#).await?;
+    run(cluster.kubectl()?.args(arguments), job.as_bytes()).await?.success()?;
+    ns.released("app").await?;
+    assert_eq!(ns.get("jobs", "migrate").await?["status"]["succeeded"], 1);
+    Ok(())
 }
 
 async fn an_env_from_that_needs_one_key(cluster: &Cluster) -> Result<()> {
