@@ -182,15 +182,17 @@ fn judge_store(case: Case<'_>, evidence: &Evidence) -> Result<Vec<Finding>, Stag
         finding.hold = Hold::SUPERSEDED;
     }
     findings.extend(behind.into_iter().map(|behind| producers::finding(case, behind, rollout)));
-    match installers::judge(case, evidence, &awaited, rollout) {
+    let waits = match installers::judge(case, evidence, &awaited, rollout) {
+        Apply::NotFresh => return Ok(without_old_news(case, findings)),
         Apply::NeedsHelmRecord => return Err(helm_stage(case, &awaited, rollout)),
         Apply::NeedsResources(unread) => return Err(Stage::Resources(unread)),
-        Apply::Finished if case.has_time && case.policy.waits_for_producers && !evidence.progress.has_listed => {
-            return Err(Stage::ProducerLists);
-        }
-        Apply::UnderWay(waits) => findings.extend(waits),
-        Apply::NotFresh | Apply::Finished => {}
+        Apply::UnderWay(waits) => waits,
+        Apply::Finished => Vec::new(),
+    };
+    if !is_held(case, &waits) && case.has_time && case.policy.waits_for_producers && !evidence.progress.has_listed {
+        return Err(Stage::ProducerLists);
     }
+    findings.extend(waits);
     Ok(without_old_news(case, findings))
 }
 

@@ -102,7 +102,8 @@ pub fn judge(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>], rollo
         return Apply::NotFresh;
     }
     let unsent = unsent(case, evidence, awaited, rollout, manager, *applied);
-    if has_record && !unsent.is_empty() && policy.holds(hold(Limit::LookAhead), age) {
+    // The record is read after its deadline too, so that a Pod which goes on without a change gets a Warning.
+    if has_record && !unsent.is_empty() && was_in_time(Limit::LookAhead) {
         match &evidence.helm {
             Observed::NotAsked if case.has_time => return Apply::NeedsHelmRecord,
             Observed::NotAsked => return Apply::UnderWay(vec![Cause::HelmUnread.holds(hold(Limit::LookAhead))]),

@@ -73,7 +73,7 @@ impl Ending {
                 return Self { how: How::Superseded, message };
             }
             _ if length == policy.timeout => (How::TimedOut, "timeout"),
-            Limit::Brief => (How::TimedOut, "limit"),
+            Limit::Brief | Limit::LookAhead => (How::TimedOut, "limit"),
             _ => (How::GraceExpired, "grace period"),
         };
         Self { how, message: format!("Released after the {what} of {}, although {unmet}", text::duration(length)) }

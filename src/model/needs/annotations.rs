@@ -173,7 +173,8 @@ fn made_of(text: &str, extra: &str) -> bool {
 fn continues(last: &str, word: &str) -> bool {
     // Last, because it searches: a word that it joins no longer ends with `=`, so the work stays linear.
     let lacks_value = || last.ends_with('=') && last.find('=') == Some(last.len() - 1);
-    word.starts_with(['=', '>']) || last.eq_ignore_ascii_case("annotation:") || (!word.contains('=') && lacks_value())
+    let takes_any_word = ["annotation:", "condition="].iter().any(|prefix| last.eq_ignore_ascii_case(prefix));
+    word.starts_with(['=', '>']) || takes_any_word || (!word.contains('=') && lacks_value())
 }
 
 fn expectation(words: &[String]) -> Result<Entry, String> {
