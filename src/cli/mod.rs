@@ -57,7 +57,7 @@ enum Command {
     },
     /// Run the webhook and the controller; the chart does this
     #[command(after_help = "Examples:\n  refgate serve -n refgate-system --log-format json")]
-    Serve(serve::Options),
+    Serve(Box<serve::Options>),
 }
 
 pub fn main() -> ExitCode {
@@ -87,7 +87,7 @@ async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
         Command::Status(options) => status::run(options, session.await?).await?,
         Command::Explain(options) => explain::run(options, session.await?).await?,
         Command::Release(options) => release::run(options, session.await?, connection.namespace.as_deref()).await?,
-        Command::Serve(options) => serve::run(options, connection.config().await?).await?,
+        Command::Serve(options) => serve::run(*options, connection.config().await?).await?,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "refgate", &mut script);

@@ -8,7 +8,7 @@ mod store;
 
 use crate::{
     cluster::{
-        Api,
+        Api, Error,
         client::{barrier::ReadBarrier, clock::Clock, watch::Change},
         read::{
             data::Store, helm::HelmRecords, holders::Holders, nodes::Nodes, resources::Resources, rollouts::Rollouts,
@@ -20,15 +20,20 @@ use crate::{
         DataRef, Finding, Kind, Needs, Policy, ResourceType,
         check::{
             case::Case,
-            decide::{self, Stage, Step, Verdict, decide},
+            decide::{Stage, Step, Verdict, decide},
             evidence::{Evidence, Observed, Pins, Progress},
             placement::Placement,
+            stored,
         },
         needs::{catalog::Catalog, origin::Origin},
     },
 };
 use jiff::Timestamp;
 use std::{sync::Arc, time::Duration};
+use tokio::time::timeout;
+
+/// Records are unpacked one at a time, and other tenants' must not keep a Pod waiting.
+const HELM_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Checker {
     pub store: Arc<Store>,
@@ -106,7 +111,7 @@ impl Checker {
 
     /// The findings that take no read.
     pub fn judge_spec(&self, check: Check<'_>) -> Vec<Finding> {
-        decide::judge_spec(self.case(check, &self.resources.catalog()))
+        stored::judge_spec(self.case(check, &self.resources.catalog()))
     }
 
     pub async fn check(&self, mut check: Check<'_>) -> Checked {
@@ -131,7 +136,8 @@ impl Checker {
                     evidence.rollout = self.rollouts.read(case, in_full, check.barrier).await.into()
                 }
                 Stage::Helm { release, interest } => {
-                    evidence.helm = self.helm.latest(&release, interest, check.barrier).await.into()
+                    let read = timeout(HELM_PATIENCE, self.helm.latest(&release, interest, check.barrier)).await;
+                    evidence.helm = read.unwrap_or(Err(Error::TimedOut)).into()
                 }
                 Stage::ProducerLists => self.read_afresh(&mut check, case, &mut evidence).await,
                 Stage::Caches if check.depth == Depth::Preview => evidence.caches = Observed::Absent,

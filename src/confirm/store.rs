@@ -5,7 +5,7 @@
 
 use super::{Check, Checker};
 use crate::{
-    cluster::client::barrier::ReadBarrier,
+    cluster::{client::barrier::ReadBarrier, read::resources::is_beyond_reach},
     model::{
         ResourceRef,
         check::{
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 use futures::{StreamExt, stream};
-use http::StatusCode;
+
 use std::collections::BTreeSet;
 
 /// One Pod leaves half of the connections to the others.
@@ -86,8 +86,8 @@ impl Checker {
         let is_awaited = |name: &ResourceRef| resources::resolve(case).0.iter().any(|awaited| awaited.name == *name);
         for (name, read) in names.iter().zip(reads) {
             let read = match read {
-                // A producer that refgate may not read holds nothing. What a Pod has asked for is another matter.
-                Err(error) if error.is(StatusCode::FORBIDDEN) && !is_awaited(name) => Observed::Absent,
+                // A producer that refgate cannot read holds nothing. What a Pod has asked for is another matter.
+                Err(error) if is_beyond_reach(&error) && !is_awaited(name) => Observed::Absent,
                 other => other.into(),
             };
             if !name.of.namespaced && read.present().is_some() && evidence.namespace_labels.is_none() {

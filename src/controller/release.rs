@@ -11,10 +11,12 @@ use crate::{
     },
     confirm::{Check, Checked, Checker, Depth},
     model::{
+        Hold,
         check::{
             decide::{Clearance, Verdict, Wake},
             evidence::Progress,
             finding::leading_reason,
+            message,
         },
         hold::{
             ending::{Ending, How},
@@ -47,6 +49,12 @@ async fn check_current(api: &Api, checker: &Checker, workload: &HeldWorkload, pl
     }
     let needs_hash = workload.needs_hash;
     let earlier = plan.earlier.as_ref().filter(|earlier| earlier.needs_hash == needs_hash);
+    // A replica that has not checked this Pod before has only the condition to tell it that a wait has begun.
+    let waits_for_producer = |waiting: &Waiting| !message::producers(&waiting.message).is_empty();
+    let inherited = Progress {
+        hold: workload.waiting.as_ref().is_some_and(waits_for_producer).then_some(Hold::Timeout),
+        ..Progress::default()
+    };
     let check = Check {
         namespace: &workload.id.namespace,
         needs: &workload.needs,
@@ -57,7 +65,7 @@ async fn check_current(api: &Api, checker: &Checker, workload: &HeldWorkload, pl
         depth: Depth::Full,
         patience: PATIENCE,
         earlier: earlier.and_then(|earlier| earlier.pins.as_ref()),
-        progress: earlier.map(|earlier| &earlier.progress),
+        progress: Some(earlier.map_or(&inherited, |earlier| &earlier.progress)),
     };
     let Checked { verdict, pins, policy, age } = checker.check(check).await;
     match verdict {

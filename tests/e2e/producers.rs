@@ -69,8 +69,9 @@ pub async fn confirmed_with(ns: &Namespace, name: &str, target: &Value) -> Resul
     let key = format!("{}/{}", text(&target["kind"]).to_lowercase(), text(&target["metadata"]["name"]));
     let record = record(&pod)?;
     ensure!(record["objects"][&key] == pin(target), "{name} has the record {record}, and {key} is {}", pin(target));
-    // The scheduler warns about every parked Pod.
-    let is_ours = |event: &Value| event["type"] == "Warning" && event["reason"] != "FailedScheduling";
+    // The scheduler warns about every parked Pod, and a wait for a failed producer is a Warning while it lasts.
+    let is_ours =
+        |event: &Value| event["type"] == "Warning" && !["FailedScheduling", "Held"].contains(&text(&event["reason"]));
     let events = ns.events(text(&pod["metadata"]["name"])).await?;
     ensure!(!events.iter().any(is_ours), "{name} has the Events {}", json!(events));
     Ok(())

@@ -329,11 +329,13 @@ async fn a_forged_huge_or_corrupt_release_record_is_passed_over_and_never_quoted
             held_as(&ns, &pod, "ApplyInProgress", LOOKING_AHEAD).await?;
             let explained = cluster.refgate(&format!("explain {pod} -n {}", ns.name)).await?.success()?;
             ensure!(!explained.contains(MARKED), "{explained}");
+            let warning = let_go(&ns, &pod, "TimedOut").await?;
+            ensure!(warning.contains(LOOKING_AHEAD), "{warning}");
         } else {
             let said = condition(&judged(&ns, &pod).await?).to_string();
             ensure!(!said.contains(LOOKING_AHEAD) && !said.contains(MARKED), "the Pod has the condition {said}");
+            confirmed_with(&ns, &pod, &secret).await?;
         }
-        confirmed_with(&ns, &pod, &secret).await?;
         never_said(cluster, &ns, MARKED).await
     };
     let cases = ["forged", "huge", "truncated", "no JSON", "wrong types", "no YAML", "no base64"];

@@ -18,6 +18,7 @@ const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGrou
 pub struct Discovery {
     wanted: Vec<ResourceType>,
     documents: Vec<Document>,
+    last_answer: Vec<Served>,
 }
 
 struct Document {
@@ -30,10 +31,11 @@ impl Discovery {
     pub fn new(wanted: Vec<ResourceType>) -> Self {
         let core = wanted.iter().any(|of| of.group.is_empty()).then_some("/api");
         let document = |prefix| Document { prefix, etag: None, served: Vec::new() };
-        Self { documents: ["/apis"].into_iter().chain(core).map(document).collect(), wanted }
+        Self { documents: ["/apis"].into_iter().chain(core).map(document).collect(), wanted, last_answer: Vec::new() }
     }
 
-    /// Those of the wanted resources that are served.
+    /// Those of the wanted resources that are served. One counts until two answers in a row lack it, because an API
+    /// server that is starting leaves some out.
     pub async fn ask(&mut self, api: &Api) -> Result<Vec<Served>, Error> {
         for document in &mut self.documents {
             let call = Call::get("discovery", Path::root(document.prefix)).accept(AGGREGATED);
@@ -44,7 +46,12 @@ impl Discovery {
             document.served = pick(api::parse(response.body())?, &self.wanted);
             document.etag = response.headers().get(header::ETAG).cloned();
         }
-        Ok(self.documents.iter().flat_map(|document| document.served.clone()).collect())
+        let answer = self.documents.iter().flat_map(|document| document.served.clone()).collect();
+        let before = std::mem::replace(&mut self.last_answer, answer);
+        let find = |of: &ResourceType| {
+            self.last_answer.iter().chain(&before).find(|served: &&Served| served.of == *of).cloned()
+        };
+        Ok(self.wanted.iter().filter_map(find).collect())
     }
 }
 

@@ -19,9 +19,11 @@ use crate::{
 use jiff::Timestamp;
 use std::{cmp::Reverse, sync::Arc};
 
+type Listed = Result<Arc<Vec<Revision>>, Error>;
+
 pub struct HelmRecords {
     api: Api,
-    lists: SharedReads<(String, String), Result<Arc<Vec<Revision>>, Error>>,
+    lists: SharedReads<(String, String), Listed>,
     /// One at a time, because a record can unpack to 16 MiB.
     contents: SharedReads<(Revision, Interest), Option<Arc<Specs>>>,
     /// A record's manifest never changes, so any read of it will do.
@@ -86,7 +88,7 @@ impl HelmRecords {
 }
 
 /// The latest revision, the one before it, and the last one that succeeded.
-async fn list(api: Api, path: Path) -> Result<Arc<Vec<Revision>>, Error> {
+async fn list(api: Api, path: Path) -> Listed {
     let revision = |Metadata { metadata }| {
         Some(Revision {
             number: names::label(&metadata, "version")?.parse().ok()?,

@@ -44,9 +44,8 @@ struct Namespace {
 }
 
 impl ProducerIndex {
-    /// Returns what it wrote before.
-    pub fn insert(&mut self, sighting: Sighting) -> Vec<DataRef> {
-        let before = self.remove(&sighting.namespace, &sighting.name);
+    pub fn insert(&mut self, sighting: Sighting) {
+        self.remove(&sighting.namespace, &sighting.name);
         let namespace = self.namespaces.entry(sighting.namespace.clone()).or_default();
         for target in &sighting.targets {
             namespace
@@ -56,7 +55,6 @@ impl ProducerIndex {
                 .push(sighting.name.clone());
         }
         namespace.by_name.insert(sighting.name.clone(), Box::new(sighting));
-        before
     }
 
     /// Returns what it wrote.
@@ -84,7 +82,7 @@ impl ProducerIndex {
         for (namespace, name) in Vec::from_iter(outdated) {
             self.remove(&namespace, &name);
         }
-        listed.into_iter().for_each(|sighting| drop(self.insert(sighting)));
+        listed.into_iter().for_each(|sighting| self.insert(sighting));
     }
 
     pub fn writing<'a>(&'a self, namespace: &str, target: &'a DataRef) -> impl Iterator<Item = &'a Sighting> + use<'a> {
@@ -115,7 +113,7 @@ mod tests {
         let mut index = ProducerIndex::default();
         index.replace(&kind.resource_type(), vec![seen("one", "a"), seen("two", "a")]);
         assert_eq!((counts(&index), index.writing("other", &secret("a")).count()), ([2, 0], 0));
-        assert_eq!(index.insert(seen("one", "b")), [secret("a")]);
+        index.insert(seen("one", "b"));
         assert_eq!(counts(&index), [1, 1]);
         index.replace(&kind.resource_type(), Vec::new());
         assert!(index.namespaces.is_empty());

@@ -5,7 +5,7 @@ use crate::{
     cluster::{
         Error,
         client::{
-            api::{self, JSON, METADATA, Path},
+            api::{JSON, METADATA, Path},
             watch::{self, Change},
         },
         read::{
@@ -21,6 +21,7 @@ use crate::{
             producer_kinds::{PRODUCERS, ProducerKind},
         },
         needs::catalog::Served,
+        wire::resource::Resource,
     },
     telemetry::METRICS,
 };
@@ -30,7 +31,7 @@ use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
 use tokio::{
     sync::{mpsc, oneshot},
     task::{AbortHandle, JoinSet},
-    time::{Instant, sleep, timeout_at},
+    time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
@@ -56,7 +57,7 @@ impl Resources {
     async fn supervise(self: Arc<Self>, scope: Scope, notices: mpsc::Sender<Notice>) {
         let (mut discovery, mut awaited) = (self.discovery(), self.awaited.subscribe());
         let (mut tasks, mut running) = (JoinSet::new(), HashMap::<ResourceType, (Served, AbortHandle)>::new());
-        let start_by = Instant::now() + LONGEST_START;
+
         loop {
             let answer = discovery.ask(&self.api).await;
             let answer = answer.inspect_err(|error| warn!(%error, "discovery failed, and will be tried again"));
@@ -92,8 +93,9 @@ impl Resources {
                 running.insert(served.of.clone(), (served.clone(), tasks.spawn(watch.run())));
                 first_lists.push(first_list);
             }
-            if !self.has_started.initialized() && (answer.is_ok() || Instant::now() >= start_by) {
-                let _ = timeout_at(start_by, futures::future::join_all(first_lists)).await;
+            let is_settled = answer.as_ref().err().is_none_or(|error| error.is(StatusCode::FORBIDDEN));
+            if !self.has_started.initialized() && is_settled {
+                let _ = timeout(LONGEST_START, futures::future::join_all(first_lists)).await;
                 let _ = self.has_started.set(());
             } else if is_news {
                 let _ = notices.send(Notice::Gap).await;
@@ -151,7 +153,8 @@ impl KindWatch {
             let taken = match changes.next().await.unwrap_or(Err(Error::TimedOut)) {
                 Ok(Change::Gap(_)) => self.list().await,
                 Ok(Change::Object { namespace, name, deleted, json, .. }) => {
-                    self.changed(namespace, &name, deleted, &json).await
+                    self.changed(namespace, &name, deleted, &json).await;
+                    Ok(())
                 }
                 Err(error) if error.is(StatusCode::FORBIDDEN) => Err(error),
                 Err(error) => {
@@ -177,22 +180,21 @@ impl KindWatch {
         Ok(())
     }
 
-    async fn changed(&self, namespace: String, name: &str, deleted: bool, json: &[u8]) -> Result<(), Error> {
+    async fn changed(&self, namespace: String, name: &str, deleted: bool, json: &[u8]) {
         let name = self.of.named(name);
         let mut targets = Vec::new();
-        match self.producer {
-            Some(_) if deleted => targets = self.resources.index.lock().remove(&namespace, &name),
-            Some(kind) => {
-                let sighting = Sighting::of(kind, api::parse(json)?);
+        if let Some(kind) = self.producer {
+            let mut index = self.resources.index.lock();
+            targets = index.remove(&namespace, &name);
+            if let Some(sighting) = Resource::parse(json).filter(|_| !deleted).map(|object| Sighting::of(kind, object))
+            {
                 targets.extend(sighting.targets.clone());
-                targets.extend(self.resources.index.lock().insert(sighting));
                 targets.dedup();
+                index.insert(sighting);
             }
-            None => {}
         }
         for wake in targets.into_iter().map(Wake::Data).chain([Wake::Resource(name)]) {
             let _ = self.notices.send(Notice::Changed { namespace: namespace.clone(), wake }).await;
         }
-        Ok(())
     }
 }

@@ -20,7 +20,9 @@ use crate::{
     },
 };
 use futures::future::join_all;
+use http::StatusCode;
 use parking_lot::Mutex;
+use serde_json::value::RawValue;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, OnceLock},
@@ -141,9 +143,17 @@ impl Resources {
 }
 
 pub(super) async fn get(api: Api, call: Call) -> Read {
-    Ok(api::optional(api.json(call.limit(RESOURCE_BYTES)).await)?.map(Arc::new))
+    let json = api::optional(api.send(call.limit(RESOURCE_BYTES)).await)?;
+    json.map(|json| Resource::parse(&json).map(Arc::new).ok_or(Error::TooLarge)).transpose()
+}
+
+/// Whether trying again would give the same error. Nothing is inferred from such an object, so it holds no Pod.
+pub fn is_beyond_reach(error: &Error) -> bool {
+    error.is(StatusCode::FORBIDDEN) || matches!(error, Error::TooLarge)
 }
 
 pub(super) async fn list_kind(api: &Api, kind: &'static ProducerKind, path: Path) -> Result<Vec<Sighting>, Error> {
-    api.list("list_producers", path, JSON, |object| Some(Sighting::of(kind, object))).await
+    // One tenant's object that cannot be parsed must not hide everyone else's.
+    let sighting = |json: Box<RawValue>| Some(Sighting::of(kind, Resource::parse(json.get().as_bytes())?));
+    api.list("list_producers", path, JSON, sighting).await
 }

@@ -16,7 +16,7 @@ use crate::{
         wire::{refs::is_object_name, resource::Resource},
     },
 };
-use http::StatusCode;
+use jiff::Timestamp;
 use std::{sync::Arc, time::Duration};
 
 pub struct Rollouts {
@@ -61,7 +61,7 @@ impl Rollouts {
 impl Reader<'_> {
     async fn of_replica_set(&self, owner: &Owner) -> Result<Option<Rollout>, Error> {
         let Some(set) = self.owner("replicasets", owner, METADATA).await? else { return Ok(None) };
-        if self.will_do(&set) && !Rollout::is_reused(&set) {
+        if self.will_do(set.created()) && !Rollout::is_reused(&set) {
             return Ok(Some(Rollout::unknown(set.created())));
         }
         let rollout = match Owner::of(set.metadata.owner_references.as_deref()) {
@@ -81,15 +81,15 @@ impl Reader<'_> {
 
     async fn of_revision(&self, plural: &'static str, owner: &Owner, revision: &str) -> Result<Option<Rollout>, Error> {
         let Some(revision) = self.get("controllerrevisions", revision, METADATA).await? else { return Ok(None) };
-        let workload = if self.will_do(&revision) { None } else { self.owner(plural, owner, JSON).await? };
-        let revised = revision.created();
+        let revised = Rollout::revised_by(&revision);
+        let workload = if self.will_do(revised) { None } else { self.owner(plural, owner, JSON).await? };
         Ok(Some(workload.map_or(Rollout::unknown(revised), |workload| Rollout::of_workload(revised, &workload))))
     }
 
     /// Whether the revision is too old for any installer to be at work still, and nothing else is asked.
-    fn will_do(&self, revision: &Resource) -> bool {
+    fn will_do(&self, revised: Timestamp) -> bool {
         let Case { policy, created, .. } = self.case;
-        let age = Duration::try_from(created.duration_since(revision.created())).unwrap_or_default();
+        let age = Duration::try_from(created.duration_since(revised)).unwrap_or_default();
         !self.in_full && age >= policy.settle.max(policy.look_ahead)
     }
 
@@ -112,7 +112,7 @@ impl Reader<'_> {
         let call = Call::get("read_owner", Path::new(prefix, Some(namespace), plural).join(name)).accept(accept);
         let key = (namespace.to_owned(), plural, name.to_owned(), accept);
         match reads.get(key, self.barrier, || resources::get(api.clone(), call)).await {
-            Err(error) if error.is(StatusCode::FORBIDDEN) => Ok(None),
+            Err(error) if resources::is_beyond_reach(&error) => Ok(None),
             other => other,
         }
     }

@@ -4,20 +4,17 @@
 //! lacks its Secret from costing a probe, and every other Pod from costing a list of nodes.
 
 use crate::model::{
-    DataRef, Finding, Hold, Reason, Record, ResourceRef,
+    DataRef, Finding, Hold, Record, ResourceRef,
     check::{
         case::Case,
-        data,
         evidence::{Evidence, Fitting, Observed, Pins, Progress},
         finding::Cause,
         helm::Interest,
-        installers::{self, Apply},
         producers,
-        resources::{self, Awaited},
-        rollout::Rollout,
         stale::{self, StaleObject, Steering},
+        stored,
     },
-    needs::policy::{Limit, StaleNodeAction},
+    needs::policy::StaleNodeAction,
     wire::record::Pin,
 };
 use std::{collections::BTreeSet, time::Duration};
@@ -90,7 +87,7 @@ pub struct Clearance {
 
 pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
     let Evidence { pins, caches, copies, nodes, .. } = evidence;
-    let mut findings = match judge_store(case, evidence) {
+    let mut findings = match stored::judge(case, evidence) {
         Ok(findings) => findings,
         Err(stage) => return Step::Gather(stage),
     };
@@ -142,88 +139,7 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
     Step::Done(Verdict::Release(Clearance { record, stale, avoid, waived: findings }))
 }
 
-/// The findings that take no read.
-pub fn judge_spec(case: Case<'_>) -> Vec<Finding> {
-    [data::judge_spec(case.needs), resources::resolve(case).1].concat()
-}
-
-/// Whether what the Pod should start with is stored, or else the stage that has to be gathered to tell.
-fn judge_store(case: Case<'_>, evidence: &Evidence) -> Result<Vec<Finding>, Stage> {
-    let (awaited, unresolved) = resources::resolve(case);
-    let mut unread = producers::unread(case, evidence);
-    unread.extend(
-        awaited.iter().map(|awaited| awaited.name.clone()).filter(|name| !evidence.resources.contains_key(name)),
-    );
-    if !unread.is_empty() {
-        return Err(Stage::Resources(unread));
-    }
-    if case.needs.objects.iter().any(|need| matches!(evidence.pins.get(&need.object), Observed::NotAsked)) {
-        return Err(Stage::Pins);
-    }
-    let mut findings = data::judge(case.needs, &evidence.pins, case.created);
-    findings.extend(unresolved.into_iter().chain(resources::judge(&awaited, evidence)));
-    findings.extend(producers::unreadable(evidence, |name| awaited.iter().any(|awaited| awaited.name == *name)));
-
-    let behind = producers::behind(case, evidence);
-    let in_full = !behind.is_empty() || findings.iter().any(Finding::is_tied_to_a_release);
-    let unknown = Rollout::unknown(case.created);
-    let rollout = match &evidence.rollout {
-        Observed::NotAsked if in_full || installers::may_be_under_way(case, evidence, &awaited) => {
-            return Err(Stage::Rollout { in_full });
-        }
-        Observed::Present(rollout) => rollout,
-        Observed::Failed(error) => {
-            findings.push(Cause::RolloutUnreadable(error.clone()).holds(evidence.progress.hold_on_error()));
-            &unknown
-        }
-        Observed::NotAsked | Observed::Absent => &unknown,
-    };
-    for finding in findings.iter_mut().filter(|finding| rollout.is_superseded && finding.is_tied_to_a_release()) {
-        finding.hold = Hold::SUPERSEDED;
-    }
-    findings.extend(behind.into_iter().map(|behind| producers::finding(case, behind, rollout)));
-    let waits = match installers::judge(case, evidence, &awaited, rollout) {
-        Apply::NotFresh => return Ok(without_old_news(case, findings)),
-        Apply::NeedsHelmRecord => return Err(helm_stage(case, &awaited, rollout)),
-        Apply::NeedsResources(unread) => return Err(Stage::Resources(unread)),
-        Apply::UnderWay(waits) => waits,
-        Apply::Finished => Vec::new(),
-    };
-    if !is_held(case, &waits) && case.has_time && case.policy.waits_for_producers && !evidence.progress.has_listed {
-        return Err(Stage::ProducerLists);
-    }
-    findings.extend(waits);
-    Ok(without_old_news(case, findings))
-}
-
-fn helm_stage(case: Case<'_>, awaited: &[Awaited<'_>], rollout: &Rollout) -> Stage {
-    let data = case.needs.objects.iter().map(|need| need.object.clone()).filter(|_| case.policy.waits_for_producers);
-    let awaited = awaited.iter().map(|awaited| (awaited.name.clone(), awaited.served.kind.clone()));
-    let interest = Interest { namespace: case.namespace.into(), data: data.collect(), awaited: awaited.collect() };
-    Stage::Helm { release: rollout.installation.helm_release.clone().unwrap_or_default().0, interest }
-}
-
-/// Drops the inferred waits that were over before the Pod was created, so that a producer that has long been broken
-/// gates nothing. One stays where it may explain another finding, such as why the Secret is missing.
-fn without_old_news(case: Case<'_>, findings: Vec<Finding>) -> Vec<Finding> {
-    let is_old = |finding: &Finding| {
-        matches!(finding.reason(), Reason::ProducerPending | Reason::ProducerFailed | Reason::Placeholder)
-            && matches!(finding.hold, Hold::Inferred(deadline) if deadline.limit == Limit::NotHeld || !deadline.head_start.is_zero())
-            && !case.policy.holds(finding.hold, Duration::ZERO)
-    };
-    let troubled: BTreeSet<_> = findings
-        .iter()
-        .filter(|finding| finding.problem().is_some() && !is_old(finding))
-        .filter_map(Finding::data)
-        .cloned()
-        .collect();
-    findings
-        .into_iter()
-        .filter(|finding| !is_old(finding) || finding.data().is_some_and(|data| troubled.contains(data)))
-        .collect()
-}
-
-fn is_held(case: Case<'_>, findings: &[Finding]) -> bool {
+pub(super) fn is_held(case: Case<'_>, findings: &[Finding]) -> bool {
     let waived = &case.needs.directives.waived;
     findings.iter().any(|finding| case.policy.holds(finding.hold, case.age) && !waived.contains(&finding.waiver()))
 }

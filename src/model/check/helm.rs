@@ -6,7 +6,10 @@
 use crate::model::{
     DataRef, ResourceRef,
     check::producer_kinds::{PRODUCERS, ProducerKind},
-    wire::{refs::is_object_name, resource::Resource},
+    wire::{
+        refs::is_object_name,
+        resource::{MOST_VALUES, Resource},
+    },
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::read::GzDecoder;
@@ -18,6 +21,8 @@ use std::{collections::BTreeMap, io::Read, sync::Arc};
 pub const MOST_UNPACKED_BYTES: u64 = 16 << 20;
 /// A larger document is passed over. etcd would hardly store it, and parsing it would take a hundred times its size.
 const MOST_DOCUMENT_BYTES: usize = 256 << 10;
+/// Of the documents of a kind that is of interest, together. A record with more is passed over.
+const MOST_PARSED_BYTES: usize = 2 << 20;
 /// Each takes a read, and is kept while a Pod waits for it.
 const MOST_OBJECTS: usize = 64;
 
@@ -36,8 +41,8 @@ pub struct Change {
     pub name: ResourceRef,
     /// The Pod's object that it writes. One that `wait-for` names may write none.
     pub target: Option<DataRef>,
-    new: Arc<Value>,
-    old: Option<Arc<Value>>,
+    new: Spec,
+    old: Option<Spec>,
 }
 
 /// What a Pod depends on.
@@ -50,8 +55,11 @@ pub struct Interest {
     pub awaited: Vec<(ResourceRef, String)>,
 }
 
+/// As JSON text, which is far smaller than a tree.
+type Spec = Arc<str>;
+
 /// The objects of interest in one record, each with the Pod's object that it writes.
-pub type Specs = BTreeMap<ResourceRef, (Option<DataRef>, Arc<Value>)>;
+pub type Specs = BTreeMap<ResourceRef, (Option<DataRef>, Spec)>;
 
 impl Interest {
     /// Takes the JSON of a record's Secret. `None` means that it is not a record that can be read.
@@ -61,14 +69,21 @@ impl Interest {
             PRODUCERS.iter().map(|producer| producer.kind).chain(self.awaited.iter().map(|(_, kind)| kind.as_str()));
         let kinds: Vec<_> = kinds.collect();
         // Searching is far quicker than parsing, and most documents are of no interest.
-        let may_matter =
-            |document: &&str| document.len() <= MOST_DOCUMENT_BYTES && kinds.iter().any(|kind| document.contains(kind));
-        let found = manifest.split("\n---").filter(may_matter).filter_map(|document| self.find_in_document(document));
-        Some(found.take(MOST_OBJECTS).collect())
+        let names_a_kind = |line: &str| line.contains("kind") && kinds.iter().any(|kind| line.contains(kind));
+        let may_matter = |document: &&str| document.len() <= MOST_DOCUMENT_BYTES && document.lines().any(names_a_kind);
+        let documents: Vec<_> = manifest.split("\n---").filter(may_matter).collect();
+        let is_small = documents.iter().map(|document| document.len()).sum::<usize>() <= MOST_PARSED_BYTES;
+        let found = documents.into_iter().filter_map(|document| self.find_in_document(document));
+        is_small.then(|| found.take(MOST_OBJECTS).collect())
     }
 
-    fn find_in_document(&self, document: &str) -> Option<(ResourceRef, (Option<DataRef>, Arc<Value>))> {
-        let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins, legacy_octal_numbers: true };
+    fn find_in_document(&self, document: &str) -> Option<(ResourceRef, (Option<DataRef>, Spec))> {
+        let options = serde_saphyr::options! {
+            duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+            legacy_octal_numbers: true,
+            // Aliases could otherwise multiply a document's size.
+            budget: serde_saphyr::budget! { max_nodes: MOST_VALUES, max_total_scalar_bytes: 2 * document.len() },
+        };
         let value: Value = serde_saphyr::from_str_with_options(document, options).ok()?;
         let (version, kind) = (value["apiVersion"].as_str()?, value["kind"].as_str()?);
         let group = version.split_once('/').map_or("", |(group, _)| group);
@@ -84,7 +99,7 @@ impl Interest {
         let (name, target) = produced.or_else(|| Some((self.awaited.iter().find(is_awaited)?.0.clone(), None)))?;
         let is_here = !name.of.namespaced
             || object.metadata.namespace.as_ref().is_none_or(|other| other.is_empty() || *other == self.namespace);
-        is_here.then(|| (name, (target, Arc::new(object.spec))))
+        is_here.then(|| (name, (target, object.spec.to_string().into())))
     }
 }
 
@@ -112,7 +127,7 @@ fn manifest(secret: &[u8]) -> Option<String> {
 /// Comparing records with each other, and not with the cluster, avoids the fields that the API fills in. There is more
 /// than one `earlier` record where the last release failed, and may not have applied its own.
 pub fn changes(latest: &Specs, earlier: &[Arc<Specs>]) -> Vec<Change> {
-    let change = |(name, (target, new)): (&ResourceRef, &(Option<DataRef>, Arc<Value>))| {
+    let change = |(name, (target, new)): (&ResourceRef, &(Option<DataRef>, Spec))| {
         let mut before = earlier.iter().map(|specs| specs.get(name).map(|(_, old)| old));
         let old = if earlier.is_empty() { None } else { before.find(|old| *old != Some(new))? };
         Some(Change { name: name.clone(), target: target.clone(), new: new.clone(), old: old.cloned() })
@@ -123,10 +138,11 @@ pub fn changes(latest: &Specs, earlier: &[Arc<Specs>]) -> Vec<Change> {
 impl Change {
     /// Whether the stored object shows that `manager` has applied it, in a release that began at `began`.
     pub fn is_applied(&self, live: &Resource, manager: &str, began: Timestamp) -> bool {
+        let parse = |spec: &Spec| serde_json::from_str::<Value>(spec).unwrap_or_default();
+        let (new, old) = (parse(&self.new), self.old.as_ref().map(parse));
         // Where the change only removes fields, the old object has all of the new spec too.
-        let is_still_old = self.old.as_ref().is_some_and(|old| !contains(&self.new, old) && contains(&live.spec, old));
-        live.metadata.managed_fields.latest_by(manager) >= Some(began)
-            || (contains(&live.spec, &self.new) && !is_still_old)
+        let is_still_old = old.is_some_and(|old| !contains(&new, &old) && contains(&live.spec, &old));
+        live.metadata.managed_fields.latest_by(manager) >= Some(began) || (contains(&live.spec, &new) && !is_still_old)
     }
 }
 
@@ -196,9 +212,17 @@ mod tests {
         let garbled =
             json!({"data": {"release": BASE64_STANDARD.encode(BASE64_STANDARD.encode("not gzip"))}}).to_string();
         let bomb = record(&" ".repeat(MOST_UNPACKED_BYTES as usize));
-        for bad in [&whole[..whole.len() - 9], garbled.as_bytes(), b"{}", &bomb] {
+        let crowded = record(&format!("kind: Certificate\n# {}\n---\n", "x".repeat(1000)).repeat(3000));
+        for bad in [&whole[..whole.len() - 9], garbled.as_bytes(), b"{}", &bomb, &crowded] {
             assert!(interest().find_in(bad).is_none());
         }
+    }
+
+    #[test]
+    fn a_document_that_would_take_far_more_memory_than_its_size_is_passed_over() {
+        let aliased = format!("{{a: &a {}, b: [{}]}}", "x".repeat(10_000), "*a, ".repeat(50));
+        let wide = format!("[{}]", "{a: 0}, ".repeat(MOST_VALUES));
+        assert_eq!([&aliased, &wide, "{a: &a x, b: *a}"].map(|spec| specs(spec).len()), [0, 0, 1]);
     }
 
     #[test]

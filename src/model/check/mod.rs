@@ -3,8 +3,8 @@
 //! Start at [`decide`]. It looks at the [`case`] and the [`evidence`] so far, and either names the next stage to gather or
 //! gives a verdict. The reasons to wait are [`finding`]s, and their sentences are in [`message`].
 //!
-//! First it asks whether the right content is stored. [`data`] judges the [`facts`] of each Secret and ConfigMap, some of
-//! which are [`placeholders`], and [`resources`] judges the other things that `wait-for` names. [`producers`] waits for
+//! First it asks whether the right content is [`stored`]. [`data`] judges the [`facts`] of each Secret and ConfigMap, some
+//! of which are [`placeholders`], and [`resources`] judges the other things that `wait-for` names. [`producers`] waits for
 //! the controllers in the table [`producer_kinds`], and [`installers`] for an apply that is under way, with the help of
 //! [`helm`]'s record. How long those two may wait depends on the Pod's [`rollout`].
 //!
@@ -30,6 +30,7 @@ pub mod producers;
 pub mod resources;
 pub mod rollout;
 pub mod stale;
+pub mod stored;
 
 #[cfg(test)]
 mod kubelet_model;

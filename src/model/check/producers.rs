@@ -72,9 +72,13 @@ pub fn behind(case: Case<'_>, evidence: &Evidence) -> Vec<Behind> {
 
 /// A failed producer may stall its own rollout, and nothing else. So the deadline depends on what waiting would cost.
 pub fn finding(case: Case<'_>, Behind { unsynced, state, spec_written }: Behind, rollout: &Rollout) -> Finding {
-    let is_in_release = rollout.is_in_release(spec_written);
+    // Correcting a producer that has failed must not take the Pods that wait for it out of the release.
+    let is_in_release = rollout.is_in_release(spec_written.min(case.created));
     let (start, limit, can_be_lifted) = match (state, is_in_release, rollout.can_stall) {
         (State::Unsure(since), ..) => (since, Limit::Grace, false),
+        // The release that would repair the producer cannot go on until this hook has run.
+        (State::Failed, true, _) if rollout.installation.is_early_hook => (spec_written, Limit::Grace, false),
+        (_, true, _) if rollout.installation.is_early_hook => (spec_written, Limit::Brief, false),
         (_, true, true) => (spec_written, Limit::Timeout, true),
         (State::Failed, true, false) => (spec_written, Limit::Grace, true),
         (_, true, false) => (spec_written, Limit::Brief, true),

@@ -71,18 +71,24 @@ impl Rollout {
         rollout.deployment = Some(name);
         rollout.is_superseded =
             revision(replica_set).zip(revision(deployment)).is_some_and(|(ours, latest)| ours < latest);
-        // This reason stays once a rollout has finished, even while an evicted Pod is being replaced.
-        let has_finished = deployment.status["observedGeneration"].as_i64() >= Some(deployment.metadata.generation)
-            && deployment
-                .condition("Progressing")
-                .is_some_and(|progress| progress.reason() == "NewReplicaSetAvailable");
+        // This reason stays once a rollout has finished, even while an evicted Pod is being replaced. It also stays for
+        // the first moments of the next one, so its time counts too.
+        let applied = rollout.applied.as_ref().map(|(time, _)| *time);
+        let progress = deployment.condition("Progressing");
+        let has_finished = progress
+            .is_some_and(|progress| progress.reason() == "NewReplicaSetAvailable" && progress.updated() > applied);
         if Self::is_reused(replica_set) && !has_finished {
-            rollout.revised = rollout.applied.as_ref().map_or(rollout.revised, |(time, _)| *time);
+            rollout.revised = applied.unwrap_or(rollout.revised);
         } else {
             rollout.can_stall =
                 deployment.status["availableReplicas"].as_i64() > Some(0) || revision(replica_set) == Some(1);
         }
         rollout
+    }
+
+    /// A rollback uses an old ControllerRevision again, and gives it a new number. Nothing else writes to one.
+    pub fn revised_by(revision: &Resource) -> Timestamp {
+        revision.metadata.managed_fields.latest(|_| true).unwrap_or_default().max(revision.created())
     }
 
     pub fn is_reused(replica_set: &Resource) -> bool {
@@ -112,19 +118,20 @@ mod tests {
             {"manager": "scaler", "time": at(200), "fieldsV1": {"f:spec": {"f:replicas": {}}}},
             {"manager": "status", "time": at(300), "fieldsV1": template, "subresource": "status"},
         ]);
-        // Its revision, the Deployment's, whether it is reused, the available replicas, and whether the rollout is over.
+        // Its revision, the Deployment's, whether it is reused, the available replicas, and when a rollout last ended.
         for (name, ours, latest, reused, available, finished, want) in [
-            ("a first revision", "1", "1", false, 0, false, (10, false, true)),
-            ("a rolling update", "2", "2", false, 1, false, (10, false, true)),
-            ("before the Deployment has its new number", "2", "1", false, 1, false, (10, false, true)),
-            ("nothing is available", "2", "2", false, 0, false, (10, false, false)),
-            ("an old revision", "9", "10", false, 1, false, (10, true, true)),
-            ("a rollback", "3", "3", true, 1, false, (100, false, false)),
-            ("after a rollback", "3", "3", true, 1, true, (10, false, true)),
+            ("a first revision", "1", "1", false, 0, None, (10, false, true)),
+            ("a rolling update", "2", "2", false, 1, None, (10, false, true)),
+            ("before the Deployment has its new number", "2", "1", false, 1, None, (10, false, true)),
+            ("nothing is available", "2", "2", false, 0, None, (10, false, false)),
+            ("an old revision", "9", "10", false, 1, None, (10, true, true)),
+            ("a rollback", "3", "3", true, 1, None, (100, false, false)),
+            ("the first Pod of a rollback", "3", "3", true, 1, Some(50), (100, false, false)),
+            ("after a rollback", "3", "3", true, 1, Some(120), (10, false, true)),
         ] {
             let annotations = json!({REVISION: ours, REVISION_HISTORY: reused.then_some("1")});
             let replica_set = from(json!({"metadata": {"creationTimestamp": at(10), "annotations": annotations}}));
-            let progress = json!([{"type": "Progressing", "reason": if finished { "NewReplicaSetAvailable" } else { "ReplicaSetUpdated" }}]);
+            let progress = json!([{"type": "Progressing", "lastUpdateTime": finished.map(at), "reason": if finished.is_some() { "NewReplicaSetAvailable" } else { "ReplicaSetUpdated" }}]);
             let deployment = from(json!({
                 "metadata": {"generation": 4, "annotations": {REVISION: latest}, "managedFields": writes},
                 "status": {"observedGeneration": 4, "availableReplicas": available, "conditions": progress},

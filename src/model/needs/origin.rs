@@ -37,6 +37,9 @@ pub struct Owner {
 pub struct Installation {
     /// The installer waits for a hook before it goes on, so a hook must not wait for the installer.
     pub is_hook: bool,
+    /// It runs before the release's ordinary objects are sent.
+    pub is_early_hook: bool,
+
     /// The name and the namespace of its Helm release.
     pub helm_release: Option<(String, String)>,
 }
@@ -61,8 +64,10 @@ impl Owner {
 impl Installation {
     pub fn of<'a>(annotation: impl Fn(&str) -> Option<&'a str>) -> Self {
         let release = annotation("meta.helm.sh/release-name").zip(annotation("meta.helm.sh/release-namespace"));
+        let phases = || [HELM_HOOK, ARGO_HOOK].into_iter().filter_map(&annotation);
         Self {
-            is_hook: annotation(HELM_HOOK).or(annotation(ARGO_HOOK)).is_some(),
+            is_hook: phases().next().is_some(),
+            is_early_hook: phases().any(|phases| phases.contains("pre-") || phases.contains("PreSync")),
             helm_release: release.map(|(name, namespace)| (name.into(), namespace.into())),
         }
     }

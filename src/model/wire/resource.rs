@@ -8,6 +8,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
 use serde_json::Value;
 
+/// As a tree, a value can take a hundred times its size as text. A large Deployment has a few thousand.
+pub const MOST_VALUES: usize = 20_000;
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Resource {
@@ -111,12 +114,22 @@ impl<'a> StatusCondition<'a> {
         self.0["reason"].as_str().unwrap_or_default()
     }
 
+    pub fn updated(self) -> Option<Timestamp> {
+        self.0["lastUpdateTime"].as_str()?.parse().ok()
+    }
+
     pub fn observed_generation(self) -> Option<i64> {
         self.0["observedGeneration"].as_i64()
     }
 }
 
 impl Resource {
+    /// `None` for one that is too complex, or nested too deeply.
+    pub fn parse(json: &[u8]) -> Option<Self> {
+        let values = json.iter().filter(|byte| matches!(byte, b'{' | b'[' | b',')).count();
+        (values <= MOST_VALUES).then(|| serde_json::from_slice(json).ok())?
+    }
+
     /// A field of the spec that holds some text, by a JSON pointer.
     pub fn text(&self, pointer: &str) -> Option<&str> {
         self.spec.pointer(pointer)?.as_str().filter(|text| !text.is_empty())
@@ -152,5 +165,18 @@ impl Resource {
     /// When its spec was last written, as far as can be told.
     pub fn spec_written(&self) -> Timestamp {
         self.metadata.managed_fields.latest(|write| write.owns_spec).unwrap_or(self.created())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_object_that_is_too_wide_or_too_deep_is_passed_over() {
+        let parses = |spec: String| Resource::parse(format!(r#"{{"spec":{spec}}}"#).as_bytes()).is_some();
+        let wide = |count| format!("[{}0]", "0,".repeat(count));
+        let deep = |depth| format!("{}{}", "[".repeat(depth), "]".repeat(depth));
+        assert_eq!([wide(1000), wide(MOST_VALUES), deep(100), deep(1000)].map(parses), [true, false, true, false]);
     }
 }

@@ -1,0 +1,152 @@
+//! Takes what came of a task, and decides when the next one is due.
+
+use super::{PROGRESS_PAUSE, QueuedWrite, REPAIR_DELAY, Schedule, TICK, Ticket};
+use crate::controller::{
+    index::{Key, Refused, State},
+    messages::{Done, Holding, Outcome},
+};
+use crate::{
+    cluster::client::barrier::ReadBarrier,
+    model::{
+        Version,
+        check::decide::Wake,
+        fingerprint,
+        hold::{
+            ending::Ending,
+            workload::{HeldKind, HeldWorkload, Waiting},
+        },
+    },
+};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// Each retry that gets through lets this many more in its namespace go at once, since the refusals may be over.
+const RETRIES_PER_SUCCESS: usize = 2;
+/// So that the scheduler has heard of a release before the API server gets the writes that follow it.
+const CLOSE_DELAY: Duration = Duration::from_millis(10);
+/// An Event that cannot be written is tried again after 1, 2, 4 and so on up to 32 s.
+const EVENT_ATTEMPTS: u32 = 7;
+
+impl Schedule {
+    pub fn finish(
+        &mut self,
+        Ticket { slot, is_check, key, version: given }: Ticket,
+        Done { outcome, current, events }: Done,
+        now: Instant,
+    ) {
+        if is_check {
+            self.checks.done(slot, now)
+        } else {
+            self.writes.done(slot, now)
+        }
+        events.into_iter().for_each(|(draft, occasion)| self.send(draft, occasion, now));
+        if let Outcome::EventFailed { draft, attempt: attempt @ ..EVENT_ATTEMPTS } = outcome {
+            return self.failed_events.push((now + TICK * (1 << (attempt - 1)), draft, attempt));
+        }
+        let Some(key) = key else { return };
+        let Some(entry) = self.index.entries.get_mut(&key) else { return };
+        let State::Busy { again } = entry.state else { return };
+        entry.state = State::Idle;
+        // A read gives something older than the task began with only if etcd was restored from a backup.
+        let is_news = |version: &Version| *version > entry.workload.version || Some(version) < given.as_ref();
+        let (was_read, newer) = (current.is_some(), current.filter(|current| is_news(&current.version)));
+        let (has_moved, mut has_changed) = (newer.is_some(), false);
+        if let Some(newer) = newer {
+            has_changed = entry.update(*newer);
+        }
+        match outcome {
+            Outcome::Held(holding) => self.held(&key, *holding, now),
+            Outcome::Released { version, ending } => return self.released(&key, version, ending, now),
+            Outcome::Closed(version) => return self.released(&key, version, None, now),
+            Outcome::Gone => return self.forget(&key),
+            Outcome::Reported(waiting, version) => {
+                (entry.last_reported, entry.announced) = (Some(fingerprint(&waiting)), now);
+                entry.refused.take_if(|refused| *refused == Refused::Condition);
+                if version > entry.workload.version {
+                    entry.update(HeldWorkload { waiting: Some(waiting), version, ..(*entry.workload).clone() });
+                }
+            }
+            Outcome::Relabelled => {
+                (entry.relabelled, entry.outdated) = (true, true);
+                self.act_at(&key, now);
+            }
+            Outcome::Refused(refusal) => {
+                let kind = if is_check { Refused::Release } else { entry.refused.unwrap_or(Refused::Condition) };
+                let (delay, is_held) = (entry.next_delay(), entry.workload.is_held());
+                (entry.refused, entry.barrier) = (Some(kind), ReadBarrier::now());
+                if is_check && is_held {
+                    self.report(&key, Waiting::for_refusal(&refusal));
+                }
+                self.act_at(&key, now + delay);
+            }
+            Outcome::Outdated => {
+                let delay = entry.next_delay();
+                (entry.outdated, entry.barrier) = (entry.outdated || !was_read, ReadBarrier::now());
+                if entry.workload.has_marks() {
+                    self.act_at(&key, if has_moved { now } else { now + delay });
+                } else {
+                    self.act_at(&key, now + if has_changed { REPAIR_DELAY } else { delay });
+                }
+            }
+            Outcome::EventRecorded | Outcome::EventFailed { .. } => {}
+        }
+        if let Some(again) = again {
+            self.act_at(&key, again);
+        }
+    }
+
+    fn released(&mut self, key: &Key, version: Version, ending: Option<Ending>, now: Instant) {
+        let Some(entry) = self.index.entries.get_mut(key) else { return };
+        if entry.refused.take().is_some() {
+            let namespace = entry.workload.id.namespace.clone();
+            (0..RETRIES_PER_SUCCESS).for_each(|_| self.retry_one(Some(&namespace)));
+        }
+        self.finished.insert(key.clone(), version.clone());
+        let (Some(ending), Some(entry)) = (ending, self.index.entries.get_mut(key)) else { return self.forget(key) };
+        let version = version.max(entry.workload.version.clone());
+        Arc::make_mut(&mut entry.workload).note_released(version);
+        (entry.ending, entry.report, entry.retry, entry.earlier) = (Some(Box::new(ending)), None, None, None);
+        self.index.listen(key, &BTreeSet::new());
+        self.act_at(key, now + CLOSE_DELAY);
+    }
+
+    fn held(&mut self, key: &Key, Holding { waiting, reason, wake, age, earlier }: Holding, now: Instant) {
+        let was_overtaken = self.index.listen(key, &wake);
+        self.report(key, waiting);
+        let Some(entry) = self.index.entries.get_mut(key) else { return };
+        let cache_has_advanced = entry.barrier.precedes(self.progressed);
+        (entry.reason, entry.earlier, entry.barrier) = (reason, earlier, ReadBarrier::now());
+        // Its turn among the retries is used up by the condition, if that is what was refused.
+        entry.refused.take_if(|refused| *refused == Refused::Release || entry.report.is_none());
+        // A Job is watched by its label, so nothing would report a change to one that could not be given it.
+        let is_unwatched = entry.workload.id.kind == HeldKind::Job && !entry.workload.is_labelled();
+        entry.outdated |= is_unwatched;
+        entry.relabelled &= entry.workload.id.kind == HeldKind::Pod;
+        let mut due = Vec::from_iter(was_overtaken.then_some(now));
+        if wake.contains(&Wake::Retry) || is_unwatched {
+            due.push(now + entry.next_delay());
+        } else if entry.report.is_none() {
+            entry.retry = None;
+        }
+        for wake in wake {
+            match wake {
+                Wake::At(later) => due.extend(now.checked_add(later.saturating_sub(age))),
+                Wake::Cache if cache_has_advanced => due.push(now + PROGRESS_PAUSE),
+                Wake::Cache => drop(self.behind.insert(key.clone())),
+                _ => {}
+            }
+        }
+        due.into_iter().min().inspect(|due| self.act_at(key, *due));
+    }
+
+    /// Queues a write of the condition, unless it says this already.
+    fn report(&mut self, key: &Key, waiting: Waiting) {
+        let Some(entry) = self.index.entries.get_mut(key).filter(|entry| entry.workload.is_held()) else { return };
+        let saying = Some(fingerprint(&waiting));
+        if entry.stored_report.is_some() && (entry.stored_report == saying || entry.last_reported == saying) {
+            (entry.report, entry.last_reported) = (None, saying);
+        } else if entry.report.replace(Box::new(waiting)).is_none() {
+            self.writes.queued.push(&entry.workload.id.namespace, QueuedWrite::Report(key.clone()));
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Hands out the tasks that are due.
+
+use super::{QueuedWrite, Schedule, TICK, Ticket, start_at};
+use crate::controller::{
+    event_limits::REPEAT_AFTER,
+    index::{Key, State},
+    messages::{Plan, Task},
+    report,
+};
+use std::{ops::Bound, time::Duration};
+use tokio::time::Instant;
+
+/// Between two retries of refused writes, however many there are: 5 a second.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// Each resync takes the next 100 in turn, so idle traffic does not grow with what is held.
+const RESYNC_SIZE: usize = 100;
+/// A follower resyncs on one turn in this many.
+const FOLLOWER_RESYNC: u32 = 4;
+
+impl Schedule {
+    pub fn next_due(&self) -> Instant {
+        let (timer, retry) =
+            (self.timers.first().map(|(timer, _)| *timer), (self.retries.len() > 0).then_some(self.next_retry));
+        timer.into_iter().chain(retry).fold(self.next_tick, Instant::min)
+    }
+
+    pub fn next_task(&mut self, now: Instant) -> Option<(Ticket, Task)> {
+        if now >= self.next_tick {
+            self.tick(now);
+        }
+        while self.timers.first().is_some_and(|(timer, _)| *timer <= now) {
+            let (_, key) = self.timers.pop_first()?;
+            let Some(entry) = self.index.entries.get_mut(&key) else { continue };
+            match entry.state {
+                State::Timed { due, .. } if start_at(&self.peers, entry, due) > now => self.rearm(&key),
+                _ if entry.refused.is_some() => {
+                    entry.state = State::Paced;
+                    self.retries.push(&entry.workload.id.namespace, key);
+                }
+                _ => self.enqueue(key),
+            }
+        }
+        if now >= self.next_retry && self.retries.len() > 0 {
+            self.retry_one(None);
+            self.next_retry = now + RETRY_PAUSE;
+        }
+        self.next_check(now).or_else(|| self.next_write(now))
+    }
+
+    /// Takes the next retry of `only` this namespace, or of any that has room. Where refusals are slow, retries would
+    /// otherwise keep a check queued for ever, and the conditions that tell of the refusals would wait behind it.
+    pub(super) fn retry_one(&mut self, only: Option<&str>) {
+        while let Some((_, key)) =
+            self.retries.pop(|namespace| only.map_or(!self.checks.queued.has(namespace), |only| only == namespace))
+        {
+            if self.index.entries.get(&key).is_some_and(|entry| entry.state == State::Paced) {
+                return self.enqueue(key);
+            }
+        }
+    }
+
+    fn enqueue(&mut self, key: Key) {
+        let Some(entry) = self.index.entries.get_mut(&key) else { return };
+        entry.state = State::Queued;
+        match entry.workload.has_marks() {
+            true => self.checks.queued.push(&entry.workload.id.namespace, key),
+            false => self.writes.queued.push(&entry.workload.id.namespace, QueuedWrite::Close(key)),
+        }
+    }
+
+    fn next_check(&mut self, now: Instant) -> Option<(Ticket, Task)> {
+        loop {
+            let (slot, key) = self.checks.pop(now, |_| true)?;
+            let Some(entry) = self.index.entries.get_mut(&key).filter(|entry| entry.state == State::Queued) else {
+                self.checks.done(slot, now);
+                continue;
+            };
+            if !entry.workload.has_marks() {
+                // Something else has released it while it was queued.
+                entry.state = State::Idle;
+                self.checks.done(slot, now);
+                self.wake(&key, now);
+                continue;
+            }
+            entry.state = State::Busy { again: None };
+            let plan = Plan {
+                barrier: entry.barrier,
+                earlier: entry.earlier.clone(),
+                refresh: std::mem::take(&mut entry.outdated) || entry.workload.is_trimmed,
+                // Only once, so as not to fight whatever removes the label.
+                relabel: !entry.relabelled,
+                first_seen: entry.first_seen,
+                waited_for: entry.reason,
+            };
+            let task = Task::Check { workload: entry.workload.clone(), plan };
+            let version = Some(entry.workload.version.clone());
+            return Some((Ticket { slot, is_check: true, key: Some(key), version }, task));
+        }
+    }
+
+    fn next_write(&mut self, now: Instant) -> Option<(Ticket, Task)> {
+        loop {
+            let may_go = |namespace: &str| self.may_jump_queue || !self.checks.queued.has(namespace);
+            let (slot, write) = self.writes.pop(now, may_go)?;
+            self.may_jump_queue &= !self.checks.queued.has(&slot.namespace);
+            let (key, task) = match write {
+                QueuedWrite::Event(draft, attempt) => (None, Some(Task::Event { draft, attempt })),
+                QueuedWrite::Report(key) => (Some(key.clone()), self.report_task(&key)),
+                QueuedWrite::Close(key) => (Some(key.clone()), self.close_task(&key)),
+            };
+            let entry = key.as_ref().and_then(|key| self.index.entries.get(key));
+            let version = entry.map(|entry| entry.workload.version.clone());
+            match task {
+                Some(task) => return Some((Ticket { slot, is_check: false, key, version }, task)),
+                None => self.writes.done(slot, now),
+            }
+        }
+    }
+
+    fn report_task(&mut self, key: &Key) -> Option<Task> {
+        let entry = self.index.entries.get_mut(key)?;
+        let waiting = *entry.report.take()?;
+        let again = match entry.state {
+            State::Idle => None,
+            State::Paced => Some(self.next_retry),
+            State::Timed { due, timer } => {
+                self.timers.remove(&(timer, key.clone()));
+                Some(due)
+            }
+            // Its check will ask for a report again. Writing now would make its release conflict.
+            State::Queued | State::Busy { .. } => return None,
+        };
+        entry.state = State::Busy { again };
+        Some(Task::Report { workload: entry.workload.clone(), waiting })
+    }
+
+    fn close_task(&mut self, key: &Key) -> Option<Task> {
+        let entry = self.index.entries.get_mut(key).filter(|entry| entry.state == State::Queued)?;
+        entry.state = State::Busy { again: None };
+        Some(Task::Close { workload: entry.workload.clone(), ending: entry.ending.as_deref().cloned() })
+    }
+
+    fn tick(&mut self, now: Instant) {
+        (self.next_tick, self.may_jump_queue) = (now + TICK, true);
+        for (_, draft, attempt) in Vec::from_iter(self.failed_events.extract_if(.., |(due, ..)| *due <= now)) {
+            self.writes.queued.push(&draft.about.namespace.clone(), QueuedWrite::Event(draft, attempt + 1));
+        }
+        self.repeat_events(now);
+        if !self.resync.period.is_zero() && now >= self.resync.next {
+            self.resync(now);
+        }
+    }
+
+    fn repeat_events(&mut self, now: Instant) {
+        let mut events = Vec::new();
+        for entry in self.index.entries.values_mut().filter(|entry| now >= entry.announced + REPEAT_AFTER) {
+            entry.announced = now;
+            let (workload, waiting) = (&entry.workload, entry.workload.waiting.as_ref());
+            if workload.is_held() && self.peers.goes_first(&workload.id.namespace) {
+                let lasting = waiting.filter(|waiting| waiting.is_warning());
+                events.extend(lasting.into_iter().flat_map(|waiting| report::waiting_events(workload, waiting)));
+            }
+        }
+        events.into_iter().for_each(|(draft, occasion)| self.send(draft, occasion, now));
+    }
+
+    /// The net under the watches.
+    fn resync(&mut self, now: Instant) {
+        (self.resync.next, self.resync.turns) = (now + self.resync.period, self.resync.turns.wrapping_add(1));
+        let followers_too = self.resync.turns.is_multiple_of(FOLLOWER_RESYNC);
+        let (entries, last) = (&self.index.entries, &*self.resync.last);
+        let in_turn = entries
+            .range::<str, _>((Bound::Excluded(last), Bound::Unbounded))
+            .chain(entries.range::<str, _>((Bound::Unbounded, Bound::Included(last))));
+        let ours = in_turn.filter(|(_, entry)| followers_too || self.peers.goes_first(&entry.workload.id.namespace));
+        for key in Vec::from_iter(ours.take(RESYNC_SIZE).map(|(key, _)| key.clone())) {
+            self.wake(&key, now);
+            self.resync.last = key;
+        }
+    }
+}
