@@ -36,23 +36,34 @@ async fn annotating(cluster: &Cluster, reads: bool) -> Result<Namespace> {
     Ok(ns)
 }
 
-/// Creates a Pod with this many Secrets in each namespace in turn, over and over.
-async fn create_in_turns(spaces: &[&Namespace], secrets: usize) -> Result<Vec<Samples>> {
+/// The times, and how many of the timed Pods were gated, for each namespace.
+pub struct Turns {
+    pub times: Vec<Samples>,
+    pub gated: Vec<usize>,
+    /// In each namespace, with those that were not timed.
+    pub created: usize,
+}
+
+/// Creates each namespace's Pod in turn, over and over. A Pod's name is `prefix` and its round.
+pub async fn in_turns(spaces: &[(&Namespace, Value)], prefix: &str) -> Result<Turns> {
     const WARM_UP: usize = 30;
     const ROUNDS: usize = 400;
     let (mut times, mut order) =
         (Vec::from_iter(spaces.iter().map(|_| Samples::default())), Vec::from_iter(0..spaces.len()));
-    let mut random = fastrand::Rng::with_seed(1);
+    let (mut random, mut gated) = (fastrand::Rng::with_seed(1), vec![0; spaces.len()]);
     for round in 0..WARM_UP + ROUNDS {
         // The API server is still busy with the Pod before, so each has to follow each as often.
         random.shuffle(&mut order);
         for &turn in &order {
-            let (spec, began) = (inert(names(0..secrets)), Instant::now());
-            spaces[turn].pod(&format!("p{secrets}-{round}"), spec).await?;
-            times[turn].0.extend((round >= WARM_UP).then(|| began.elapsed()));
+            let ((ns, fields), began) = (spaces[turn].clone(), Instant::now());
+            let pod = ns.create("pods", &format!("{prefix}{round}"), fields).await?;
+            if round >= WARM_UP {
+                times[turn].0.push(began.elapsed());
+                gated[turn] += usize::from(is_gated(&pod));
+            }
         }
     }
-    Ok(times)
+    Ok(Turns { times, gated, created: WARM_UP + ROUNDS })
 }
 
 pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
@@ -74,7 +85,8 @@ pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
         [(3, "Create a Pod with 3 ready Secrets", &spaces[..]), (0, "Create a Pod with no references", &spaces[..4])]
     {
         let before = Metrics::of(&replicas).await?;
-        let times = create_in_turns(spaces, secrets).await?;
+        let turns = Vec::from_iter(spaces.iter().map(|ns| (*ns, json!({"spec": inert(names(0..secrets))}))));
+        let times = in_turns(&turns, &format!("p{secrets}-")).await?.times;
         let after = Metrics::of(&replicas).await?;
         let confirmed = |metrics: &Metrics| metrics.sum("refgate_admissions_total", &["decision=\"confirmed\""]);
         let (confirmed, timed) = (confirmed(&after) - confirmed(&before), times[0].0.len());
@@ -83,11 +95,15 @@ pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
             report.times(work, &times[0], (name, baseline), (secrets > 0 && name == "plain").then_some(1.6));
         }
         let made = |operation| requests(&after, operation) - requests(&before, operation);
+        let discovery = made("discovery");
         let (what, made) = match secrets {
             0 => ("API requests for those Pods", made("")),
             _ => ("Second writes for those Pods", made("patch")),
         };
         report.row(what, made, "", "0", Some(made == 0.0));
+        if secrets == 0 {
+            report.row("Meanwhile, discovery requests", discovery, "", "", None);
+        }
     }
     Ok(())
 }

@@ -5,6 +5,7 @@
 mod admission;
 mod memory;
 mod nodes;
+mod producers;
 mod release;
 mod report;
 mod support;
@@ -15,7 +16,7 @@ use report::Report;
 use std::path::Path;
 
 /// Those that leave the most behind in the cluster come last.
-const SECTIONS: [&str; 13] = [
+const SECTIONS: [&str; 14] = [
     "create",
     "update",
     "wake",
@@ -26,6 +27,7 @@ const SECTIONS: [&str; 13] = [
     "authorizer",
     "crowded",
     "mass",
+    "producers",
     "index",
     "held",
     "secrets",
@@ -72,6 +74,7 @@ fn main() -> Result<()> {
                 "mass" => release::mass(cluster, report).await?,
                 "late" => nodes::late_secret(cluster, report).await?,
                 "authorizer" => nodes::authorizer(cluster, report).await?,
+                "producers" => producers::all(cluster, report).await?,
                 "index" => memory::index(cluster, report).await?,
                 "held" => memory::held_pods(cluster, report).await?,
                 _ => memory::secrets(cluster, report).await?,

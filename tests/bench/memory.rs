@@ -6,19 +6,19 @@ use harness::{Cluster, Metrics, Replica, is_gated, within};
 use serde_json::{Value, json};
 use std::time::Duration;
 
-async fn restart(cluster: &Cluster, mark: &str) -> Result<Vec<Replica>> {
+pub async fn restart(cluster: &Cluster, mark: &str) -> Result<Vec<Replica>> {
     cluster.upgrade(&[&format!("podAnnotations.restart={mark}")]).await?;
     cluster.replicas().await
 }
 
 /// Of the replica that has used the most, at any time.
-fn peak(replicas: &[Replica]) -> Result<f64> {
+pub fn peak(replicas: &[Replica]) -> Result<f64> {
     replicas.iter().try_fold(0.0, |most: f64, replica| Ok(most.max(replica.memory_mib("VmHWM")?)))
 }
 
-/// By how many kB each of `count` Pods makes a replica grow, in the replica that grows most. The first `warm_up` are
+/// By how many kB each of `count` objects makes a replica grow, in the replica that grows most. The first `warm_up` are
 /// not counted, because they also pay for buffers and connections.
-async fn growth(
+pub async fn growth(
     replicas: &[Replica],
     warm_up: usize,
     count: usize,
@@ -73,17 +73,20 @@ pub async fn held_pods(cluster: &Cluster, report: &mut Report) -> Result<()> {
     /// The time between two resyncs of the replica that follows.
     const IDLE: Duration = Duration::from_secs(120);
     let (replicas, ns) = (restart(cluster, "held").await?, cluster.gated().await?);
-    let mut idle = Vec::new();
+    let (mut idle, mut discovery) = (Vec::new(), Vec::new());
     for range in [0..1000, 1000..10_000] {
         // Each waits for a Secret of its own, so that no read can be shared.
         each(range, 16, async |index| ns.pod(&format!("p{index}"), inert(names(index..index + 1))).await).await?;
         settled(&replicas).await?;
         let before = Metrics::of(&replicas).await?;
         tokio::time::sleep(IDLE).await;
-        idle.push(requests(&Metrics::of(&replicas).await?, "") - requests(&before, ""));
+        let after = Metrics::of(&replicas).await?;
+        idle.push(requests(&after, "") - requests(&before, ""));
+        discovery.push(requests(&after, "discovery") - requests(&before, "discovery"));
     }
     let (work, baseline) = ("API requests in 2 idle minutes with 10000 held Pods", format!("with 1000: {}", idle[0]));
     report.row(work, idle[1], &baseline, "no growth", Some(idle[1] <= idle[0]));
+    report.row("Meanwhile, discovery requests", discovery[1], &format!("with 1000: {}", discovery[0]), "", None);
     let row =
         |work, memory: f64| report.row(work, format!("{memory:.1} MiB"), "", "64 MiB or less", Some(memory <= 64.0));
     row("Memory with 10000 held Pods", peak(&replicas)?);

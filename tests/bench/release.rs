@@ -8,6 +8,9 @@ use anyhow::Result;
 use harness::{Cluster, Namespace, Signal};
 use std::time::{Duration, Instant};
 
+/// So that neither refgate nor the baseline is timed while the API server is still busy with the other.
+pub const PAUSE: Duration = Duration::from_millis(60);
+
 /// Holds a Pod for a Secret of its own name, until refgate has said why.
 async fn hold(ns: &Namespace, name: &str) -> Result<()> {
     ns.pod(name, inert([name.to_owned()])).await?;
@@ -25,8 +28,6 @@ async fn time_release(ns: &Namespace, name: &str) -> Result<Duration> {
 pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
     const BATCHES: usize = 3;
     const ROUNDS: usize = 150;
-    /// So that neither is timed while the API server is still busy with the other.
-    const PAUSE: Duration = Duration::from_millis(60);
     let (mut ours, mut floor) = (Samples::default(), Samples::default());
     for _ in 0..BATCHES {
         let (gated, plain) = (cluster.gated().await?, cluster.plain().await?);

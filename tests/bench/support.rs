@@ -99,10 +99,15 @@ pub async fn take(releases: &mut (impl Stream<Item = Value> + Unpin), count: usi
     Ok(())
 }
 
-/// With no `operation`, all but those that go by the clock: pings, and looking at the certificate.
+/// With no `operation`, all but those that go by the clock: pings, looking at the certificate, and discovery.
 pub fn requests(metrics: &Metrics, operation: &str) -> f64 {
-    let count = |operation: &str| metrics.sum("refgate_api_requests_total", &[operation]);
-    count(operation) - if operation.is_empty() { count("ping") + count("certificate") } else { 0.0 }
+    let sum = |labels: &[&str]| metrics.sum("refgate_api_requests_total", labels);
+    // The whole label is matched, because `read` is also the beginning of other operations' names.
+    let count = |operation: &str| sum(&[&format!("operation=\"{operation}\"")]);
+    match operation {
+        "" => sum(&[]) - count("ping") - count("certificate") - count("discovery"),
+        _ => count(operation),
+    }
 }
 
 /// Waits until refgate has written the conditions and Events that it owes.
