@@ -34,7 +34,7 @@ const SECTIONS: [&str; 14] = [
 ];
 
 /// A run that includes all of these redraws the chart.
-const CHARTED: [&str; 6] = ["create", "wake", "throughput", "late", "crowded", "mass"];
+const CHARTED: [&str; 7] = ["create", "wake", "throughput", "late", "crowded", "mass", "producers"];
 
 /// kube-proxy gets a packet from the Service's address to an API server inside the kernel. The test cluster has a relay
 /// process for that, whose delay the baselines would not share, so refgate is given the server's own address.
