@@ -450,17 +450,18 @@ async fn a_failed_producer_stalls_its_rollout_while_old_pods_are_replaced_and_sc
     })
     .await?;
 
-    // The Deployment shares the new replicas out between its two revisions.
-    ns.api.patch(&(ns.path("deployments", "web") + "/scale"), json!({"spec": {"replicas": 3}})).await?;
-    let added = ns.another_pod_of(1, &[&first]).await?;
-    never_held(&ns, &added).await?;
-    assert_eq!(prints(&ns, &added).await?, "old");
-    available(2).await?;
-
+    // For a moment nothing is available.
     ns.delete("pods", &first).await?;
-    let replacement = ns.another_pod_of(1, &[&first, &added]).await?;
+    let replacement = ns.another_pod_of(1, &[&first]).await?;
     never_held(&ns, &replacement).await?;
     assert_eq!(prints(&ns, &replacement).await?, "old");
+    available(1).await?;
+
+    // The Deployment shares the new replicas out between its two revisions.
+    ns.api.patch(&(ns.path("deployments", "web") + "/scale"), json!({"spec": {"replicas": 3}})).await?;
+    let added = ns.another_pod_of(1, &[&first, &replacement]).await?;
+    never_held(&ns, &added).await?;
+    assert_eq!(prints(&ns, &added).await?, "old");
 
     assert!(is_gated(&ns.get("pods", &stalled).await?));
     producer.sync().await?;

@@ -155,6 +155,9 @@ fn hold(case: Case<'_>, evidence: &Evidence, findings: Vec<Finding>) -> Step {
     let mut wake: BTreeSet<_> = findings.iter().flat_map(|finding| wakes(&finding.cause)).collect();
     wake.extend(objects.chain(resources.cloned().map(Wake::Resource)).chain(deadline.map(Wake::At)));
 
+    let recovery_ends = evidence.rollout.present().and_then(|rollout| rollout.recovery_ends(case.created));
+    wake.extend(recovery_ends.filter(|ends| *ends > case.age).map(Wake::At));
+
     let progress = producers::progress(case, evidence, &findings);
     Step::Done(Verdict::Hold { findings, wake, progress })
 }

@@ -74,7 +74,8 @@ pub fn behind(case: Case<'_>, evidence: &Evidence) -> Vec<Behind> {
 pub fn finding(case: Case<'_>, Behind { unsynced, state, spec_written }: Behind, rollout: &Rollout) -> Finding {
     // Correcting a producer that has failed must not take the Pods that wait for it out of the release.
     let is_in_release = rollout.is_in_release(spec_written.min(case.created));
-    let (start, limit, can_be_lifted) = match (state, is_in_release, rollout.can_stall) {
+    let can_stall = rollout.can_stall || rollout.recovery_ends(case.created).is_some_and(|ends| case.age < ends);
+    let (start, limit, can_be_lifted) = match (state, is_in_release, can_stall) {
         (State::Unsure(since), ..) => (since, Limit::Grace, false),
         // The release that would repair the producer cannot go on until this hook has run.
         (State::Failed, true, _) if rollout.installation.is_early_hook => (spec_written, Limit::Grace, false),

@@ -7,13 +7,16 @@ use crate::model::{
 };
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 const REVISION: &str = "deployment.kubernetes.io/revision";
 /// A Deployment puts this on a ReplicaSet that it uses again, as in a rollback.
 const REVISION_HISTORY: &str = "deployment.kubernetes.io/revision-history";
 /// A revision that was made this long before a producer changed may still belong to the same release.
 const RELEASE_SPAN: SignedDuration = SignedDuration::from_secs(60);
+
+/// How long an old Pod's replacement gets to become available.
+const RECOVERY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default)]
 pub struct Rollout {
@@ -25,6 +28,9 @@ pub struct Rollout {
     pub is_superseded: bool,
     /// Whether waiting costs no more than a stalled rollout. Otherwise it may be an outage.
     pub can_stall: bool,
+    /// Since when a Deployment that could otherwise stall has had nothing available.
+    pub unavailable_since: Option<Timestamp>,
+
     pub installation: Installation,
     /// What the workload's own template names, and so what was not injected. `None` where that is not known.
     pub own_references: Option<BTreeSet<DataRef>>,
@@ -82,6 +88,9 @@ impl Rollout {
         } else {
             rollout.can_stall =
                 deployment.status["availableReplicas"].as_i64() > Some(0) || revision(replica_set) == Some(1);
+            let unavailable =
+                deployment.condition("Available").filter(|available| !rollout.can_stall && available.is("False"));
+            rollout.unavailable_since = unavailable.and_then(|available| available.since());
         }
         rollout
     }
@@ -93,6 +102,13 @@ impl Rollout {
 
     pub fn is_reused(replica_set: &Resource) -> bool {
         replica_set.annotation(REVISION_HISTORY).is_some()
+    }
+
+    /// Up to what age a Pod that was waiting already goes on doing so, now that nothing is available. An eviction takes
+    /// the last old Pod away for a moment, and that must not let a stalled rollout through.
+    pub fn recovery_ends(&self, created: Timestamp) -> Option<Duration> {
+        let since = self.unavailable_since.filter(|since| *since > created)?;
+        Some(since.duration_since(created).unsigned_abs() + RECOVERY)
     }
 
     /// Whether the Pod is part of the release that wrote a producer's spec at this time.

@@ -136,10 +136,13 @@ mod tests {
             |revised, can_stall, is_superseded| Rollout { can_stall, is_superseded, ..Rollout::unknown(at(revised)) };
         let (safe, patient) = (Policy::default(), Policy { on_timeout: OnTimeout::Hold, ..Policy::default() });
         let early_hook = Installation::of(|key| (key == "helm.sh/hook").then_some("post-install,pre-upgrade"));
+        let unavailable = |since| Rollout { unavailable_since: Some(at(since)), ..rollout(1000, false, false) };
         // How long a pending and a failed producer hold.
         for (name, rollout, written, policy, want) in [
             ("a rolling update", rollout(1000, true, false), 998, safe, [Some(598), Some(598)]),
             ("corrected long after the Pod's creation", rollout(1000, true, false), 1100, safe, [Some(600), Some(600)]),
+            ("the last old Pod was evicted meanwhile", unavailable(1015), 998, safe, [Some(75), Some(75)]),
+            ("the old Pods had gone before it", unavailable(1000), 998, safe, [Some(58), Some(8)]),
             ("a StatefulSet", rollout(1000, false, false), 998, safe, [Some(58), Some(8)]),
             (
                 "a pre-upgrade hook",

@@ -118,6 +118,10 @@ impl<'a> StatusCondition<'a> {
         self.0["lastUpdateTime"].as_str()?.parse().ok()
     }
 
+    pub fn since(self) -> Option<Timestamp> {
+        self.0["lastTransitionTime"].as_str()?.parse().ok()
+    }
+
     pub fn observed_generation(self) -> Option<i64> {
         self.0["observedGeneration"].as_i64()
     }
