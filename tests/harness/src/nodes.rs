@@ -14,14 +14,15 @@ use std::{env, fs, path::Path};
 use tokio::process::Command;
 
 const NODES: [&str; 2] = ["node-0", "node-1"];
-/// The kubelet sets these, and they are not namespaced. It gets files in their place.
-const SYSCTLS: [&str; 6] = [
-    "vm/overcommit_memory",
-    "vm/panic_on_oom",
-    "kernel/panic",
-    "kernel/panic_on_oops",
-    "kernel/keys/root_maxkeys",
-    "kernel/keys/root_maxbytes",
+/// The kubelet sets these, and they are not namespaced. It gets files in their place, with the values that it wants:
+/// if one kubelet wrote a file, the other could find it empty, and exit.
+const SYSCTLS: [(&str, &str); 6] = [
+    ("vm/overcommit_memory", "1"),
+    ("vm/panic_on_oom", "0"),
+    ("kernel/panic", "10"),
+    ("kernel/panic_on_oops", "1"),
+    ("kernel/keys/root_maxkeys", "1000000"),
+    ("kernel/keys/root_maxbytes", "25000000"),
 ];
 
 async fn mount(arguments: &[&str]) -> Result<()> {
@@ -43,8 +44,8 @@ impl Cluster {
         for path in ["/run", "/var/log", "/var/lib"] {
             mount(&["-t", "tmpfs", "none", path]).await?;
         }
-        for name in SYSCTLS {
-            let file = self.write(&format!("sysctl/{name}"), "0")?;
+        for (name, value) in SYSCTLS {
+            let file = self.write(&format!("sysctl/{name}"), value)?;
             mount(&["--bind", &file.to_string_lossy(), &format!("/proc/sys/{name}")]).await?;
         }
         mount(&["--make-rshared", "/"]).await?;
