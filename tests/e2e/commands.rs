@@ -128,7 +128,7 @@ async fn check_goes_by_the_manifests_and_the_cluster(cluster: &Cluster) -> Resul
     let broken =
         check("--offline", format!("{secret}---\n{}", pod.replace("\"containers\":[", "\"containers\":[7,"))).await?;
     assert_eq!(broken.code, Some(2));
-    assert_has(broken.stderr, &["stdin:9: Pod \"p\": in spec: invalid type"]);
+    assert_has(broken.stderr, &["stdin:9: Pod \"p\": in spec.containers[0]: invalid type"]);
     assert_has(check("--offline", " ".repeat((64 << 20) + 1)).await?.stderr, &["larger than 64 MiB"]);
 
     cluster.write("manifests/deeper/secret.yml", secret)?;

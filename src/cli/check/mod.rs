@@ -1,28 +1,41 @@
-//! `refgate check`.
+//! `refgate check`. [`input`] finds the files, [`documents`] parses them, and [`diagnose`] explains those that it cannot.
+//! The rules are in `model::offline`, and [`report`] prints what they find.
 
+mod diagnose;
+mod documents;
 mod input;
+mod report;
 
 use super::{
     connection::{Connection, Session},
-    output::{self, BAD, BOLD, CAUTION, GOOD, Output, PLAIN, count, paint},
+    output::{self, Output},
 };
 use crate::{
     cluster::client::barrier::ReadBarrier,
     model::{
-        Needs, Policy, Reason, check::data::judge, offline::forecast::Bundle, text::quote, wire::refs::is_object_name,
+        DataRef, Needs, Policy, Reason,
+        check::data::judge,
+        offline::{
+            bundle::{Builder, Bundle},
+            forecast::{Forecast, Scene},
+        },
+        text::quote,
+        wire::refs::is_object_name,
     },
 };
 use anyhow::{anyhow, bail, ensure};
+use input::Input;
 use jiff::Timestamp;
-use serde::Serialize;
+use report::{Checked, Report, Warning};
 use std::path::PathBuf;
 
 const EXAMPLES: &str =
     "Exits with 0 if nothing would wait beyond the grace period, 1 if something would, and 2 on an error.
+A warning leaves the exit code alone, unless --strict is given.
 
 Examples:
   refgate check -f deploy/ -n shop     given these manifests and what is in the cluster
-  helm template . | refgate check --offline -f -";
+  helm template . | refgate check --offline --strict -f -";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -36,29 +49,25 @@ pub struct Options {
     /// Go by the manifests alone, as if the cluster were empty
     #[arg(long)]
     offline: bool,
+    /// Exit with 1 on a warning too
+    #[arg(long)]
+    strict: bool,
+    /// A Secret or ConfigMap that something else will create, such as secret/db; may be repeated
+    #[arg(long, value_name = "KIND/NAME", value_delimiter = ',')]
+    expect: Vec<DataRef>,
     #[command(flatten)]
     output: Output,
 }
 
-#[derive(Serialize)]
-struct Report {
-    workloads: Vec<Checked>,
-}
-
-#[derive(Serialize)]
-struct Checked {
+/// Where a workload was read, and what was found then.
+struct Read {
     file: String,
     line: usize,
-    kind: String,
-    namespace: Option<String>,
-    name: String,
-    held: bool,
-    waits: Vec<String>,
-    notes: Vec<String>,
+    warnings: Vec<String>,
 }
 
 pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bool> {
-    let documents = input::read(&options.files, options.recursive)?;
+    let input = input::read(&options.files, options.recursive)?;
     let session = if options.offline {
         None
     } else {
@@ -69,63 +78,69 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
         )
     };
     let checker = session.as_ref().map(Session::checker);
-    let manifests: Vec<_> = documents.iter().map(|document| &document.manifest).collect();
-    let bundle = Bundle::new(
-        &manifests,
-        session.as_ref().map(|session| session.namespace.as_str()).or(connection.namespace.as_deref()),
-    );
-    let (mut workloads, barrier) = (Vec::new(), ReadBarrier::now());
+    let namespace = session.as_ref().map(|session| session.namespace.as_str()).or(connection.namespace.as_deref());
+    let mut report = Report::default();
+    let (bundle, reads) = load(input, Builder::new(namespace, !options.offline, &options.expect), &mut report)?;
+    let barrier = ReadBarrier::now();
     let now = session.as_ref().map_or_else(Timestamp::now, |session| session.api.clock.now());
-    for input::Document { file, line, manifest } in &documents {
-        let place = || format!("{file}:{line}: {} {}", manifest.kind(), quote(manifest.name()));
-        let Some(template) = manifest.template().map_err(|cause| anyhow!("{}: {cause}", place()))? else { continue };
-        let namespace = bundle.namespace_of(manifest);
-        let mut stored = None;
-        if let Some((checker, namespace)) = checker.as_ref().zip(namespace).filter(|_| template.can_be_held()) {
-            ensure!(is_object_name(namespace), "{}: {} is not a valid namespace", place(), quote(namespace));
-            let needs = Needs::of(&template.meta, &template.spec);
-            let pins = checker.store.pin(namespace, &needs.objects, barrier).await;
-            if let Some(failure) = judge(&needs, &pins, now).iter().find(|finding| finding.reason() == Reason::ApiError)
-            {
-                bail!("{}: {failure}. To check without the cluster, add --offline", place());
+    for (workload, Read { file, line, warnings }) in bundle.workloads().zip(reads) {
+        let workload = workload.map_err(|cause| anyhow!("{file}:{line}: {cause}"))?;
+        let place = || format!("{file}:{line}: {}", workload.manifest.titled());
+        let mut forecast = Forecast { warnings, ..Forecast::default() };
+        for pods in &workload.pods {
+            let (needs, policy) = (Needs::of(&pods.template.meta, &pods.template.spec), Policy::default());
+            let mut stored = None;
+            if let Some((checker, namespace)) = checker.as_ref().zip(workload.namespace.as_deref()) {
+                ensure!(is_object_name(namespace), "{}: {} is not a valid namespace", place(), quote(namespace));
+                let pins = checker.store.pin(namespace, &needs.objects, barrier).await;
+                match judge(&needs, &pins, now).iter().find(|finding| finding.reason() == Reason::ApiError) {
+                    Some(failure) if pods.template.can_be_held() => {
+                        bail!("{}: {failure}. To check without the cluster, add --offline", place())
+                    }
+                    failure => forecast.warnings.extend(failure.map(ToString::to_string)),
+                }
+                stored = Some(pins);
             }
-            stored = Some(pins);
+            let scene =
+                Scene { bundle: &bundle, workload: &workload, pods, needs: &needs, cluster: stored.as_ref(), now };
+            scene.forecast(policy, &mut forecast);
         }
-        let forecast = bundle.forecast(manifest, &template, stored.as_ref(), Policy::default(), now);
-        workloads.push(Checked {
-            file: file.clone(),
-            line: *line,
-            kind: manifest.kind().into(),
-            namespace: namespace.map(Into::into),
-            name: manifest.name().into(),
-            held: !forecast.waits.is_empty(),
-            waits: forecast.waits,
-            notes: forecast.notes,
-        });
+        let Forecast { waits, warnings, notes } = forecast;
+        let (kind, name) = (workload.manifest.kind().into(), workload.manifest.name().into());
+        let (namespace, held) = (workload.namespace, !waits.is_empty());
+        report.workloads.push(Checked { file, line, kind, namespace, name, held, waits, notes, warnings });
     }
-    let report = Report { workloads };
-    output::print(&options.output.render(&report, |wide| render(&report.workloads, wide))?)?;
-    Ok(report.workloads.iter().all(|workload| !workload.held))
+    if report.workloads.is_empty() {
+        let message = "nothing was checked, because the input has no workload".into();
+        report.warnings.push(Warning { file: None, line: None, message });
+    }
+    output::print(&options.output.render(&report, |wide| report.render(wide, options.strict))?)?;
+    Ok(report.passes(options.strict))
 }
 
-fn render(workloads: &[Checked], wide: bool) -> String {
-    let mut text = String::new();
-    for Checked { file, line, kind, namespace, name, waits, notes, .. } in
-        workloads.iter().filter(|w| wide || w.held || !w.notes.is_empty())
-    {
-        let namespace = namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
-        text += &format!(
-            "{}{}\n",
-            paint(BOLD, &format!("{}/{name}", kind.to_lowercase())),
-            paint(PLAIN, &format!("{namespace} ({file}:{line})"))
-        );
-        text.extend(waits.iter().map(|wait| format!("  {} {}\n", paint(BAD, "held:"), paint(PLAIN, wait))));
-        text.extend(notes.iter().map(|note| format!("  {} {}\n", paint(CAUTION, "note:"), paint(PLAIN, note))));
+/// Returns one [`Read`] for each of the bundle's workloads.
+fn load(input: Input, mut builder: Builder, report: &mut Report) -> anyhow::Result<(Bundle, Vec<Read>)> {
+    for (path, why) in input.passed_over {
+        report.warnings.push(Warning { file: Some(path), line: None, message: why.into() });
     }
-    let all = count(workloads.len(), "workload");
-    let summary = match workloads.iter().filter(|workload| workload.held).count() {
-        0 => paint(GOOD, &format!("Nothing would be held ({all} checked).")),
-        held => paint(BAD, &format!("{held} of {all} would be held.")),
-    };
-    format!("{text}{}{summary}\n", if text.is_empty() { "" } else { "\n" })
+    let (mut parser, mut reads, mut is_empty) = (documents::Parser::default(), Vec::new(), true);
+    for (file, bytes) in input.files {
+        let parsed = parser.parse(&file, bytes, &mut |line, manifest| {
+            is_empty = false;
+            let titled = |text| format!("{}: {text}", manifest.titled());
+            let added = builder.add(&manifest).map_err(titled)?;
+            if added.is_workload {
+                reads.push(Read { file: file.clone(), line, warnings: added.warnings });
+            } else {
+                let warning = |text| Warning { file: Some(file.clone()), line: Some(line), message: titled(text) };
+                report.warnings.extend(added.warnings.into_iter().map(warning));
+            }
+            Ok(())
+        });
+        parsed.map_err(|(line, cause)| anyhow!("{file}:{line}: {cause}"))?;
+    }
+    // A `helm template` that failed prints nothing, and that must not pass for success.
+    let passed_over = report.warnings.first().map(|warning| format!(". {warning}")).unwrap_or_default();
+    ensure!(!is_empty, "the input holds no objects{passed_over}");
+    Ok((builder.finish().map_err(|cause| anyhow!(cause))?, reads))
 }

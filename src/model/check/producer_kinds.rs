@@ -15,6 +15,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
+use serde_json::Value;
 use std::collections::BTreeMap;
 
 #[derive(Debug)]
@@ -27,6 +28,8 @@ pub struct ProducerKind {
     targets: fn(&Resource) -> Vec<DataRef>,
     /// Whether it creates a target that is absent.
     pub creates: fn(&Resource) -> bool,
+    /// The keys that it writes to a target of this kind. `None` where its object does not list them all.
+    pub keys: fn(&Resource, Kind) -> Option<Vec<&str>>,
     /// Its name, from what it leaves on a target. An owner reference is looked for anyway.
     named_by: for<'a> fn(&Marks<'a>) -> Vec<&'a str>,
     state: fn(&Resource, Context<'_>) -> State,
@@ -77,6 +80,7 @@ pub const PRODUCERS: [ProducerKind; 7] = [
             Some(_) => Vec::new(),
         },
         creates: |it| !matches!(it.text("/target/creationPolicy"), Some("None" | "Merge")),
+        keys: external_secret_keys,
         named_by: |marks| {
             let managers = marks.writes.0.iter().map(|write| write.manager.as_str());
             managers.filter_map(|manager| manager.strip_prefix("externalsecrets.external-secrets.io/")).collect()
@@ -90,6 +94,12 @@ pub const PRODUCERS: [ProducerKind; 7] = [
         namespaced: true,
         targets: |it| secret(Some(&it.metadata.name)),
         creates: |_| true,
+        keys: |it, _| {
+            // The first releases sealed the whole Secret, keys and all, into `data`.
+            let sealed = it.spec["encryptedData"].as_object().filter(|_| it.spec["data"].is_null())?;
+            let templated = it.spec["template"]["data"].as_object().into_iter().flatten();
+            Some(sealed.iter().chain(templated).map(|(key, _)| key.as_str()).collect())
+        },
         named_by: |_| Vec::new(),
         state: sealed_secret,
     },
@@ -109,6 +119,7 @@ pub const PRODUCERS: [ProducerKind; 7] = [
         namespaced: true,
         targets: |it| secret(it.text("/secretName")),
         creates: |_| true,
+        keys: certificate_keys,
         named_by: |marks| Vec::from_iter((marks.annotation)("cert-manager.io/certificate-name")),
         state: certificate,
     },
@@ -125,6 +136,11 @@ pub const PRODUCERS: [ProducerKind; 7] = [
                 .collect()
         },
         creates: |_| true,
+        keys: |it, kind| {
+            let pem = it.text(if kind == Kind::Secret { "/target/secret/key" } else { "/target/configMap/key" })?;
+            let formats = it.spec["target"]["additionalFormats"].as_object().into_iter().flatten();
+            Some(formats.filter_map(|(_, format)| format["key"].as_str()).chain([pem]).collect())
+        },
         named_by: |marks| Vec::from_iter(marks.labels.get("trust.cert-manager.io/bundle").map(String::as_str)),
         state: bundle,
     },
@@ -138,6 +154,7 @@ const fn vault(kind: &'static str, plural: &'static str) -> ProducerKind {
         namespaced: true,
         targets: |it| secret(it.text("/destination/name")),
         creates: |it| it.is_set("/destination/create"),
+        keys: |_, _| None,
         named_by: |_| Vec::new(),
         state: vault_secret,
     }
@@ -145,6 +162,46 @@ const fn vault(kind: &'static str, plural: &'static str) -> ProducerKind {
 
 fn secret(name: Option<&str>) -> Vec<DataRef> {
     Vec::from_iter(name.map(|name| DataRef::new(Kind::Secret, name)))
+}
+
+fn external_secret_keys(it: &Resource, _: Kind) -> Option<Vec<&str>> {
+    if it.text("/target/creationPolicy") == Some("None") {
+        return Some(Vec::new());
+    }
+    let (target, has_items) = (&it.spec["target"], |list: &Value| list.as_array().is_some_and(|list| !list.is_empty()));
+    if has_items(&it.spec["dataFrom"])
+        || has_items(&target["template"]["templateFrom"])
+        || target["manifest"].is_object()
+    {
+        return None;
+    }
+    let templated = target["template"]["data"].as_object().into_iter().flatten();
+    let mut keys: Vec<_> = templated.map(|(key, _)| key.as_str()).collect();
+    // A template's keys take the place of the fetched ones, unless it asks for both.
+    if keys.is_empty() || it.text("/target/template/mergePolicy") == Some("Merge") {
+        keys.extend(it.spec["data"].as_array().into_iter().flatten().filter_map(|entry| entry["secretKey"].as_str()));
+    }
+    // A key of the template may itself be a template.
+    Some(keys).filter(|keys| !keys.is_empty() && !keys.iter().any(|key| key.contains("{{")))
+}
+
+fn certificate_keys(it: &Resource, _: Kind) -> Option<Vec<&str>> {
+    // Only some issuers give a `ca.crt`, and the Certificate does not show whether its own does.
+    let mut keys = vec!["tls.crt", "tls.key", "ca.crt"];
+    if it.is_set("/keystores/jks/create") {
+        keys.extend(["keystore.jks", "truststore.jks"]);
+    }
+    if it.is_set("/keystores/pkcs12/create") {
+        keys.extend(["keystore.p12", "truststore.p12"]);
+    }
+    for format in it.spec["additionalOutputFormats"].as_array().into_iter().flatten() {
+        keys.push(match format["type"].as_str()? {
+            "DER" => "key.der",
+            "CombinedPEM" => "tls-combined.pem",
+            _ => return None,
+        });
+    }
+    Some(keys)
 }
 
 fn external_secret(it: &Resource, context: Context<'_>) -> State {
@@ -380,6 +437,33 @@ mod tests {
             ("Bundle", selecting("b"), Never),
         ] {
             assert_eq!(state(kind, object.clone()), want, "{kind} {object}");
+        }
+    }
+
+    #[test]
+    fn the_keys_are_known_only_where_the_object_lists_them_all() {
+        let fetching = |template: Value| json!({"data": [{"secretKey": "a"}], "target": {"template": template}});
+        let formats = json!({"keystores": {"jks": {"create": true}}, "additionalOutputFormats": [{"type": "DER"}]});
+        let bundle = json!({"target": {"secret": {"key": "a"}, "configMap": {"key": "b"}, "additionalFormats": {"jks": {"key": "c"}}}});
+        for (kind, spec, want) in [
+            ("ExternalSecret", fetching(json!({"type": "Opaque"})), Some("a")),
+            ("ExternalSecret", fetching(json!({"data": {"b": ""}})), Some("b")),
+            ("ExternalSecret", fetching(json!({"data": {"b": ""}, "mergePolicy": "Merge"})), Some("b a")),
+            ("ExternalSecret", fetching(json!({"data": {"{{ .a }}": ""}})), None),
+            ("ExternalSecret", fetching(json!({"templateFrom": [{}]})), None),
+            ("ExternalSecret", json!({"data": [{"secretKey": "a"}], "dataFrom": [{}]}), None),
+            ("ExternalSecret", json!({"data": [{"secretKey": "a"}], "dataFrom": []}), Some("a")),
+            ("ExternalSecret", json!({"dataFrom": [{}], "target": {"creationPolicy": "None"}}), Some("")),
+            ("SealedSecret", json!({"encryptedData": {"a": ""}, "template": {"data": {"b": ""}}}), Some("a b")),
+            ("SealedSecret", json!({"encryptedData": {}, "data": "eA=="}), None),
+            ("VaultStaticSecret", json!({}), None),
+            ("Certificate", formats, Some("tls.crt tls.key ca.crt keystore.jks truststore.jks key.der")),
+            ("Certificate", json!({"additionalOutputFormats": [{"type": "New"}]}), None),
+            ("Bundle", bundle, Some("c a")),
+        ] {
+            let keys = PRODUCERS.iter().find(|known| known.kind == kind).unwrap().keys;
+            let got = keys(&from(json!({"spec": spec})), Kind::Secret).map(|keys| keys.join(" "));
+            assert_eq!(got.as_deref(), want, "{kind} {spec}");
         }
     }
 

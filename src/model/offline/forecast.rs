@@ -1,231 +1,283 @@
-//! What would be held if a set of manifests were applied.
+//! What would be held if a set of manifests were applied, and what else would go wrong.
 
 use crate::model::{
-    DataRef, Facts, Finding, Kind, Needs, Policy, Reason,
+    DataRef, Facts, Finding, Hold, Needs, Policy, Reason,
     check::{
         case::Case,
         data::judge,
         decide::{Step, Verdict, decide},
         evidence::{Evidence, Observed, Pins},
-        facts::{Key, Placeholder},
         finding::Problem,
-        placeholders::Unfilled,
     },
+    names,
     needs::{
         Need,
-        annotations::Condition,
-        catalog::{Catalog, Resolved},
-        policy::Limit,
+        annotations::{AnnotationMatch, Condition},
+        catalog::Resolved,
+        references::Place,
     },
     offline::{
-        catalog,
-        manifest::{Manifest, Template},
+        bundle::{Bundle, Pods, Workload},
+        makers::Waiter,
+        order::Order,
+        slips,
+        sources::{FILLED, Source, Writer},
+        validate::is_template,
     },
-    text,
 };
 use jiff::Timestamp;
-use serde_json::Value;
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
-pub struct Bundle<'a> {
-    manifests: &'a [&'a Manifest],
-    /// Each object that is in the input or will be produced from it.
-    sources: HashMap<DataRef, Vec<&'a Manifest>>,
-    /// For manifests that name none. `None` where it is not known, so that they match every namespace.
-    namespace: Option<&'a str>,
-    catalog: Catalog,
-}
+const BRIEFLY: &str = "waits for the grace period at most";
 
 #[derive(Default)]
 pub struct Forecast {
     /// What would hold it beyond the grace period.
     pub waits: Vec<String>,
+    /// What is probably a mistake, though it would hold nothing for long.
+    pub warnings: Vec<String>,
+    /// What is worth knowing. The first release had no warnings, so what it gave as a note is in both lists.
     pub notes: Vec<String>,
 }
 
-impl<'a> Bundle<'a> {
-    pub fn new(manifests: &'a [&'a Manifest], namespace: Option<&'a str>) -> Self {
-        let mut sources: HashMap<_, Vec<_>> = HashMap::new();
-        for manifest in manifests {
-            for object in manifest.object().map_or_else(|| manifest.produces(), |object| vec![object]) {
-                sources.entry(object).or_default().push(*manifest);
-            }
-        }
-        Self { manifests, sources, namespace, catalog: catalog::assumed() }
-    }
+/// One sort of Pod, and what it is judged against.
+pub struct Scene<'a> {
+    pub bundle: &'a Bundle,
+    pub workload: &'a Workload,
+    pub pods: &'a Pods,
+    pub needs: &'a Needs,
+    /// What is stored now, or `None` offline.
+    pub cluster: Option<&'a Pins>,
+    pub now: Timestamp,
+}
 
-    pub fn namespace_of<'b>(&'b self, manifest: &'b Manifest) -> Option<&'b str> {
-        manifest.namespace().or(self.namespace)
-    }
+impl Scene<'_> {
+    /// Adds to the forecast of the workload that the Pods belong to.
+    pub fn forecast(&self, install: Policy, forecast: &mut Forecast) {
+        let template = &self.pods.template;
+        forecast.notes.extend(template.warnings.clone());
+        forecast.warnings.extend(template.warnings.iter().cloned().chain(slips::unlisted_sub_paths(&template.spec)));
 
-    fn together(&self, one: &Manifest, other: Option<&str>) -> bool {
-        self.namespace_of(one).zip(other.or(self.namespace)).is_none_or(|(one, other)| one == other)
-    }
+        let unnamed = self.needs.objects.iter().filter(|need| is_template(&need.object.name));
+        forecast.notes.extend(
+            unnamed.map(|need| format!("{} is not checked: its name is filled in later", need.object.titled())),
+        );
 
-    /// `cluster` is what is stored now, or `None` offline.
-    pub fn forecast(
-        &self,
-        workload: &Manifest,
-        template: &Template,
-        cluster: Option<&Pins>,
-        install: Policy,
-        now: Timestamp,
-    ) -> Forecast {
-        let mut forecast = Forecast { notes: template.warnings.clone(), ..Forecast::default() };
-        if !template.can_be_held() || self.namespace_of(workload) == Some("kube-system") {
-            return forecast;
-        }
-        let mut needs = Needs::of(&template.meta, &template.spec);
-        let (mut pins, mut late) = (Pins::default(), HashMap::new());
-        for need in &mut needs.objects {
-            let stored = cluster.and_then(|cluster| cluster.get(&need.object).present().cloned());
-            let mut sources: Vec<_> = self.sources.get(&need.object).into_iter().flatten().copied().collect();
-            sources.retain(|source| source.is_cluster_wide() || self.together(workload, source.namespace()));
-            sources.retain(|source| {
-                workload.blocks(source, cluster.is_some()).map(|why| late.insert(need.object.clone(), why)).is_none()
-            });
-
-            let is_root_ca = need.object.kind == Kind::ConfigMap && need.object.name == "kube-root-ca.crt";
-            if !is_root_ca && sources.iter().all(|source| source.produces().is_empty()) {
-                let facts = sources.last().and_then(|source| applied(source, need, stored.as_deref())).map(Arc::new);
-                pins.0.insert(need.object.clone(), facts.or(stored).map_or(Observed::Absent, Observed::Present));
-            }
-        }
-        // The others will be made by a controller, so their content cannot be known yet.
-        needs.objects.retain(|need| pins.0.contains_key(&need.object));
-        // What state another object will be in cannot be known either. Only a kind that looks like a typo is left in.
-        needs.directives.resources.retain(|entry| {
-            !entry.resource.contains('.') && self.catalog.resolve(&entry.resource) == Resolved::Unlisted
-        });
+        let (mut needs, exemption) = (self.foreseeable_needs(), self.exemption());
+        let pins = self.pins(&needs);
         let policy = Policy { waits_for_producers: false, ..Policy::resolve(install, needs.directives.overrides) };
+        let findings = self.decide(&needs, policy, &pins);
+        for finding in &findings {
+            let is_held = policy.holds(finding.hold, policy.grace);
+            match (self.excuse(finding), &exemption, &self.pods.partial) {
+                (Some(excuse), ..) => forecast.notes.push(format!("{finding}, but {excuse}")),
+                // A blank certificate is there for the Pod, or for another, to fill.
+                _ if finding.reason() == Reason::Placeholder && (exemption.is_some() || !is_held) => {
+                    forecast.notes.extend(exemption.is_none().then(|| format!("{BRIEFLY}: {finding}")))
+                }
+                (_, Some(why), _) => {
+                    forecast.warnings.push(format!("it is not held, because {why}, but {}", self.explain(finding)))
+                }
+                (.., Some(path)) => forecast
+                    .warnings
+                    .push(format!("a Pod that is built on {path} may be held: {}", self.explain(finding))),
+                _ if is_held => forecast.waits.push(self.explain(finding)),
+                _ => {
+                    let text = format!("{BRIEFLY}: {}", self.explain(finding));
+                    forecast.notes.push(text.clone());
+                    forecast.warnings.push(text);
+                }
+            }
+        }
+        // The gate cannot tell which Secrets a Secrets Store mount will create, but the classes in the input can.
+        if std::mem::take(&mut needs.mount_creates_secrets) {
+            let is_known = self.pods.classes.iter().all(|class| self.bundle.has_class(class, self.namespace()));
+            let judged: BTreeSet<_> = findings.iter().filter_map(Finding::data).collect();
+            for finding in judge(&needs, &pins, self.now) {
+                if finding.data().is_none_or(|object| judged.contains(object)) {
+                    continue;
+                }
+                let unknown =
+                    (!is_known).then(|| "a SecretProviderClass that is not in the input may create it".into());
+                match self.excuse(&finding).or(unknown) {
+                    Some(excuse) => forecast.notes.push(format!("{finding}, but {excuse}")),
+                    None => forecast.warnings.push(format!(
+                        "it is not held, because its Secrets Store volume creates some Secrets, but {}",
+                        self.explain(&finding)
+                    )),
+                }
+            }
+        }
+        forecast.warnings.extend(self.optional_slips(&pins));
+    }
+
+    pub(super) fn namespace(&self) -> Option<&str> {
+        self.workload.namespace.as_deref()
+    }
+
+    pub(super) fn order(&self) -> Order {
+        self.bundle.order_of(self.workload)
+    }
+
+    pub(super) fn waiter(&self) -> Waiter<'_> {
+        let order = Order::of(&self.workload.manifest, false);
+        Waiter { index: self.workload.index, namespace: self.namespace(), order }
+    }
+
+    /// Those that are applied in time for this workload.
+    pub(super) fn sources(&self, object: &DataRef) -> Vec<&Source> {
+        let (mut sources, ours) = (self.bundle.sources(object, self.namespace()), self.order());
+        sources.retain(|source| source.order.is_none_or(|theirs| ours.blocks(theirs).is_none()));
+        sources
+    }
+
+    pub(super) fn stored(&self, object: &DataRef) -> Option<&Arc<Facts>> {
+        self.cluster?.get(object).present()
+    }
+
+    /// Why the gate leaves these Pods alone, if it does.
+    fn exemption(&self) -> Option<String> {
+        if self.namespace() == Some("kube-system") {
+            Some("it is in kube-system".into())
+        } else if names::skipped(&self.pods.template.meta) {
+            Some(format!("it has the label {}", names::SKIP))
+        } else {
+            self.pods.template.spec.node().map(|_| "it has a nodeName".into())
+        }
+    }
+
+    /// The needs without those that manifests can say nothing about.
+    fn foreseeable_needs(&self) -> Needs {
+        let mut needs = self.needs.clone();
+        // What state another object will be in cannot be known. Only a kind that looks like a typo is left in.
+        needs.directives.resources.retain(|entry| {
+            !entry.resource.contains('.') && self.bundle.catalog.resolve(&entry.resource) == Resolved::Unlisted
+        });
+        if self.exemption().is_some() {
+            needs.directives = Default::default();
+            needs.objects.iter_mut().for_each(|need| need.expected = None);
+        }
+        let is_unreadable = |it: &DataRef| self.cluster.is_some_and(|pins| matches!(pins.get(it), Observed::Failed(_)));
+        // The controller of a custom resource may fill in a name, as Argo Workflows does.
+        needs.objects.retain(|need| !is_template(&need.object.name) && !is_unreadable(&need.object));
+        for need in &mut needs.objects {
+            need.uses.retain(|used| !used.key.as_deref().is_some_and(is_template));
+            let sources = self.sources(&need.object);
+            let is_produced = sources.iter().any(|it| it.writer != Writer::Installer || it.content.is_open);
+            need.expected.iter_mut().for_each(|conditions| {
+                conditions.retain(|condition| match condition {
+                    Condition::Version(_) | Condition::Uid(_) => sources.is_empty(),
+                    Condition::Annotation(_) => !is_produced,
+                    Condition::Key(_) => true,
+                })
+            });
+        }
+        needs
+    }
+
+    fn pins(&self, needs: &Needs) -> Pins {
+        let mut asked: HashMap<&DataRef, Vec<&str>> = HashMap::new();
+        for need in &needs.objects {
+            for (used, key) in need.uses.iter().filter_map(|used| Some((used, used.key.as_deref()?))) {
+                let others = if let Place::SubPath { others, .. } = &used.place { &others[..] } else { &[] };
+                others.iter().chain([&need.object]).for_each(|object| asked.entry(object).or_default().push(key));
+            }
+            for condition in need.expected.iter().flatten() {
+                if let Condition::Key(key) = condition {
+                    asked.entry(&need.object).or_default().push(key);
+                }
+            }
+        }
+        let pin = |need: &Need| {
+            let facts = self.applied(need, asked.get(&need.object).map_or(&[], Vec::as_slice));
+            (need.object.clone(), facts.map_or(Observed::Absent, Observed::Present))
+        };
+        Pins(needs.objects.iter().map(pin).collect())
+    }
+
+    /// The object once the input is applied over what is stored, which keeps the keys that others have added. It has
+    /// only the keys that are `asked` for, because one large object may be read by every workload.
+    fn applied(&self, need: &Need, asked: &[&str]) -> Option<Arc<Facts>> {
+        let (mut sources, stored) = (self.sources(&need.object), self.stored(&need.object));
+        if !sources.iter().any(|source| self.bundle.creates(source, self.namespace())) && stored.is_none() {
+            return None;
+        }
+        if sources.is_empty() {
+            return stored.cloned();
+        }
+        // Of several manifests of the object itself, the last one wins.
+        let own = sources.iter().copied().rfind(|source| source.writer == Writer::Installer).map(|it| &it.content);
+        sources.retain(|source| source.writer != Writer::Installer);
+        let key = |name: &str| {
+            let mut contents = sources.iter().map(|source| &source.content).chain(own);
+            let written = contents.find_map(|it| if it.is_open { Some(FILLED) } else { it.keys.get(name).copied() });
+            Some((name.to_owned(), written.or_else(|| stored?.keys.get(name).copied())?))
+        };
+        let mut facts = Facts::parse(br#"{"metadata": {"uid": "", "resourceVersion": "1"}}"#, &[]).ok()?;
+        facts.keys = asked.iter().copied().filter_map(key).collect();
+        if let Some(own) = own {
+            let is_blank = sources.is_empty() && !own.is_open && stored.is_none_or(|it| it.placeholder.is_some());
+            facts.placeholder = own.placeholder.clone().filter(|_| is_blank);
+            let is_met =
+                |(name, wanted): &AnnotationMatch| own.annotations.get(name).is_some_and(|it| wanted.is_met_by(it));
+            facts.answered = need.matches().into_iter().filter(is_met).collect();
+        }
+        Some(Arc::new(facts))
+    }
+
+    fn decide(&self, needs: &Needs, policy: Policy, pins: &Pins) -> Vec<Finding> {
         let case = Case {
             namespace: "",
-            needs: &needs,
-            origin: &workload.origin(),
+            needs,
+            origin: &self.workload.origin,
             policy,
-            catalog: &self.catalog,
-            created: now,
+            catalog: &self.bundle.catalog,
+            created: self.now,
             age: Duration::ZERO,
             will_be_scheduled: false,
             has_time: false,
         };
         // Caches catch up and installers finish by themselves, so none is waited for.
-        let evidence = Evidence { pins, rollout: Observed::Absent, caches: Observed::Absent, ..Evidence::default() };
-        let findings = match decide(case, &evidence) {
+        let evidence =
+            Evidence { pins: pins.clone(), rollout: Observed::Absent, caches: Observed::Absent, ..Evidence::default() };
+        match decide(case, &evidence) {
             Step::Done(Verdict::Hold { findings, .. }) => findings,
             Step::Done(Verdict::Release(clearance)) => clearance.waived,
             Step::Gather(stage) => unreachable!("the evidence covers {stage:?}"),
-        };
-        for finding in findings {
-            let missing = finding.data().filter(|_| finding.reason() == Reason::ObjectMissing);
-            if !policy.holds(finding.hold, policy.grace) {
-                forecast.notes.push(format!("waits for the grace period at most: {finding}"));
-            } else if let Some(why) = finding.data().and_then(|object| late.get(object)) {
-                forecast.waits.push(format!("{finding}. It is in the input, but {why}"));
-            } else if let Some(maker) = missing.and_then(|object| self.maker(workload, object)) {
-                let (kind, name) = (maker.kind(), text::quote(maker.name()));
-                forecast.notes.push(format!("{finding}, but {kind} {name} appears to create it"));
-            } else {
-                forecast.waits.push(self.with_suggestion(&finding, &evidence.pins));
-            }
         }
-        forecast
     }
 
-    fn with_suggestion(&self, finding: &Finding, pins: &Pins) -> String {
-        let near = finding.data().and_then(|object| match (finding.problem()?, pins.get(object)) {
-            (Problem::KeyMissing(key), Observed::Present(facts)) => {
-                text::nearest(key, facts.keys.keys().map(String::as_str))
+    /// Why what is missing will probably be written by a workload in the input.
+    fn excuse(&self, finding: &Finding) -> Option<String> {
+        let (object, makers) = (finding.data()?, &self.bundle.makers);
+        // A Pod names whatever it reads, so its own rights are no excuse for what looks like a typo.
+        let is_own_work = || !self.pods.template.spec.init_containers.is_empty() && self.suggestion(finding).is_none();
+        match finding.problem()? {
+            Problem::Absent | Problem::Deleting if self.late(object).is_none() => {
+                let maker = makers.maker(self.waiter(), object)?;
+                if maker.index == self.workload.index {
+                    return is_own_work().then(|| "an init container may create it".into());
+                }
+                Some(format!("{} appears to create it", maker.title))
             }
-            (_, Observed::Absent) => text::nearest(
-                &object.name,
-                self.sources.keys().filter(|other| other.kind == object.kind).map(|other| &*other.name),
-            ),
+            Problem::KeyMissing(_) if finding.hold == Hold::Grace => {
+                (makers.may_update(&self.pods.template, self.namespace(), object.kind) && is_own_work())
+                    .then(|| "an init container may write it".into())
+            }
             _ => None,
-        });
-        near.map_or_else(|| finding.to_string(), |near| format!("{finding}. Did you mean {}?", text::quote(near)))
+        }
     }
-
-    /// A workload that names the object, may create such objects, and can start without it.
-    fn maker(&self, waiter: &Manifest, object: &DataRef) -> Option<&'a Manifest> {
-        self.manifests.iter().copied().find(|maker| {
-            let Ok(Some(template)) = maker.template() else { return false };
-            let mut needs = Needs::of(&template.meta, &template.spec);
-            needs.objects.retain(|need| need.object == *object);
-            let is_stuck = judge(&needs, &Pins([(object.clone(), Observed::Absent)].into()), Timestamp::UNIX_EPOCH)
-                .iter()
-                .any(|finding| finding.hold.limit() > Limit::Grace);
-            let account = template
-                .spec
-                .service_account_name
-                .as_deref()
-                .or(template.spec.service_account.as_deref())
-                .unwrap_or("default");
-            let rules =
-                || self.rules(maker, account, waiter).filter(|rule| lists(rule, "resources", object.kind.plural()));
-            let names_it = || {
-                maker.words().contains(object.name.as_str())
-                    || rules().any(|rule| lists(rule, "resourceNames", &object.name))
-            };
-            !std::ptr::eq(*maker, waiter)
-                && !is_stuck
-                && waiter.blocks(maker, false).is_none()
-                && rules().any(|rule| lists(rule, "verbs", "create"))
-                && names_it()
-        })
-    }
-
-    /// The RBAC rules that the input gives a workload's ServiceAccount in the namespace of `place`.
-    fn rules(&self, workload: &'a Manifest, account: &str, place: &Manifest) -> impl Iterator<Item = &'a Value> {
-        let applies = move |manifest: &Manifest| {
-            manifest.kind().starts_with("Cluster") || self.together(place, manifest.namespace())
-        };
-        let is_account = move |subject: &Value| {
-            subject["kind"] == "ServiceAccount"
-                && subject["name"] == account
-                && self.together(workload, subject["namespace"].as_str())
-        };
-        let bindings = self.manifests.iter().filter(move |binding| {
-            binding.kind().ends_with("RoleBinding")
-                && applies(binding)
-                && binding.0["subjects"].as_array().is_some_and(|all| all.iter().any(is_account))
-        });
-        let roles = bindings.flat_map(move |binding| {
-            let bound = &binding.0["roleRef"];
-            self.manifests
-                .iter()
-                .filter(move |role| bound["kind"] == role.kind() && bound["name"] == role.name() && applies(role))
-        });
-        roles.filter_map(|role| role.0["rules"].as_array()).flatten()
-    }
-}
-
-fn lists(rule: &Value, field: &str, item: &str) -> bool {
-    rule[field].as_array().is_some_and(|items| items.iter().any(|other| other == item || other == "*"))
-}
-
-/// The object once its manifest is applied over what is stored, which keeps the keys that others have added.
-fn applied(source: &Manifest, need: &mut Need, stored: Option<&Facts>) -> Option<Facts> {
-    let mut facts = source.facts(&need.matches())?;
-    // The API gives it these, so a manifest cannot tell.
-    need.expected
-        .iter_mut()
-        .for_each(|conditions| conditions.retain(|c| !matches!(c, Condition::Version(_) | Condition::Uid(_))));
-    if let Some(Placeholder::Unfilled(Unfilled { keys: Some(keys), .. })) = facts.placeholder.clone() {
-        facts.keys.extend(keys.into_iter().map(|key| (key, Key { empty: false, binary: false })));
-        facts.placeholder = None;
-    }
-    if let Some(stored) = stored {
-        facts.keys = stored.keys.clone().into_iter().chain(facts.keys).collect();
-        facts.placeholder = facts.placeholder.and(stored.placeholder.clone());
-    }
-    Some(facts)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use serde_json::json;
+    use crate::model::offline::{bundle::Builder, manifest::Manifest};
+    use serde_json::{Value, json};
 
     fn manifest(api_version: &str, kind: &str, name: &str, rest: Value) -> Manifest {
         let mut value = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}});
@@ -285,11 +337,17 @@ mod tests {
     }
 
     fn waits(job: &Manifest, others: &[Manifest]) -> String {
-        let all: Vec<_> = others.iter().chain([job]).collect();
-        Bundle::new(&all, None)
-            .forecast(job, &job.template().unwrap().unwrap(), None, Policy::default(), Timestamp::UNIX_EPOCH)
-            .waits
-            .join("\n")
+        let mut builder = Builder::new(None, false, &[]);
+        for manifest in [job].into_iter().chain(others) {
+            builder.add(manifest).unwrap();
+        }
+        let (bundle, mut forecast) = (&builder.finish().unwrap(), Forecast::default());
+        let workload = &bundle.workloads().next().unwrap().unwrap();
+        let pods = &workload.pods[0];
+        let needs = &Needs::of(&pods.template.meta, &pods.template.spec);
+        let scene = Scene { bundle, workload, pods, needs, cluster: None, now: Timestamp::UNIX_EPOCH };
+        scene.forecast(Policy::default(), &mut forecast);
+        forecast.waits.join("\n")
     }
 
     #[test]
@@ -299,7 +357,6 @@ mod tests {
             manifest("v1", "Secret", "db", json!({"metadata": {"namespace": "any"}, "data": {"password": "eA=="}})),
             manifest("external-secrets.io/v1", "ExternalSecret", "other", json!({"spec": {"target": {"name": "db"}}})),
             manifest("bitnami.com/v1alpha1", "SealedSecret", "db", json!({})),
-            manifest("cert-manager.io/v1", "Certificate", "other", json!({"spec": {"secretName": "db"}})),
             manifest(
                 "secrets.hashicorp.com/v1beta1",
                 "VaultPKISecret",
@@ -320,30 +377,9 @@ mod tests {
     }
 
     #[test]
-    fn a_workload_that_the_api_would_not_know_is_an_error_and_not_passed_over() {
-        for (api_version, kind) in
-            [("v1", "Deployment"), ("apps/v1", "deployment"), ("extensions/v1beta1", "Deployment")]
-        {
-            let error = manifest(api_version, kind, "a", json!({})).template().err().unwrap();
-            assert_eq!(error, "the API knows this as apiVersion apps/v1, kind Deployment");
-        }
-        assert!(manifest("batch.volcano.sh/v1alpha1", "Job", "a", json!({})).template().unwrap().is_none());
-    }
-
-    #[test]
     fn a_jobs_own_annotations_get_the_webhooks_warnings() {
         let job = job(json!({"refgate.dev/waitfor": "cm/a", "refgate.dev/job-hold": "suspnd"}));
         assert_eq!(job.template().unwrap().unwrap().warnings.len(), 2);
-    }
-
-    #[test]
-    fn an_error_in_a_workload_does_not_quote_the_value() {
-        for (env, want) in
-            [(json!("P=MARKED"), "string, expected EnvVar"), (json!({"value": 1234}), "integer, expected a string")]
-        {
-            let pod = manifest("v1", "Pod", "p", json!({"spec": {"containers": [{"env": [env]}]}}));
-            assert_eq!(pod.template().err().unwrap(), format!("in spec: invalid type: {want}"));
-        }
     }
 
     #[test]

@@ -1,0 +1,91 @@
+//! The result of `refgate check`, as data and for people. Its fields are public.
+
+use crate::cli::output::{BAD, BOLD, CAUTION, GOOD, PLAIN, count, paint};
+use serde::Serialize;
+use std::collections::HashSet;
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub workloads: Vec<Checked>,
+    /// Those that are not about a workload that was checked.
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Serialize)]
+pub struct Checked {
+    pub file: String,
+    pub line: usize,
+    pub kind: String,
+    pub namespace: Option<String>,
+    pub name: String,
+    pub held: bool,
+    pub waits: Vec<String>,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Warning {
+    pub file: Option<String>,
+    pub line: Option<usize>,
+    pub message: String,
+}
+
+impl Report {
+    fn held(&self) -> usize {
+        self.workloads.iter().filter(|workload| workload.held).count()
+    }
+
+    fn warning_count(&self) -> usize {
+        self.warnings.len() + self.workloads.iter().map(|workload| workload.warnings.len()).sum::<usize>()
+    }
+
+    pub fn passes(&self, strict: bool) -> bool {
+        self.held() == 0 && !(strict && self.warning_count() > 0)
+    }
+
+    pub fn render(&self, wide: bool, strict: bool) -> String {
+        let mut text = String::new();
+        let labelled = |style, label, message: &str| format!("{} {}\n", paint(style, label), paint(PLAIN, message));
+        let is_shown = |it: &&Checked| wide || it.held || !it.notes.is_empty() || !it.warnings.is_empty();
+        for Checked { file, line, kind, namespace, name, waits, notes, warnings, .. } in
+            self.workloads.iter().filter(is_shown)
+        {
+            let namespace = namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
+            text += &format!(
+                "{}{}\n",
+                paint(BOLD, &format!("{}/{name}", kind.to_lowercase())),
+                paint(PLAIN, &format!("{namespace} ({file}:{line})"))
+            );
+            let warned: HashSet<_> = warnings.iter().collect();
+            text.extend(waits.iter().map(|wait| labelled(BAD, "  held:", wait)));
+            text.extend(warnings.iter().map(|warning| labelled(CAUTION, "  warning:", warning)));
+            text.extend(
+                notes.iter().filter(|note| !warned.contains(note)).map(|note| labelled(PLAIN, "  note:", note)),
+            );
+        }
+        text.extend(self.warnings.iter().map(|warning| labelled(CAUTION, "warning:", &warning.to_string())));
+        let all = count(self.workloads.len(), "workload");
+        let mut summary = match self.held() {
+            0 if self.warning_count() > 0 => format!("Nothing would be held ({all} checked)."),
+            0 => paint(GOOD, &format!("Nothing would be held ({all} checked).")),
+            held => paint(BAD, &format!("{held} of {all} would be held.")),
+        };
+        match (self.warning_count(), strict) {
+            (0, _) => {}
+            (warnings, true) => summary += &paint(BAD, &format!(" --strict fails on {}.", count(warnings, "warning"))),
+            (warnings, false) => summary += &paint(CAUTION, &format!(" {}.", count(warnings, "warning"))),
+        }
+        format!("{text}{}{summary}\n", if text.is_empty() { "" } else { "\n" })
+    }
+}
+
+impl std::fmt::Display for Warning {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => write!(f, "{file}:{line}: {}", self.message),
+            (Some(file), None) => write!(f, "{file}: {}", self.message),
+            (None, _) => f.write_str(&self.message),
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! What a manifest contributes to a Secret or ConfigMap: the object itself, or a controller's promise to write it.
+
+use crate::model::{
+    DataRef, Facts, Kind,
+    check::{
+        facts::{Key, Placeholder},
+        producer_kinds::ProducerKind,
+    },
+    offline::{
+        manifest::{Manifest, items},
+        near::Names,
+        order::Order,
+    },
+    text,
+    wire::{refs::is_object_name, resource::Resource},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
+
+/// A key that a controller will write.
+pub const FILLED: Key = Key { empty: false, binary: false };
+
+#[derive(Clone)]
+pub struct Source {
+    pub object: DataRef,
+    pub place: Place,
+    /// `None` for what is there before the release begins.
+    pub order: Option<Order>,
+    pub writer: Writer,
+    pub content: Rc<Content>,
+}
+
+#[derive(Clone)]
+pub enum Place {
+    /// The namespace that the manifest names, if any.
+    Namespace(Option<String>),
+    Everywhere,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Writer {
+    /// The manifest is the object itself.
+    Installer,
+    Controller,
+    /// This producer writes to an object that exists, and does not create one.
+    Merger(String),
+    /// The SecretProviderClass of this name, whose Secrets are created when a Pod mounts it.
+    Mount(String),
+}
+
+/// There is no field that could hold a key's value.
+#[derive(Default)]
+pub struct Content {
+    pub keys: BTreeMap<String, Key>,
+    /// Whether it will get keys that cannot be known yet.
+    pub is_open: bool,
+    /// For `wait-for` to look at.
+    pub annotations: BTreeMap<String, String>,
+    pub placeholder: Option<Placeholder>,
+    key_names: OnceCell<Names>,
+}
+
+impl Content {
+    /// `None` stands for keys that are not known.
+    fn of<'a>(keys: Option<impl IntoIterator<Item = &'a str>>) -> Rc<Self> {
+        let is_open = keys.is_none();
+        let keys = keys.into_iter().flatten().map(|key| (key.to_owned(), FILLED)).collect();
+        Rc::new(Self { keys, is_open, ..Self::default() })
+    }
+
+    pub fn key_names(&self) -> &Names {
+        self.key_names.get_or_init(|| Names::new(self.keys.keys().map(String::as_str)))
+    }
+}
+
+impl Source {
+    /// An object that every namespace has, or will get from something that is not in the input.
+    pub fn given(object: DataRef, keys: Option<Vec<&str>>) -> Self {
+        Self { object, place: Place::Everywhere, order: None, writer: Writer::Controller, content: Content::of(keys) }
+    }
+}
+
+pub fn of(manifest: &Manifest, order: Order) -> Vec<Source> {
+    let place = || Place::Namespace(manifest.namespace().map(Into::into));
+    let source = |object, writer, content| Source { object, place: place(), order: Some(order), writer, content };
+    let mut sources = Vec::new();
+    if let Some(object) = manifest.object() {
+        sources.push(source(object, Writer::Installer, Rc::new(written(manifest).unwrap_or_default())));
+    } else if let Some(kind) = ProducerKind::named(manifest.group(), manifest.kind()) {
+        let metadata = json!({"name": manifest.name()});
+        let producer =
+            Resource::deserialize(json!({"metadata": metadata, "spec": manifest.0["spec"]})).unwrap_or_default();
+        for object in kind.targets(&producer) {
+            let writer = if (kind.creates)(&producer) { Writer::Controller } else { Writer::Merger(manifest.titled()) };
+            let content = Content::of((kind.keys)(&producer, object.kind));
+            let place = if kind.namespaced { place() } else { Place::Everywhere };
+            sources.push(Source { place, ..source(object, writer, content) });
+        }
+    } else if (manifest.group(), manifest.kind()) == ("secrets-store.csi.x-k8s.io", "SecretProviderClass") {
+        for synced in items(&manifest.0["spec"]["secretObjects"]) {
+            let Some(name) = synced["secretName"].as_str() else { continue };
+            let keys = items(&synced["data"]).iter().filter_map(|entry| entry["key"].as_str());
+            let writer = Writer::Mount(text::shorten(manifest.name(), 256));
+            sources.push(source(DataRef::new(Kind::Secret, name), writer, Content::of(Some(keys))));
+        }
+    } else if (manifest.group(), manifest.kind()) == ("", "Service") {
+        let marks = [
+            "service.beta.openshift.io/serving-cert-secret-name",
+            "service.alpha.openshift.io/serving-cert-secret-name",
+        ];
+        for name in marks.into_iter().filter_map(|mark| manifest.annotation(mark)) {
+            let content = Content::of(Some(["tls.crt", "tls.key"]));
+            sources.push(source(DataRef::new(Kind::Secret, name), Writer::Controller, content));
+        }
+    }
+    if let [original] = &sources[..] {
+        let copy = |place| Source { place, writer: Writer::Controller, ..original.clone() };
+        let copies: Vec<_> = copied_to(manifest).into_iter().map(copy).collect();
+        sources.extend(copies);
+    }
+    sources
+}
+
+/// What a Secret or ConfigMap has once it is applied, and once the controllers that it asks for have filled it.
+fn written(manifest: &Manifest) -> Option<Content> {
+    let entries = |fields: &[&str]| -> Value {
+        let entries = fields.iter().filter_map(|field| manifest.0[field].as_object()).flatten();
+        entries.map(|(key, value)| (key.clone(), if value.is_null() || value == "" { "" } else { "x" })).collect()
+    };
+    let texts = |field: &str| -> BTreeMap<String, String> {
+        let entries = manifest.0["metadata"][field].as_object().into_iter().flatten();
+        entries.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned()))).collect()
+    };
+    let secret_type = (manifest.kind() == "Secret").then(|| manifest.text("/type").unwrap_or("Opaque"));
+    let annotations = texts("annotations");
+    let stored = json!({
+        "metadata": {"uid": "", "resourceVersion": "1", "annotations": annotations, "labels": texts("labels")},
+        "type": secret_type,
+        "data": entries(&["data", "stringData"]),
+        "binaryData": entries(&["binaryData"]),
+    });
+    let Facts { mut keys, placeholder, .. } = Facts::parse(stored.to_string().as_bytes(), &[]).ok()?;
+    // The generator's other types, such as an SSH key pair, bring keys that the annotations do not list.
+    let mut is_open = manifest.annotation("secret-generator.v1.mittwald.de/type").is_some_and(|kind| kind != "string");
+    let placeholder = match placeholder {
+        Some(Placeholder::Unfilled(unfilled)) => {
+            is_open |= unfilled.keys.is_none();
+            keys.extend(unfilled.keys.into_iter().flatten().map(|key| (key, FILLED)));
+            None
+        }
+        _ if secret_type == Some("kubernetes.io/service-account-token") => {
+            keys.extend(["token", "ca.crt", "namespace"].map(|key| (key.to_owned(), FILLED)));
+            None
+        }
+        blank => blank,
+    };
+    Some(Content { keys, is_open, placeholder, annotations, key_names: OnceCell::new() })
+}
+
+/// Where Reflector or kubernetes-replicator will create copies of the object that a manifest is or produces.
+fn copied_to(manifest: &Manifest) -> Vec<Place> {
+    let holders = ["/metadata", "/spec/secretTemplate", "/spec/template/metadata", "/spec/target/template/metadata"];
+    let mark = |key: &str| holders.iter().find_map(|at| manifest.0.pointer(at)?["annotations"][key].as_str());
+    let reflector = |key: &str| mark(&format!("reflector.v1.k8s.emberstack.com/reflection-{key}"));
+    let is_on = |key| reflector(key).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    let reflected = (is_on("allowed") && is_on("auto-enabled")).then(|| {
+        let mut lists = ["auto-namespaces", "allowed-namespaces"].into_iter().filter_map(reflector);
+        lists.find(|list| !list.is_empty()).unwrap_or(".*")
+    });
+    let by_label = mark("replicator.v1.mittwald.de/replicate-to-matching").map(|_| ".*");
+    let lists = [reflected, mark("replicator.v1.mittwald.de/replicate-to"), by_label].into_iter().flatten();
+    // An entry that is not a plain name is a regular expression, which is taken to match.
+    let place =
+        |entry: &str| if is_object_name(entry) { Place::Namespace(Some(entry.into())) } else { Place::Everywhere };
+    let entries = lists.flat_map(|list| list.split(',')).map(str::trim).filter(|entry| !entry.is_empty());
+    entries.collect::<BTreeSet<_>>().into_iter().map(place).collect()
+}
