@@ -250,6 +250,7 @@ pub struct ListMeta {
 pub struct Api {
     client: Client,
     pub clock: Clock,
+    deadline: Option<Duration>,
 }
 
 impl Api {
@@ -257,7 +258,7 @@ impl Api {
         config.default_retry = false;
         let clock = Clock::starting_at(Timestamp::now());
         if config.proxy_url.is_some() {
-            return Ok(Self { client: config.try_into()?, clock });
+            return Ok(Self { client: config.try_into()?, clock, deadline: None });
         }
         // kube's own connector sets none of these. They find a connection that has died in about 10 s.
         let mut tcp = HttpConnector::new();
@@ -276,7 +277,12 @@ impl Api {
             .layer(config.extra_headers_layer()?)
             .map_err(BoxError::from)
             .service(pool);
-        Ok(Self { client: Client::new(service, config.default_namespace), clock })
+        Ok(Self { client: Client::new(service, config.default_namespace), clock, deadline: None })
+    }
+
+    /// This takes the place of each call's own deadline.
+    pub fn with_deadline(self, deadline: Option<Duration>) -> Self {
+        Self { deadline, ..self }
     }
 
     pub(in crate::cluster) fn client(&self) -> Client {
@@ -315,7 +321,7 @@ impl Api {
     }
 
     pub async fn respond(&self, call: Call) -> Result<Response<Bytes>, Error> {
-        let (operation, deadline, limit) = (call.operation, call.deadline, call.limit);
+        let (operation, deadline, limit) = (call.operation, self.deadline.unwrap_or(call.deadline), call.limit);
         let exchange = async {
             let (head, body) = self.open(call).await?.into_parts();
             Ok(Response::from_parts(head, collect(body, limit).await?))
