@@ -9,6 +9,7 @@ mod doctor;
 mod explain;
 mod output;
 mod release;
+mod scan;
 mod self_test;
 mod status;
 mod target;
@@ -36,6 +37,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Find containers that run with an old value, and workloads that would be held; needs nothing installed
+    Scan(scan::Options),
     /// Show what is held, for how long and for what
     Status(status::Options),
     /// Show each reference of a Pod or workload, its state, and what to do next
@@ -83,6 +86,7 @@ async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
     match command {
         Command::Check(options) => return check::run(options, &connection).await,
         Command::Doctor(options) => return doctor::run(options, session.await?, connection.namespace.as_deref()).await,
+        Command::Scan(options) => return scan::run(options, session.await?, &connection).await,
         Command::SelfTest => return self_test::run(session.await?).await,
         Command::Status(options) => status::run(options, session.await?).await?,
         Command::Explain(options) => explain::run(options, session.await?).await?,

@@ -14,12 +14,14 @@
 //! 3. [`check`] compares that with what was observed.
 //! 4. [`hold`] makes the patches that hold and release.
 //! 5. [`offline`] applies the same rules to manifests.
+//! 6. [`scan`] looks for Pods that have started with old data already.
 
 pub mod check;
 pub mod hold;
 pub mod names;
 pub mod needs;
 pub mod offline;
+pub mod scan;
 pub mod text;
 pub mod wire;
 

@@ -8,6 +8,7 @@ mod nodes;
 mod producers;
 mod release;
 mod report;
+mod scan;
 mod support;
 
 use anyhow::{Result, bail, ensure};
@@ -16,7 +17,7 @@ use report::Report;
 use std::path::Path;
 
 /// Those that leave the most behind in the cluster come last.
-const SECTIONS: [&str; 14] = [
+const SECTIONS: [&str; 15] = [
     "create",
     "update",
     "wake",
@@ -31,6 +32,7 @@ const SECTIONS: [&str; 14] = [
     "index",
     "held",
     "secrets",
+    "scan",
 ];
 
 /// A run that includes all of these redraws the chart.
@@ -77,6 +79,7 @@ fn main() -> Result<()> {
                 "producers" => producers::all(cluster, report).await?,
                 "index" => memory::index(cluster, report).await?,
                 "held" => memory::held_pods(cluster, report).await?,
+                "scan" => scan::scan(cluster, report).await?,
                 _ => memory::secrets(cluster, report).await?,
             }
         }

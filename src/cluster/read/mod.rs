@@ -6,7 +6,7 @@
 //! - [`rollouts`] reads the owners of a Pod, and [`helm`] the records of its release.
 //! - [`holders`] is the index of the Pods that keep copies on nodes, which [`holder_watch`] keeps up to date.
 //! - [`nodes`] finds where a Pod fits, [`namespaces`] follows which have opted in, and [`inspect`] has the calls of the
-//!   commands.
+//!   commands, apart from those of [`scan`].
 
 pub mod catalog;
 pub mod data;
@@ -20,3 +20,4 @@ pub mod producer_index;
 pub mod resource_watch;
 pub mod resources;
 pub mod rollouts;
+pub mod scan;

@@ -78,6 +78,7 @@ fields! {
     Mount {
         name: String,
         sub_path: String,
+        sub_path_expr: String,
     }
     Volume {
         name: String,
@@ -237,7 +238,7 @@ mod tests {
             "name": "?",
             "env": [{"name": "?", "valueFrom": {"secretKeyRef": key, "configMapKeyRef": key}}],
             "envFrom": [{"secretRef": named}],
-            "volumeMounts": [{"name": "?", "subPath": "?"}],
+            "volumeMounts": [{"name": "?", "subPath": "?", "subPathExpr": "?"}],
             "volumeDevices": [named],
         });
         let source = json!({

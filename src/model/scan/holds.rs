@@ -1,0 +1,97 @@
+//! Which workloads would be held. The real check decides that, and takes several requests. So a scan runs it only
+//! where what it has read already gives a reason to.
+
+use crate::model::{
+    DataRef, Finding, Needs, Policy, Reason, ResourceRef,
+    check::{
+        data,
+        evidence::Pins,
+        finding::Cause,
+        producer_kinds::{Context, ProducerKind, State},
+    },
+    scan::Confidence,
+    wire::resource::Resource,
+};
+use jiff::Timestamp;
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+/// The producers of one namespace, or those that have none.
+#[derive(Default)]
+pub struct Producers {
+    pub by_target: HashMap<DataRef, ResourceRef>,
+    /// The objects whose producer may not have synced.
+    pub unsynced: HashSet<DataRef>,
+}
+
+impl Producers {
+    pub fn add(&mut self, kind: &ProducerKind, producer: &Resource) {
+        let context = Context { generation: producer.metadata.generation, target_exists: true, ..Context::default() };
+        let targets = kind.targets(producer);
+        if !matches!(kind.state(producer, context), State::Synced | State::Never) {
+            self.unsynced.extend(targets.iter().cloned());
+        }
+        let name = kind.resource_type().named(&producer.metadata.name);
+        self.by_target.extend(targets.into_iter().map(|target| (target, name.clone())));
+    }
+}
+
+pub fn is_worth_a_check(needs: &Needs, pins: &Pins, producers: [&Producers; 2], now: Timestamp) -> bool {
+    waits_on_others(needs, producers) || data::judge(needs, pins, now).iter().any(|finding| !finding.is_failure())
+}
+
+/// Whether a Pod may wait for more than its Secrets and ConfigMaps. Such a wait depends on what has made the Pod.
+pub fn waits_on_others(needs: &Needs, producers: [&Producers; 2]) -> bool {
+    let is_unsynced = |object| producers.iter().any(|producers| producers.unsynced.contains(object));
+    !needs.directives.resources.is_empty() || needs.objects.iter().any(|need| is_unsynced(&need.object))
+}
+
+/// The findings of a check that say something about the workload. It is empty unless one of them would hold a Pod.
+pub fn telling(mut findings: Vec<Finding>, policy: &Policy) -> Vec<Finding> {
+    // What this user cannot read says nothing about what refgate can, and a scan is no part of an apply.
+    findings.retain(|finding| !finding.is_failure() && finding.reason() != Reason::ApplyInProgress);
+    if findings.iter().any(|finding| policy.holds(finding.hold, Duration::ZERO)) { findings } else { Vec::new() }
+}
+
+pub fn confidence(finding: &Finding) -> Confidence {
+    match finding.cause {
+        // The installation may list more resources than this command knows of.
+        Cause::Unlisted(_) => Confidence::Possible,
+        // How long a producer is waited for depends on the rollout that makes the Pod.
+        Cause::Producer(_) => Confidence::Likely,
+        _ => Confidence::Certain,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        check::{evidence::Observed, producer_kinds::PRODUCERS},
+        testing::{annotated, at, from, mounting, secret, stored},
+    };
+    use serde_json::json;
+
+    #[test]
+    fn only_a_workload_with_something_amiss_is_checked() {
+        let present = || Observed::Present(stored(json!({}), &[]));
+        let table = [
+            ("in order", present(), false, "1-hash", false),
+            ("missing", Observed::Absent, false, "1-hash", true),
+            ("missing but optional", Observed::Absent, true, "1-hash", false),
+            ("not allowed", Observed::Failed("403".into()), false, "1-hash", false),
+            ("its producer is behind", present(), false, "", true),
+        ];
+        for (name, read, optional, synced, want) in table {
+            let spec = mounting(json!({"secret": {"secretName": "db", "optional": optional}}));
+            let (needs, pins) = (Needs::of(&annotated(&[]), &from(spec)), Pins([(secret("db"), read)].into()));
+            let producer =
+                json!({"metadata": {"name": "db", "generation": 1}, "status": {"syncedResourceVersion": synced}});
+            let mut producers = Producers::default();
+            producers.add(&PRODUCERS[0], &from(producer));
+            assert_eq!(is_worth_a_check(&needs, &pins, [&producers, &Producers::default()], at(0)), want, "{name}");
+        }
+    }
+}
