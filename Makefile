@@ -11,12 +11,14 @@ test:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run deploy/dist
+	shellcheck .ci/run .ci/actionlint deploy/dist
+	.ci/actionlint .github/workflows/*.yml
+	deploy/dist crate
 
 # Needs root. Redraws docs/performance.svg.
 bench:
 	cargo bench --locked --profile dist --bench bench
 
-# The packaged chart, an image archive and the binary, in dist/.
+# The packaged chart, an image archive and the binary, in dist/. STEP chooses one step of a release instead.
 dist:
-	deploy/dist
+	deploy/dist $(STEP)

@@ -28,12 +28,7 @@ use std::{
     sync::Arc,
     time::Duration,
 };
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-    sync::oneshot,
-    task::JoinSet,
-};
+use tokio::{net::TcpListener, sync::oneshot, task::JoinSet};
 use tracing::info;
 use warp::{Filter, Reply, filters::BoxedFilter, reply::Response};
 
@@ -125,7 +120,10 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
         bail!("--tls-lifetime must be 45s or more, to leave time for a renewal");
     }
     logs::init(options.log_format, options.log_level);
-    let mut terminate = signal(SignalKind::terminate())?;
+    #[cfg(unix)]
+    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+    #[cfg(windows)]
+    let mut terminate = tokio::signal::windows::ctrl_shutdown()?;
     let (webhook_listener, metrics_listener) =
         (bind(options.address, options.port).await?, bind(options.address, options.metrics_port).await?);
     let namespace = config.default_namespace.clone();

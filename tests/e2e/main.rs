@@ -57,14 +57,17 @@ mod faults;
 mod histories;
 mod holding;
 mod jobs;
+mod kubeconfig;
 mod monitoring;
 mod outage;
+mod packages;
 mod placeholders;
 mod producers;
 mod races;
 mod recipes;
 mod resources;
 mod rollouts;
+mod scan;
 mod security;
 mod servers;
 mod soak;
@@ -107,6 +110,9 @@ fn main() -> Result<()> {
         jobs::all,
         commands::all,
         explain::all,
+        scan::all,
+        kubeconfig::all,
+        packages::all,
         monitoring::all,
         races::all,
         security::all,
