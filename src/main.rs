@@ -22,7 +22,7 @@
 //! | `cluster` | The only code that calls the API. |
 //! | `confirm` | Gathers evidence through `cluster`, until `model` has a verdict. |
 //! | `webhook`, `controller`, `certificates` | The three parts of `serve`. None imports another. |
-//! | `listen`, `serve`, `cli` | Wiring, and the commands. |
+//! | `settings`, `listen`, `serve`, `cli` | Wiring, and the commands. |
 
 mod certificates;
 mod cli;
@@ -32,6 +32,7 @@ mod controller;
 mod listen;
 mod model;
 mod serve;
+mod settings;
 mod telemetry;
 mod webhook;
 

@@ -4,20 +4,17 @@ use crate::{
     certificates::{Keeper, Resolver},
     cluster::{
         Api,
-        read::namespaces::Namespaces,
-        scope::Scope,
         servers::{discovery::Servers, health::LEAVE_OUT_AFTER},
-        write::{ledger::Ledger, tls::TlsObjects},
+        write::{
+            audit::{self, AuditLog},
+            ledger::Ledger,
+            tls::TlsObjects,
+        },
     },
-    confirm::Checker,
     controller::Controller,
     listen,
-    model::{
-        Policy, ResourceType,
-        hold::job::JobHold,
-        needs::policy::{OnTimeout, StaleNodeAction, parse_duration},
-        offline::catalog,
-    },
+    model::needs::policy::{StaleNodeAction, parse_duration},
+    settings::Settings,
     telemetry::{METRICS, logs, readiness::Readiness},
     webhook::{self, Admission},
 };
@@ -59,39 +56,14 @@ pub struct Options {
     /// How long the webhook may spend confirming; with 0 it gates without calling the API
     #[arg(long, default_value = "250ms", value_parser = parse_duration, value_name = "DURATION")]
     budget: Duration,
-    /// Default for refgate.dev/timeout
-    #[arg(long, default_value = "10m", value_parser = parse_duration, value_name = "DURATION")]
-    timeout: Duration,
-    /// Default for refgate.dev/on-timeout: safe, hold or release
-    #[arg(long, default_value = "safe", value_name = "POLICY")]
-    on_timeout: OnTimeout,
-    /// How long to wait for what may be missing by design
-    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "DURATION")]
-    grace_period: Duration,
-    /// Default for refgate.dev/job-hold: pods or suspend
-    #[arg(long, default_value = "pods", value_name = "HOW")]
-    job_hold: JobHold,
-    /// What to do about nodes that hold a stale copy: avoid, warn or off
-    #[arg(long, default_value = "avoid", value_name = "ACTION")]
-    stale_nodes: StaleNodeAction,
-    /// Wait for the controller that writes a Secret or ConfigMap to sync its latest change: true or false
-    #[arg(long, default_value_t = true, action = clap::ArgAction::Set, hide_possible_values = true, value_name = "BOOL")]
-    wait_for_producers: bool,
-    /// How long after changing a workload an installer may still be sending the rest; 0 turns that wait off
-    #[arg(long, default_value = "4s", value_parser = parse_duration, value_name = "DURATION")]
-    settle: Duration,
-    /// How long to wait for a producer that Helm's record shows is about to change; 0 never reads the record
-    #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "DURATION")]
-    helm_look_ahead: Duration,
-    /// A field manager to treat as an installer, beside kubectl, Helm, Argo CD and Flux; may be repeated
-    #[arg(long, value_name = "MANAGER")]
-    installer: Vec<String>,
-    /// What refgate.dev/wait-for may name, such as jobs.batch,cluster:nodes; may be empty [default: as in the chart]
-    #[arg(long, value_delimiter = ',', num_args = 0..=1, value_name = "RESOURCES")]
-    wait_for_resources: Option<Vec<ResourceType>>,
+    #[command(flatten)]
+    settings: Settings,
     /// Serve the certificate in this Secret, which something else writes [default: make one, in NAME-tls]
     #[arg(long, value_name = "SECRET")]
     tls_secret: Option<String>,
+    /// With --tls-secret: only read the webhook's caBundle, which something else writes
+    #[arg(long, requires = "tls_secret")]
+    keep_ca_bundle: bool,
     /// Host name that the certificate is for [default: NAME.NAMESPACE.svc]
     #[arg(long, value_name = "HOST")]
     tls_host: Option<String>,
@@ -104,6 +76,9 @@ pub struct Options {
     /// How often some held Pods are checked although nothing woke them. Tests turn it off, to see a lost wake-up
     #[arg(long, default_value = "30s", value_parser = parse_duration, hide = true)]
     resync: Duration,
+    /// Up to this many namespaces get watches of their own. Tests lower it, to see the change to cluster-wide watches
+    #[arg(long, default_value_t = 32, hide = true)]
+    most_watched: usize,
     #[arg(long, default_value = "text", value_name = "FORMAT")]
     /// Format of the logs
     log_format: logs::Format,
@@ -130,24 +105,11 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     info!(version = env!("CARGO_PKG_VERSION"), namespace, port = options.port, "starting");
 
     let api = Api::connect(config.clone()).context("cannot make an API client")?;
-    let Options { timeout, grace_period: grace, on_timeout, stale_nodes, .. } = options;
-    let servers = Servers::new(config, api.clone(), LEAVE_OUT_AFTER);
-    let policy = Policy {
-        timeout,
-        grace,
-        on_timeout,
-        stale_nodes,
-        waits_for_producers: options.wait_for_producers,
-        settle: options.settle,
-        look_ahead: options.helm_look_ahead,
-        installers: options.installer.leak(),
-    };
-    let listed = options.wait_for_resources.unwrap_or_else(|| catalog::assumed().listed);
-    let checker = Arc::new(Checker::new(api.clone(), servers, policy, listed));
-    let (readiness, namespaces, resolver) =
-        (Arc::<Readiness>::default(), Arc::<Namespaces>::default(), Arc::<Resolver>::default());
-    let [for_certificate, for_servers, for_namespaces, for_controller] =
-        ["the certificate", "the API servers", "the namespaces", "the held Pods and Jobs, and the producers"]
+    let job_hold = options.settings.job_hold;
+    let checker = Arc::new(options.settings.checker(api.clone(), Servers::new(config, api.clone(), LEAVE_OUT_AFTER)));
+    let (readiness, resolver) = (Arc::<Readiness>::default(), Arc::<Resolver>::default());
+    let [for_certificate, for_servers, for_controller] =
+        ["the certificate", "the API servers", "the namespaces, and the held Pods and Jobs"]
             .map(|part| readiness.wait_for(part));
 
     let mut parts = JoinSet::new();
@@ -161,26 +123,22 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
             configuration: options.name.clone(),
         },
         resolver: resolver.clone(),
+        writes_bundle: !options.keep_ca_bundle,
     };
     parts.spawn(keeper.run(for_certificate));
-    parts.spawn(checker.servers.clone().run(api.clone(), for_servers));
-    parts.spawn(namespaces.clone().run(api.clone(), namespace.clone(), for_namespaces));
+    parts.spawn(checker.servers.clone().run(for_servers));
+    parts.spawn(checker.namespaces.clone().run(namespace.clone(), options.most_watched));
     let (leave, leaving) = oneshot::channel();
-    if stale_nodes != StaleNodeAction::Off {
+    if checker.install.stale_nodes != StaleNodeAction::Off {
         let (holders, name) = (checker.holders.clone(), format!("{}-ledger", options.name));
-        parts.spawn(holders.clone().follow(Scope::Cluster, namespaces.clone()));
+        parts.spawn(holders.clone().follow(checker.namespaces.clone()));
         let ledger = Ledger { api: api.clone(), holders, namespace: namespace.clone(), name };
         parts.spawn(ledger.run(async { drop(leaving.await) }));
     }
-    let admission = Admission {
-        checker: checker.clone(),
-        namespaces: namespaces.clone(),
-        budget: options.budget,
-        job_hold: options.job_hold,
-    };
+    let audit = Arc::new(AuditLog::new(api.clone(), audit::path(&namespace, &options.name)));
+    let admission = Admission { checker: checker.clone(), audit: audit.clone(), budget: options.budget, job_hold };
     let (service, replica, resync) = (options.name, options.pod_name, options.resync);
-    let controller =
-        Controller { api, checker, namespaces, scope: Scope::Cluster, namespace, service, replica, resync };
+    let controller = Controller { api, checker, namespace, service, replica, resync };
     parts.spawn(controller.run(for_controller));
     parts.spawn(listen::serve(metrics_listener, None, status_routes(readiness.clone()), std::future::pending()));
 
@@ -196,11 +154,13 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
         tokio::time::sleep(options.shutdown_delay).await;
     };
     let webhook = tokio::spawn(listen::serve(webhook_listener, Some(resolver.acceptor()?), routes, drained));
+    let mut ended = Ok(());
     tokio::select! {
-        result = webhook => Ok(result?),
-        // A replica that gates but no longer releases would strand Pods, so it is better restarted.
-        _ = parts.join_next() => bail!("a part of refgate has stopped"),
-    }
+    // The last batch of audit mode is written once no review can add to it.
+    () = audit.run(async { ended = webhook.await }) => Ok(ended?),
+           // A replica that gates but no longer releases would strand Pods, so it is better restarted.
+           _ = parts.join_next() => bail!("a part of refgate has stopped"),
+       }
 }
 
 async fn bind(address: Option<IpAddr>, port: u16) -> anyhow::Result<TcpListener> {

@@ -3,6 +3,8 @@
 //! The Secret holds the newest certificate and its CA. Each replica first sees to it that the `caBundle` trusts
 //! that CA as well as the one that it serves, and switches only when that has been so for a while. Later the old CA
 //! is dropped. The same steps cover renewal, a deleted Secret, cert-manager and a certificate of one's own.
+//!
+//! Where something else writes the `caBundle`, refgate only reads it, and switches once it trusts the new certificate.
 
 mod issue;
 pub mod pem;
@@ -65,6 +67,8 @@ pub struct Keeper {
     pub host: String,
     /// Of certificates that refgate makes. `None` where something else writes the Secret.
     pub lifetime: Option<Duration>,
+    /// False where something else writes the `caBundle`. Two writers would undo each other's work.
+    pub writes_bundle: bool,
 }
 
 #[derive(Default)]
@@ -122,8 +126,9 @@ impl Keeper {
             .iter()
             .flatten()
             .map(|webhook| webhook.client_config.ca_bundle.as_ref().map_or(&[][..], |bundle| &bundle.0));
-        if let Some(bundle) =
-            pem::bundle(&required, &published.collect::<Vec<_>>(), state.serving.as_ref().is_some_and(is_settled))
+        let published = Vec::from_iter(published);
+        if self.writes_bundle
+            && let Some(bundle) = pem::bundle(&required, &published, state.serving.as_ref().is_some_and(is_settled))
         {
             self.objects.write_bundle(&configuration, bundle).await.context("writing the caBundle")?;
             info!("updated the caBundle");
@@ -135,9 +140,21 @@ impl Keeper {
             if serving.material == newest.material {
                 return Ok(renewal);
             }
+            // A bundle that trusts neither gives no reason to wait, and one that trusts only the new one cannot wait.
+            let is_trusted =
+                |parsed: &Parsed| self.writes_bundle || published.iter().all(|bundle| parsed.is_trusted_by(bundle));
+            let can_wait = serving.not_after > Timestamp::now() && is_trusted(serving);
+            if can_wait && !is_trusted(&newest) {
+                warn!(
+                    secret = self.objects.secret,
+                    "the caBundle does not trust the new certificate, so the old one is still served"
+                );
+                state.next = None;
+                return Ok(RECHECK);
+            }
             state.next.take_if(|(next, _)| *next != newest.material);
             let (_, since) = state.next.get_or_insert_with(|| (newest.material.clone(), Instant::now()));
-            if since.elapsed() < SETTLE && serving.not_after > Timestamp::now() {
+            if since.elapsed() < SETTLE && can_wait {
                 return Ok(SETTLE.saturating_sub(since.elapsed()));
             }
         }

@@ -6,9 +6,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 use std::{sync::Arc, time::Duration};
 use tokio_rustls::rustls::{
-    client::verify_server_name,
+    RootCertStore,
+    client::{verify_server_cert_signed_by_trust_anchor, verify_server_name},
     crypto::{CryptoProvider, ring},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::ParsedCertificate,
     sign::CertifiedKey,
 };
@@ -46,6 +47,18 @@ impl Parsed {
         let key = CertifiedKey::from_der(chain, key, &provider())
             .map_err(|_| anyhow!("tls.key is not the key of tls.crt"))?;
         Ok(Self { authorities: certificates(&material.ca), key: Arc::new(key), material, not_before, not_after })
+    }
+
+    /// Whether an API server with this `caBundle` would accept it.
+    pub fn is_trusted_by(&self, bundle: &[u8]) -> bool {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(bundle));
+        let Some((leaf, intermediates)) = self.key.cert.split_first() else { return false };
+        let (now, algorithms) = (UnixTime::now(), provider().signature_verification_algorithms.all);
+        certificates(bundle).contains(leaf)
+            || ParsedCertificate::try_from(leaf).is_ok_and(|leaf| {
+                verify_server_cert_signed_by_trust_anchor(&leaf, &roots, intermediates, now, algorithms).is_ok()
+            })
     }
 
     /// Renewal is due when a third of the lifetime is left.

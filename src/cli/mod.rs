@@ -3,10 +3,13 @@
 //! Each command has a file or a directory. They share [`connection`], [`target`] and [`output`], and may use every other
 //! layer. A command gets its verdict from the same check as the controller.
 
+mod audit;
 mod check;
 mod connection;
 mod doctor;
 mod explain;
+mod hook;
+mod installation;
 mod output;
 mod release;
 mod scan;
@@ -45,6 +48,8 @@ enum Command {
     Explain(explain::Options),
     /// Show what would be held if these manifests were applied
     Check(check::Options),
+    /// Show what audit mode would have held, and where it is safe to enforce
+    Audit(audit::Options),
     /// Let held Pods and Jobs go, unchecked; works while refgate is not running
     Release(release::Options),
     /// Find out whether gating really works
@@ -52,6 +57,9 @@ enum Command {
     /// Have a real Pod held and released in an opted-in namespace; helm test runs this
     #[command(after_help = "Examples:\n  refgate self-test -n shop")]
     SelfTest,
+    /// What the chart's hooks run
+    #[command(hide = true)]
+    Hook(hook::Options),
     /// Print a completion script for a shell
     #[command(after_help = "Examples:\n  source <(refgate completion bash)")]
     Completion {
@@ -88,6 +96,8 @@ async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
         Command::Doctor(options) => return doctor::run(options, session.await?, connection.namespace.as_deref()).await,
         Command::Scan(options) => return scan::run(options, session.await?, &connection).await,
         Command::SelfTest => return self_test::run(session.await?).await,
+        Command::Audit(options) => audit::run(options, session.await?, connection.namespace.as_deref()).await?,
+        Command::Hook(options) => hook::run(options, session.await?).await?,
         Command::Status(options) => status::run(options, session.await?).await?,
         Command::Explain(options) => explain::run(options, session.await?).await?,
         Command::Release(options) => release::run(options, session.await?, connection.namespace.as_deref()).await?,

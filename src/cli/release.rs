@@ -4,9 +4,10 @@ use super::{connection::Session, output, target};
 use crate::{
     cluster::{
         Api,
+        client::{api::Path, retry::Retry},
         write::{
             events::EventDraft,
-            tls,
+            gating,
             workloads::{self, Condition, ReleaseError},
         },
     },
@@ -18,12 +19,13 @@ use crate::{
 use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, stream};
 use http::StatusCode;
-use std::time::Duration;
+use std::{collections::BTreeSet, io::IsTerminal, time::Duration};
 
 const EXAMPLES: &str = "Examples:
   refgate release pod/web-0            let one Pod go
   refgate release job/migrate          resume the Job if refgate suspended it, and let its Pods go
   refgate release --all -n shop --dry-run
+  refgate release --all -A             everything that is held, in every namespace
   refgate release --all --stop-gating  what helm uninstall does first";
 
 /// API servers take a moment to drop a webhook, and a Pod that it has gated takes a moment to be stored.
@@ -36,50 +38,101 @@ pub struct Options {
     /// pod/NAME or job/NAME
     #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "KIND/NAME")]
     targets: Vec<String>,
-    /// Everything that is held, in every namespace unless -n names one
+    /// Everything that is held, in every namespace unless -n names one; a terminal is asked first, unless there is -A
     #[arg(long)]
     all: bool,
     /// With --all: every namespace, even if -n names one
     #[arg(short = 'A', long, conflicts_with = "targets")]
     all_namespaces: bool,
-    /// With --all: first delete this MutatingWebhookConfiguration, so that nothing new is held
+    /// With --all: first delete the fallback policy and the webhook configuration of this name, so that nothing new is held
     #[arg(long, value_name = "NAME", num_args = 0..=1, default_missing_value = "refgate", require_equals = true, conflicts_with = "targets")]
     stop_gating: Option<String>,
     /// Have the API check each release, and change nothing
-    #[arg(long, value_name = "MODE", num_args = 0..=1, default_missing_value = "server", require_equals = true, value_parser = ["server", "client"], hide_possible_values = true)]
+    #[arg(long, value_name = "MODE", num_args = 0..=1, default_missing_value = "server", require_equals = true, value_parser = ["server", "client", "none"], hide_possible_values = true)]
     dry_run: Option<String>,
 }
 
 pub async fn run(options: Options, session: Session, typed_namespace: Option<&str>) -> anyhow::Result<()> {
-    let (api, dry_run) = (&session.api, options.dry_run.is_some());
+    let (api, dry_run) = (&session.api, options.dry_run.is_some_and(|mode| mode != "none"));
     if !options.all {
         return release_all(api, named(&session, &options.targets).await?, dry_run).await;
     }
     let namespace = typed_namespace.filter(|_| !options.all_namespaces);
     if let Some(name) = &options.stop_gating {
         ensure!(namespace.is_none(), "--stop-gating affects every namespace, so it does not go with -n");
-        let existed =
-            tls::delete_configuration(api, name, dry_run).await.context("cannot delete the webhook configuration")?;
-        let what = if existed { "deleted" } else { "does not exist" };
-        output::print(&format!(
-            "mutatingwebhookconfiguration/{} {what}{}\n",
-            output::paint(output::PLAIN, name),
-            suffix(dry_run)
-        ))?;
-        if !dry_run {
-            tokio::time::sleep(LAST_ARRIVALS).await;
-        }
+        stop_gating(api, name, dry_run).await?;
+        return sweep(api, async || held_in(api, None).await, dry_run).await;
     }
-    // After gating has stopped, a second sweep finds what was stored during the first.
-    for sweep in 0..if options.stop_gating.is_some() && !dry_run { 2 } else { 1 } {
-        let mut held = workloads::list_held(api, HeldKind::Job, namespace).await.context("cannot list Jobs")?;
-        held.extend(workloads::list_held(api, HeldKind::Pod, namespace).await.context("cannot list Pods")?);
-        if held.is_empty() && sweep == 0 {
-            output::print("Nothing is held.\n")?;
-        }
-        release_all(api, held, dry_run).await?;
+    let held = held_in(api, namespace).await?;
+    if held.is_empty() {
+        output::print("Nothing is held.\n")?;
+    } else if namespace.is_none() && !options.all_namespaces {
+        confirm(&held, dry_run)?;
+    }
+    release_all(api, held, dry_run).await
+}
+
+/// In kubectl `--all` stays in one namespace, so someone may not expect this, and a gate cannot be put back.
+fn confirm(held: &[HeldWorkload], dry_run: bool) -> anyhow::Result<()> {
+    let namespaces = BTreeSet::from_iter(held.iter().map(|workload| &workload.id.namespace));
+    let namespaces = crate::model::text::some_of(namespaces, 20, ", ");
+    output::complain(
+        "warning",
+        &format!("--all without -n covers every namespace: {} held in {namespaces}", held.len()),
+    );
+    if !dry_run && std::io::stdin().is_terminal() {
+        eprint!("Release them all? [y/N] ");
+        let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+        ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was released");
     }
     Ok(())
+}
+
+/// The policy goes first. With the webhook gone it would gate every Pod, and nothing would release them.
+pub async fn stop_gating(api: &Api, name: &str, dry_run: bool) -> anyhow::Result<()> {
+    let say = |kind: &str, what: &str| {
+        output::print(&format!("{kind}/{} {what}{}\n", output::paint(output::PLAIN, name), suffix(dry_run)))
+    };
+    for served in gating::policy_resources(api).await.context("cannot find out whether there is a fallback policy")? {
+        let kind = served.kind.to_lowercase();
+        match gating::delete(api, Path::served(&served, None), name, dry_run).await {
+            Ok(true) => drop(say(&kind, "deleted")?),
+            Ok(false) => {}
+            Err(error) if error.is(StatusCode::FORBIDDEN) => output::complain(
+                "warning",
+                &format!("you may not delete {kind}/{name}; if it exists, it goes on gating new Pods"),
+            ),
+            Err(error) => return Err(error).context("cannot delete the fallback policy"),
+        }
+    }
+    let existed = gating::delete(api, Path::webhook_configurations(), name, dry_run)
+        .await
+        .context("cannot delete the webhook configuration")?;
+    say("mutatingwebhookconfiguration", if existed { "deleted" } else { "does not exist" })?;
+    Ok(())
+}
+
+/// Releases everything where gating has just stopped. A second round finds what was stored during the first.
+pub async fn sweep(
+    api: &Api,
+    held: impl AsyncFn() -> anyhow::Result<Vec<HeldWorkload>>,
+    dry_run: bool,
+) -> anyhow::Result<()> {
+    if !dry_run {
+        tokio::time::sleep(LAST_ARRIVALS).await;
+    }
+    let first = held().await?;
+    if first.is_empty() {
+        output::print("Nothing is held.\n")?;
+    }
+    release_all(api, first, dry_run).await?;
+    if dry_run { Ok(()) } else { release_all(api, held().await?, false).await }
+}
+
+pub async fn held_in(api: &Api, namespace: Option<&str>) -> anyhow::Result<Vec<HeldWorkload>> {
+    let mut held = workloads::list_held(api, HeldKind::Job, namespace).await.context("cannot list Jobs")?;
+    held.extend(workloads::list_held(api, HeldKind::Pod, namespace).await.context("cannot list Pods")?);
+    Ok(held)
 }
 
 async fn named(session: &Session, words: &[String]) -> anyhow::Result<Vec<HeldWorkload>> {
@@ -133,15 +186,17 @@ async fn release_all(api: &Api, held: Vec<HeldWorkload>, dry_run: bool) -> anyho
 }
 
 async fn release(api: &Api, mut workload: HeldWorkload, dry_run: bool) -> Result<bool, ReleaseError> {
+    let mut retry = Retry::default();
     for attempt in 1.. {
         match workloads::release(api, &workload, None, dry_run).await {
             Ok(_) => break,
             Err(ReleaseError::Api(error)) if error.is(StatusCode::FORBIDDEN) => return Err(error.into()),
             Err(error) if attempt == ATTEMPTS => return Err(error),
-            Err(_) => match workloads::refresh(api, &workload.id).await?.filter(HeldWorkload::is_held) {
-                Some(current) => workload = current,
-                None => return Ok(false),
-            },
+            Err(_) => retry.wait().await,
+        }
+        match workloads::refresh(api, &workload.id).await?.filter(HeldWorkload::is_held) {
+            Some(current) => workload = current,
+            None => return Ok(false),
         }
     }
     if !dry_run {

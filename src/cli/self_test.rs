@@ -49,6 +49,11 @@ pub fn is_gated(pod: &Value) -> bool {
     pod["spec"]["schedulingGates"].as_array().is_some_and(|gates| gates.iter().any(|gate| gate["name"] == names::GATE))
 }
 
+/// The fallback policy adds the gate too, but only the webhook says why.
+pub fn is_reviewed(warnings: &[String]) -> bool {
+    warnings.iter().any(|warning| warning.contains("refgate: "))
+}
+
 pub async fn run(session: Session) -> anyhow::Result<bool> {
     let name = canary_name();
     let result = play(&session, &name).await;
@@ -76,7 +81,7 @@ async fn play(Session { api, namespace, .. }: &Session, name: &str) -> anyhow::R
         timeout(PATIENCE, poll).await.unwrap_or(Ok(false))
     };
     let (mut retry, began) = (Retry::default(), tokio::time::Instant::now());
-    let (pod, _) = loop {
+    let (pod, warnings) = loop {
         match inspect::create(api, namespace, "pods", &canary(name), false).await {
             // A new namespace gets its ServiceAccount a moment later.
             Err(error)
@@ -88,6 +93,7 @@ async fn play(Session { api, namespace, .. }: &Session, name: &str) -> anyhow::R
         }
     };
     if !report(is_gated(&pod), &format!("a Pod in {namespace} whose ConfigMap is missing is gated"))?
+        || !report(is_reviewed(&warnings), "the webhook has reviewed it")?
         || !report(eventually(|pod| pod.is_some_and(|pod| pod.waiting.is_some())).await?, "its condition says why")?
     {
         return Ok(false);

@@ -2,6 +2,7 @@
 //! delivered.
 
 use crate::model::{Kind, hold::workload::HeldKind};
+use std::collections::BTreeSet;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
@@ -17,8 +18,46 @@ impl Scope {
         }
     }
 
+    /// The narrowest one that covers all of these. An object that has no namespace has the empty one.
+    pub fn covering(namespaces: &[String]) -> Self {
+        match namespaces {
+            [name] if !name.is_empty() => Scope::Namespace(name.clone()),
+            _ => Scope::Cluster,
+        }
+    }
+
     pub fn contains(&self, namespace: &str) -> bool {
         self.namespace().is_none_or(|name| name == namespace)
+    }
+}
+
+/// The namespaces that refgate has to know about, and how it watches them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Followed {
+    /// Those that have opted in, and those in which something is still held.
+    pub namespaces: BTreeSet<String>,
+    /// Whether one watch of the whole cluster stands in for the watches of each.
+    pub cluster_wide: bool,
+    /// Where refgate is allowed to look: the whole cluster, or each of a list of namespaces.
+    pub granted: Vec<Scope>,
+}
+
+impl Followed {
+    /// The watches that it takes to follow one resource.
+    pub fn scopes(&self) -> Vec<Scope> {
+        match self.cluster_wide {
+            true => vec![Scope::Cluster],
+            false => self.namespaces.iter().cloned().map(Scope::Namespace).collect(),
+        }
+    }
+
+    /// What refgate may look at and does not follow: each scope, with the namespaces in it to leave out.
+    pub fn rest(&self) -> Vec<(Scope, BTreeSet<String>)> {
+        let rest = |scope: &Scope| match scope {
+            Scope::Cluster => (!self.cluster_wide).then(|| (Scope::Cluster, self.namespaces.clone())),
+            Scope::Namespace(name) => (!self.namespaces.contains(name)).then(|| (scope.clone(), BTreeSet::new())),
+        };
+        self.granted.iter().filter_map(rest).collect()
     }
 }
 

@@ -8,7 +8,7 @@ use crate::{
     },
     model::{
         DataRef, Facts, Kind,
-        check::evidence::{Lag, Lagging, Observed, Pins},
+        check::evidence::{Coverage, Lag, Lagging, Observed, Pins},
     },
 };
 use futures::future::join_all;
@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 impl Checker {
     /// Each server whose cache would give a kubelet something older than the pins.
-    pub(super) async fn probe(&self, check: Check<'_>, pins: &Pins) -> Observed<Vec<Lagging>> {
+    pub(super) async fn probe(&self, check: Check<'_>, pins: &Pins) -> (Observed<Vec<Lagging>>, Coverage) {
         // Positions are ordered, so the newest pin of a kind stands for all of that kind.
         let newest = Kind::ALL.into_iter().filter_map(|kind| {
             let present = pins.known().filter(|(data, facts)| data.kind == kind && facts.is_some());
@@ -24,12 +24,12 @@ impl Checker {
         });
         let absent = pins.known().filter(|(data, facts)| facts.is_none() && data.can_exist());
         let targets: Vec<_> = newest.chain(absent).collect();
-        let Some(servers) = self.servers.to_probe() else {
-            return Observed::Failed("the EndpointSlice default/kubernetes has not been read".into());
+        let Some((servers, coverage)) = self.servers.to_probe() else {
+            return (Observed::Failed("their EndpointSlice or their Leases have not been read".into()), Coverage::Full);
         };
         let pairs = servers.iter().flat_map(|server| targets.iter().map(move |target| (server, *target)));
         let probes: Vec<_> = pairs.map(|(server, (data, facts))| self.probe_one(check, server, data, facts)).collect();
-        Observed::Present(join_all(probes).await.into_iter().flatten().collect())
+        (Observed::Present(join_all(probes).await.into_iter().flatten().collect()), coverage)
     }
 
     async fn probe_one(

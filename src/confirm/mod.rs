@@ -9,23 +9,23 @@ mod store;
 use crate::{
     cluster::{
         Api, Error,
-        client::{barrier::ReadBarrier, clock::Clock, watch::Change},
+        client::{barrier::ReadBarrier, clock::Clock, scoped::Scoped, watch::Object},
         read::{
-            data::Store, helm::HelmRecords, holders::Holders, nodes::Nodes, resources::Resources, rollouts::Rollouts,
+            data::Store, helm::HelmRecords, holders::Holders, namespaces::Namespaces, nodes::Nodes,
+            resources::Resources, rollouts::Rollouts,
         },
-        scope::Scope,
         servers::discovery::Servers,
     },
     model::{
         DataRef, Finding, Kind, Needs, Policy, ResourceType,
         check::{
             case::Case,
-            decide::{Stage, Step, Verdict, decide},
+            decide::{Stage, Step, Verdict, Wake, decide},
             evidence::{Evidence, Observed, Pins, Progress},
             placement::Placement,
             stored,
         },
-        needs::{catalog::Catalog, origin::Origin},
+        needs::{catalog::Catalog, origin::Origin, policy::OnTimeout},
     },
 };
 use jiff::Timestamp;
@@ -40,6 +40,7 @@ pub struct Checker {
     pub servers: Arc<Servers>,
     pub holders: Arc<Holders>,
     pub resources: Arc<Resources>,
+    pub namespaces: Arc<Namespaces>,
     /// The installation's settings.
     pub install: Policy,
     rollouts: Rollouts,
@@ -86,12 +87,13 @@ pub struct Checked {
 
 impl Checker {
     /// `listed` is what `wait-for` may name, beside Secrets and ConfigMaps.
-    pub fn new(api: Api, servers: Servers, install: Policy, listed: Vec<ResourceType>) -> Self {
+    pub fn new(api: Api, servers: Servers, namespaces: Namespaces, install: Policy, listed: Vec<ResourceType>) -> Self {
         let store = Arc::new(Store::new(api.clone()));
         Self {
             holders: Arc::new(Holders::new(api.clone(), store.clone())),
             store,
             servers: servers.into(),
+            namespaces: namespaces.into(),
             resources: Arc::new(Resources::new(api.clone(), listed, install.waits_for_producers)),
             install,
             rollouts: Rollouts::new(api.clone()),
@@ -102,19 +104,38 @@ impl Checker {
     }
 
     /// Takes an item from the watch of Secrets or of ConfigMaps.
-    pub fn note_change(&self, scope: &Scope, kind: Kind, change: &Change) {
-        if let Change::Object { namespace, name, version: Some(version), deleted: true, .. } = change {
+    pub fn note_change(&self, kind: Kind, change: &Scoped) {
+        if let Scoped::Object(Object { namespace, name, version: Some(version), deleted: true, .. }) = change {
             self.store.note_deleted(namespace, &DataRef::new(kind, name), version.clone());
         }
-        self.holders.object_changed(&self.servers, scope, kind, change);
+        self.holders.object_changed(&self.servers, kind, change);
     }
 
     /// The findings that take no read.
     pub fn judge_spec(&self, check: Check<'_>) -> Vec<Finding> {
-        stored::judge_spec(self.case(check, &self.resources.catalog()))
+        stored::judge_spec(self.case(check, self.install, &self.resources.catalog()))
     }
 
-    pub async fn check(&self, mut check: Check<'_>) -> Checked {
+    /// The check, under the defaults of the namespace.
+    pub async fn check(&self, check: Check<'_>) -> Checked {
+        let defaults = match check.depth {
+            Depth::Admission | Depth::Preview if check.needs.is_empty() => {
+                Ok(self.namespaces.get(check.namespace).map(|known| known.defaults).unwrap_or_default())
+            }
+            _ => self.namespaces.defaults(check.namespace, check.barrier).await,
+        };
+        let Ok(defaults) = defaults else {
+            // The namespace may have a longer timeout than the installation, so nothing is given up on meanwhile.
+            let mut checked = self.gather(check, Policy { on_timeout: OnTimeout::Hold, ..self.install }).await;
+            if let Verdict::Hold { wake, .. } = &mut checked.verdict {
+                wake.insert(Wake::Retry);
+            }
+            return checked;
+        };
+        self.gather(Check { needs: &defaults.needs(check.needs), ..check }, defaults.policy(self.install)).await
+    }
+
+    async fn gather(&self, mut check: Check<'_>, policy: Policy) -> Checked {
         let Check { namespace, needs, placement, .. } = check;
         if !needs.is_empty() {
             self.resources.started().await;
@@ -122,7 +143,7 @@ impl Checker {
         let catalog = self.resources.catalog();
         let mut evidence = Evidence { progress: check.progress.cloned().unwrap_or_default(), ..Evidence::default() };
         loop {
-            let case = self.case(check, &catalog);
+            let case = self.case(check, policy, &catalog);
             let stage = match decide(case, &evidence) {
                 Step::Done(verdict) => {
                     return Checked { verdict, pins: evidence.pins, policy: case.policy, age: case.age };
@@ -141,7 +162,7 @@ impl Checker {
                 }
                 Stage::ProducerLists => self.read_afresh(&mut check, case, &mut evidence).await,
                 Stage::Caches if check.depth == Depth::Preview => evidence.caches = Observed::Absent,
-                Stage::Caches => evidence.caches = self.probe(check, &evidence.pins).await,
+                Stage::Caches => (evidence.caches, evidence.coverage) = self.probe(check, &evidence.pins).await,
                 Stage::Copies => {
                     let cached = evidence.pins.known().filter(|(data, _)| needs.is_cached_by_kubelet(data));
                     evidence.copies =
@@ -151,7 +172,7 @@ impl Checker {
                     let anywhere = Placement::default();
                     evidence.nodes = self
                         .nodes
-                        .fitting(namespace, placement.unwrap_or(&anywhere), check.barrier)
+                        .fitting(namespace, placement.unwrap_or(&anywhere), policy.node_label, check.barrier)
                         .await
                         .map(Some)
                         .into();
@@ -160,14 +181,14 @@ impl Checker {
         }
     }
 
-    fn case<'a>(&self, check: Check<'a>, catalog: &'a Catalog) -> Case<'a> {
+    fn case<'a>(&self, check: Check<'a>, policy: Policy, catalog: &'a Catalog) -> Case<'a> {
         let (Check { namespace, needs, origin, .. }, now) = (check, self.clock.now());
         let created = check.created.unwrap_or(now);
         Case {
             namespace,
             needs,
             origin,
-            policy: Policy::resolve(self.install, needs.directives.overrides),
+            policy: Policy::resolve(policy, needs.directives.overrides),
             catalog,
             created,
             age: now.duration_since(created).try_into().unwrap_or_default(),

@@ -8,7 +8,8 @@
 //! ```
 //!
 //! The [`schedule`] is synchronous, and is told the time. It keeps what is held in the [`index`], hands out tasks through
-//! [`fair`] queues, and lets one of its [`peers`] go first. [`unheld`] looks at the Pods that refgate does not hold.
+//! [`fair`] queues, and lets one of its [`peers`] go first. [`unheld`] looks at the Pods that refgate does not hold,
+//! [`namespaces`] at the namespaces themselves, and [`owners`] tells workloads of their Pods' holds.
 //!
 //! Everything here can be rebuilt from the cluster, and every write is guarded. So any replica can take any Pod, and a
 //! restart loses nothing.
@@ -17,6 +18,8 @@ mod event_limits;
 mod fair;
 mod index;
 mod messages;
+mod namespaces;
+mod owners;
 mod peers;
 mod release;
 mod report;
@@ -26,14 +29,12 @@ mod simulation;
 mod unheld;
 mod watches;
 
-use crate::{
-    cluster::{Api, read::namespaces::Namespaces, scope::Scope},
-    confirm::Checker,
-    telemetry::readiness::Starting,
-};
+use crate::{cluster::Api, confirm::Checker, telemetry::readiness::Starting};
 use messages::{Done, Task};
+use namespaces::NamespaceChanges;
+use owners::Owners;
 use schedule::Schedule;
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::{
     sync::mpsc,
     task::JoinSet,
@@ -43,8 +44,6 @@ use tokio::{
 pub struct Controller {
     pub api: Api,
     pub checker: Arc<Checker>,
-    pub namespaces: Arc<Namespaces>,
-    pub scope: Scope,
     /// refgate's own namespace, Service and Pod, by which it finds the other replicas.
     pub namespace: String,
     pub service: String,
@@ -58,17 +57,24 @@ impl Controller {
     pub async fn run(self, starting: Starting) {
         let (sender, mut inputs) = mpsc::channel(256);
         let mut watches = watches::Watches::new(self.api.clone(), sender);
-        let lists = watches.held(&self.scope, &self.namespaces);
-        watches.evidence(&self.scope, &self.checker);
+        let namespaces = &self.checker.namespaces;
+        namespaces.started().await;
+        let lists = watches.held(namespaces);
+        watches.evidence(&self.checker);
+        let lasting_holds = watches.owners();
         watches.peers(&self.namespace, &self.service);
 
         let mut schedule = Schedule::new(self.replica, lists, self.resync, Instant::now());
-        let (mut running, mut gauges) = (JoinSet::new(), interval(Duration::from_secs(1)));
-        gauges.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut owners, mut changes) = (Owners::default(), NamespaceChanges::default());
+        let (mut running, mut ticks) = (JoinSet::new(), interval(Duration::from_secs(1)));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             while let Some((ticket, task)) = schedule.next_task(Instant::now()) {
                 let (api, checker) = (self.api.clone(), self.checker.clone());
-                running.spawn(async move { (ticket, run(&api, &checker, task).await) });
+                running.spawn(async move {
+                    api.throttle.wait(ticket.namespace()).await;
+                    (ticket, run(&api, &checker, task).await)
+                });
             }
             if schedule.has_listed() && self.checker.resources.has_started() {
                 starting.done();
@@ -80,7 +86,16 @@ impl Controller {
                     Err(_) => return,
                 },
                 () = sleep_until(schedule.next_due()) => {}
-                _ = gauges.tick() => report::publish(schedule.workloads(), self.api.clock.now()),
+                _ = ticks.tick() => {
+                    let (clock, now) = (self.api.clock.now(), Instant::now());
+                    report::publish(schedule.workloads(), clock);
+                    let busy = BTreeSet::from_iter(schedule.workloads().map(|workload| &workload.id.namespace));
+                    let ours = BTreeSet::from_iter(busy.iter().filter(|name| schedule.goes_first(name)));
+                    let held = schedule.workloads().filter(|workload| ours.contains(&&workload.id.namespace));
+                    owners.due(held, clock, now).into_iter().for_each(|hold| drop(lasting_holds.send(hold)));
+                    namespaces.keep_following(busy.into_iter().cloned().collect());
+                    changes.take(namespaces, now).into_iter().for_each(|input| schedule.take(input, now));
+                }
                                 () = self.checker.resources.started(), if !self.checker.resources.has_started() => {}
                 () = watches.one_has_ended() => return,
             }

@@ -11,7 +11,7 @@ use crate::{
     },
     model::{
         Reason,
-        check::{decide::Clearance, message, producer_kinds::PRODUCERS},
+        check::{decide::Clearance, message, producer_kinds::PRODUCERS, stale::Exclusion},
         hold::{
             ending::{Ending, How},
             workload::{HeldKind, HeldWorkload, Identity, Waiting},
@@ -132,7 +132,7 @@ pub fn ending_events(workload: &HeldWorkload, Ending { how, message }: &Ending) 
 
 /// A Job gets its Pods' Events too.
 fn with_echo(workload: &HeldWorkload, draft: EventDraft, occasion: Occasion) -> Vec<(EventDraft, Occasion)> {
-    let echo = workload.job().map(|about| (EventDraft { about, ..draft.clone() }, Occasion::Echo));
+    let echo = workload.job().map(|about| (EventDraft { about: (&about).into(), ..draft.clone() }, Occasion::Echo));
     [(draft, occasion)].into_iter().chain(echo).collect()
 }
 
@@ -149,7 +149,11 @@ pub fn stale_event(id: &Identity, clearance: &Clearance) -> Option<(EventDraft, 
         )
     } else {
         METRICS.races_caught.get_or_create(&[("reason", Reason::StaleNodes.name())]).inc();
-        let message = format!("{stale}. refgate has added node affinity that keeps this Pod away");
+        let mut message = format!("{stale}. refgate has added node affinity that keeps this Pod away");
+        if clearance.exclusion == (Exclusion::ByName { has_karpenter: true }) {
+            message += ". Karpenter adds no node for a Pod whose affinity names nodes. To avoid that, give each node a \
+                        label with a value of its own, and name the label in the chart's gate.nodeLabel";
+        }
         EventDraft::new(id, false, "AvoidingStaleNodes", message)
     };
     Some((draft, Occasion::Ending))

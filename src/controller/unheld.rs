@@ -4,7 +4,7 @@ use super::event_limits::REPEAT_AFTER;
 use crate::{
     cluster::{
         client::{bounded_map::BoundedMap, watch::Event},
-        read::namespaces::{Mode, Namespaces},
+        read::namespaces::{Mode, Namespaces, OptedIn},
         write::events::EventDraft,
     },
     model::{
@@ -65,7 +65,8 @@ impl UnheldPods {
 
     fn unchecked(&mut self, id: &Identity, pod: &Pod, record: Option<&Record>) -> Option<EventDraft> {
         let (meta, spec) = (&pod.metadata, &pod.spec);
-        let (_, since) = self.namespaces.get(&id.namespace).filter(|(mode, _)| *mode == Mode::Enforce)?;
+        let OptedIn { since, defaults, .. } =
+            self.namespaces.get(&id.namespace).filter(|known| known.mode == Mode::Enforce)?;
         let shape = PodShape::of(Some(meta), spec);
         let has_condition = pod.status.conditions.iter().any(|c| c.type_ == names::CONDITION);
         let is_new =
@@ -73,12 +74,18 @@ impl UnheldPods {
         if !is_new || shape.gate.is_some() || shape.meta.held || has_condition || names::skipped(meta) {
             return None;
         }
+        let own = Needs::of(meta, spec);
+        let needs = defaults.needs(&own);
         let message = match record {
-            None => "This Pod was created without refgate's review, so nothing was confirmed. Run: refgate doctor"
-                .to_owned(),
+            // A Pod that needs nothing gets no record.
+            None if needs.is_empty() => return None,
+            None => {
+                "Nothing was confirmed for this Pod. It was created without refgate's review, or another webhook added \
+                     its references after the review. Run: refgate doctor"
+                    .to_owned()
+            }
             Some(record) if record.omitted > 0 || record.incomplete => return None,
             Some(record) => {
-                let needs = Needs::of(meta, spec);
                 let late = needs.objects.iter().filter(|need| !record.objects.contains_key(&need.object.to_string()));
                 let late = Some(text::some_of(late.map(|need| need.object.titled()), 10, ", "))
                     .filter(|late| !late.is_empty())?;

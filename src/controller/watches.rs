@@ -1,16 +1,17 @@
 //! Turns watches into the schedule's inputs.
 
-use super::{messages::Input, unheld::UnheldPods};
+use super::{messages::Input, owners::LastingHold, unheld::UnheldPods};
 use crate::{
     cluster::{
         Api, Error,
         client::{
             retry::Retry,
-            watch::{Change, Event},
+            scoped::{self, Scoped},
+            watch::{Event, Object},
         },
         read::{namespaces::Namespaces, resource_watch::Notice},
-        scope::{Scope, WatchId, Watched},
-        servers::discovery,
+        scope::{Followed, Scope, WatchId, Watched},
+        servers::addresses,
         write::workloads,
     },
     confirm::Checker,
@@ -20,16 +21,22 @@ use crate::{
         hold::workload::{HeldKind, HeldWorkload},
     },
 };
-use futures::{Stream, StreamExt, stream};
+use futures::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use std::{pin::pin, sync::Arc, time::Duration};
 use tokio::{
     sync::{
         Notify,
-        mpsc::{self, Sender},
+        mpsc::{self, Sender, UnboundedSender},
     },
     task::JoinSet,
     time::Instant,
 };
+
+/// They take about 6 s together.
+const OWNER_ATTEMPTS: usize = 7;
 
 pub struct Watches {
     api: Api,
@@ -58,72 +65,95 @@ impl Watches {
     }
 
     /// Follows what is held. Returns the watches whose first lists the replica has to wait for.
-    pub fn held(&mut self, scope: &Scope, namespaces: &Arc<Namespaces>) -> [WatchId; 2] {
-        let ids =
-            [HeldKind::Pod, HeldKind::Job].map(|kind| WatchId { scope: scope.clone(), resource: Watched::Held(kind) });
-        let [pods, jobs] = ids.clone();
+    pub fn held(&mut self, namespaces: &Arc<Namespaces>) -> Vec<WatchId> {
+        let (mut lists, at_start) = (Vec::new(), namespaces.following().borrow().clone());
+        // Held Jobs are watched by their label, which costs nothing where none is held.
+        let scopes: [(_, fn(&Followed) -> _); 2] =
+            [(HeldKind::Pod, Followed::scopes), (HeldKind::Job, |followed| followed.granted.clone())];
+        for (kind, scopes) in scopes {
+            let id = move |scope| WatchId { scope, resource: Watched::Held(kind) };
+            lists.extend(scopes(&at_start).into_iter().map(id));
+            let (api, known) = (self.api.clone(), namespaces.clone());
+            let start = move |scope: &Scope| follow(&api, kind, scope, &known);
+            // One that ends before its list has must not keep the replica waiting.
+            self.forward(scoped::each(namespaces.following(), scopes, start, move |scope| {
+                Some(Input::Listed(id(scope)))
+            }));
+        }
 
-        let (listed, mut unheld) = (self.sweep(HeldKind::Pod, scope, namespaces), UnheldPods::new(namespaces.clone()));
-        let ticks = stream::unfold((), async |()| {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            Some((None, ()))
-        });
-        let events = stream::select(workloads::watch_unscheduled_pods(&self.api, scope).map(Some), ticks);
-        self.forward(events.flat_map(move |event| {
-            let noticed = match &event {
-                Some(event) => Vec::from_iter(unheld.look(event, Instant::now())),
-                None => unheld.due(Instant::now()),
-            };
-            let held = event.map(|event| input(&pods, &listed, &event, HeldWorkload::from_pod));
-            stream::iter(held.into_iter().chain(noticed.into_iter().map(Input::Noticed)))
-        }));
-
-        let listed = self.sweep(HeldKind::Job, scope, namespaces);
-        let events = workloads::watch_held_jobs(&self.api, scope);
-        self.forward(events.map(move |event| input(&jobs, &listed, &event, HeldWorkload::from_job)));
-        ids
+        // Something can be held where nothing else is watched: after an opt-out, or in a restore from a backup. Its
+        // namespace is followed from the moment that the schedule has it.
+        let api = self.api.clone();
+        let labelled = move |(scope, except): &_| {
+            let seen = workloads::watch_labelled_pods(&api, scope, except).filter_map(async |event| match event {
+                Event::InitApply(pod) | Event::Apply(pod) => {
+                    HeldWorkload::from_pod(&pod).map(|pod| Input::Seen(pod.into()))
+                }
+                Event::Init | Event::InitDone | Event::Delete(_) => None,
+            });
+            seen.boxed()
+        };
+        self.forward(scoped::each(namespaces.following(), Followed::rest, labelled, |_| None));
+        for (scope, except) in at_start.rest() {
+            let api = self.api.clone();
+            let found =
+                stream::once(async move { persist(|| workloads::unlabelled_pods(&api, &scope, &except)).await });
+            self.forward(found.flat_map(seen).chain(stream::pending()));
+        }
+        lists
     }
 
-    /// After each list of a watch, looks for what left that watch unseen and still needs refgate.
-    fn sweep(&mut self, kind: HeldKind, scope: &Scope, namespaces: &Arc<Namespaces>) -> Arc<Notify> {
-        let listed = Arc::new(Notify::new());
-        let state = (listed.clone(), self.api.clone(), scope.clone(), namespaces.clone());
-        let sweeps = stream::unfold(state, move |state| async move {
-            let (listed, api, scope, namespaces) = &state;
-            listed.notified().await;
-            let mut retry = Retry::default();
-            loop {
-                match outside_the_watch(api, kind, scope, namespaces).await {
-                    Ok(found) => return Some((stream::iter(found), state)),
-                    Err(error) => tracing::warn!(kind = kind.title(), %error, "a list failed, and will be tried again"),
+    /// Turns the holds that it is sent into Events for their owners.
+    pub fn owners(&mut self) -> UnboundedSender<LastingHold> {
+        let ((sender, mut holds), api) = (mpsc::unbounded_channel::<LastingHold>(), self.api.clone());
+        let event = move |hold: LastingHold| {
+            let api = api.clone();
+            async move {
+                let mut retry = Retry::default();
+                for _ in 0..OWNER_ATTEMPTS {
+                    match hold.event(&api).await {
+                        Ok(draft) => return draft.map(Input::Noticed),
+                        Err(_) => retry.wait().await,
+                    }
                 }
-                retry.wait().await;
+                None
             }
-        });
-        self.forward(sweeps.flatten().map(|workload| Input::Seen(Box::new(workload))));
-        listed
+        };
+        self.forward(
+            stream::poll_fn(move |context| holds.poll_recv(context))
+                .map(event)
+                .buffer_unordered(4)
+                .filter_map(std::future::ready),
+        );
+        sender
     }
 
     /// Follows what a verdict can wait for.
-    pub fn evidence(&mut self, scope: &Scope, checker: &Arc<Checker>) {
+    pub fn evidence(&mut self, checker: &Arc<Checker>) {
         for kind in Kind::ALL {
-            let (checker, id) = (checker.clone(), WatchId { scope: scope.clone(), resource: Watched::Data(kind) });
-            self.forward(checker.store.changes(scope, kind).map(move |change| {
-                checker.note_change(&id.scope, kind, &change);
-                match change {
-                    Change::Gap(_) => Input::Gap(id.clone()),
-                    Change::Object { namespace, name, .. } => {
-                        Input::Happened { namespace, wake: Wake::Data(DataRef::new(kind, name)) }
+            let checker = checker.clone();
+            self.forward(checker.store.changes(checker.namespaces.following(), kind).filter_map(move |change| {
+                checker.note_change(kind, &change);
+                std::future::ready(match change {
+                    Scoped::Gap(names, _) => {
+                        Some(Input::Gap(WatchId { scope: Scope::covering(&names), resource: Watched::Data(kind) }))
                     }
-                }
+                    Scoped::Object(Object { namespace, name, .. }) => {
+                        Some(Input::Happened { namespace, wake: Wake::Data(DataRef::new(kind, name)) })
+                    }
+                    Scoped::Failed(_, error) => {
+                        tracing::warn!(resource = kind.plural(), %error, "a watch failed, and will be tried again");
+                        None
+                    }
+                    Scoped::Ended(_) => None,
+                })
             }));
         }
         let (sender, mut notices) = mpsc::channel(64);
-        self.tasks.spawn(checker.resources.clone().follow(scope.clone(), sender));
-        let id = WatchId { scope: scope.clone(), resource: Watched::Resources };
+        self.tasks.spawn(checker.resources.clone().follow(checker.namespaces.following(), sender));
         self.forward(stream::poll_fn(move |context| notices.poll_recv(context)).map(move |notice| match notice {
             Notice::Changed { namespace, wake } => Input::Happened { namespace, wake },
-            Notice::Gap => Input::Gap(id.clone()),
+            Notice::Gap(scope) => Input::Gap(WatchId { scope, resource: Watched::Resources }),
         }));
         self.forward(stream::unfold(checker.servers.progress(), async |mut progress| {
             progress.changed().await.ok().map(|()| (Input::CacheAdvanced, progress))
@@ -135,8 +165,55 @@ impl Watches {
     }
 
     pub fn peers(&mut self, namespace: &str, service: &str) {
-        let slices = discovery::endpoint_slices(&self.api, namespace, service);
-        self.forward(slices.map(|slices| Input::Peers(discovery::ready_pods(&slices))));
+        let slices = addresses::endpoint_slices(&self.api, namespace, service);
+        self.forward(slices.map(|slices| Input::Peers(addresses::ready_pods(&slices))));
+    }
+}
+
+/// One watch of Pods or of Jobs. After each of its lists, it also looks for what has left the watch unseen.
+fn follow(api: &Api, kind: HeldKind, scope: &Scope, namespaces: &Arc<Namespaces>) -> BoxStream<'static, Input> {
+    let (id, listed) = (WatchId { scope: scope.clone(), resource: Watched::Held(kind) }, Arc::new(Notify::new()));
+    let state = (listed.clone(), api.clone(), scope.clone(), namespaces.clone());
+    let sweeps = stream::unfold(state, move |state| async move {
+        let (listed, api, scope, namespaces) = &state;
+        listed.notified().await;
+        Some((persist(|| outside_the_watch(api, kind, scope, namespaces)).await, state))
+    });
+    let sweeps = sweeps.flat_map(seen);
+    if kind == HeldKind::Job {
+        let events = workloads::watch_held_jobs(api, scope);
+        return stream::select(sweeps, events.map(move |event| input(&id, &listed, &event, HeldWorkload::from_job)))
+            .boxed();
+    }
+    let mut unheld = UnheldPods::new(namespaces.clone());
+    let ticks = stream::unfold((), async |()| {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        Some((None, ()))
+    });
+    let inputs =
+        stream::select(workloads::watch_unscheduled_pods(api, scope).map(Some), ticks).flat_map(move |event| {
+            let noticed = match &event {
+                Some(event) => Vec::from_iter(unheld.look(event, Instant::now())),
+                None => unheld.due(Instant::now()),
+            };
+            let held = event.map(|event| input(&id, &listed, &event, HeldWorkload::from_pod));
+            stream::iter(held.into_iter().chain(noticed.into_iter().map(Input::Noticed)))
+        });
+    stream::select(sweeps, inputs).boxed()
+}
+
+fn seen(found: Vec<HeldWorkload>) -> impl Stream<Item = Input> {
+    stream::iter(found).map(|workload| Input::Seen(Box::new(workload)))
+}
+
+async fn persist<F: Future<Output = Result<Vec<HeldWorkload>, Error>>>(list: impl Fn() -> F) -> Vec<HeldWorkload> {
+    let mut retry = Retry::default();
+    loop {
+        match list().await {
+            Ok(found) => return found,
+            Err(error) => tracing::warn!(%error, "a list failed, and will be tried again"),
+        }
+        retry.wait().await;
     }
 }
 
@@ -150,9 +227,12 @@ async fn outside_the_watch(
     if kind == HeldKind::Job {
         return workloads::jobs(api, scope.namespace(), |job| !job.is_labelled()).await;
     }
+    if *scope != Scope::Cluster {
+        return workloads::untidy_pods(api, scope, false).await;
+    }
     let mut found = workloads::untidy_pods(api, scope, true).await?;
     // No selector finds a condition, and every Pod of the cluster would be too many to read.
-    for namespace in namespaces.all().await.into_iter().filter(|namespace| scope.contains(namespace)) {
+    for (namespace, _) in namespaces.all() {
         found.extend(workloads::untidy_pods(api, &Scope::Namespace(namespace), false).await?);
     }
     Ok(found)

@@ -15,7 +15,9 @@
 //! 4. [`hold`] makes the patches that hold and release.
 //! 5. [`offline`] applies the same rules to manifests.
 //! 6. [`scan`] looks for Pods that have started with old data already.
+//! 7. [`audit`] sums up the verdicts of audit mode.
 
+pub mod audit;
 pub mod check;
 pub mod hold;
 pub mod names;

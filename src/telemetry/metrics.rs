@@ -35,7 +35,9 @@ pub struct Metrics {
     pub watch_relists: Family<OneLabel, Counter>,
     pub server_lag: Family<OneLabel, Seconds>,
     pub server_reachable: Family<OneLabel, Gauge>,
+    pub servers: Family<Labels<1>, Gauge>,
     pub coverage_reduced: Gauge,
+    pub followed_namespaces: Family<Labels<1>, Gauge>,
     pub certificate_expiry: Gauge,
 }
 
@@ -76,8 +78,18 @@ impl Metrics {
             api_requests: add(r, "api_requests", "Requests to the API apart from watches, by operation and outcome"),
             watch_relists: add(r, "watch_relists", "Times that a watch had to start afresh, by resource"),
             server_lag: add(r, "apiserver_lag_seconds", "How long a Pod has been waiting for this server's cache"),
-            server_reachable: add(r, "apiserver_reachable", "Whether this server answers at its own address"),
-            coverage_reduced: add(r, "coverage_reduced", "1 while some API server is not probed directly"),
+            server_reachable: add(
+                r,
+                "apiserver_reachable",
+                "Whether this server answers at its address, or over its connection",
+            ),
+            servers: add(r, "apiservers", "API servers that are live by their Leases, and that are covered by a probe"),
+            coverage_reduced: add(r, "coverage_reduced", "1 while some API server may not be probed"),
+            followed_namespaces: add(
+                r,
+                "followed_namespaces",
+                "Namespaces that are watched, by the scope of the watches",
+            ),
             certificate_expiry: add(r, "certificate_expiry_timestamp_seconds", "When the serving certificate expires"),
             registry,
         }

@@ -2,20 +2,17 @@
 
 use super::review::{Creation, Spec};
 use crate::{
-    cluster::{
-        client::barrier::ReadBarrier,
-        read::namespaces::{Mode, Namespaces},
-    },
+    cluster::{client::barrier::ReadBarrier, read::namespaces::Mode, write::audit::AuditLog},
     confirm::{Check, Checker, Depth},
     model::{
-        Finding, Needs, Reason, Record,
+        Finding, Needs, Reason, Record, audit,
         check::{decide::Verdict, placement::Placement},
         hold::{
-            job::{JobHold, JobView},
+            job::JobView,
             patch::{Edits, PodShape, Shape},
         },
         names,
-        needs::{annotations, origin::Origin},
+        needs::{annotations, origin::Origin, policy::JobHold},
         text,
         wire::pod::PodSpec,
     },
@@ -28,7 +25,7 @@ use tokio::time::{Instant, timeout_at};
 
 pub struct Admission {
     pub checker: Arc<Checker>,
-    pub namespaces: Arc<Namespaces>,
+    pub audit: Arc<AuditLog>,
     /// Zero means never to call the API from here.
     pub budget: Duration,
     pub job_hold: JobHold,
@@ -50,12 +47,16 @@ enum Decision {
     Passed,
     Skipped,
     Ungateable,
+    /// refgate lacks the access that it would need to release it.
+    NoAccess,
 }
 
 /// What the check came to within the budget.
 enum Outcome {
     Confirmed(Record),
-    Unmet(Vec<String>),
+    Unmet(Vec<Finding>),
+    /// It will be released at once, with these nodes kept away or warned of.
+    Stale(Vec<String>),
     Unknown,
 }
 
@@ -64,13 +65,24 @@ struct Context<'a> {
     arrived: Instant,
     mode: Mode,
     answer: Answer,
+    /// What would hold it. `None` if the check came to no verdict.
+    findings: Option<Vec<Finding>>,
 }
 
 impl Admission {
     pub async fn admit(&self, creation: &Creation, mode: Mode, arrived: Instant) -> Answer {
-        let mut context = Context { namespace: &creation.namespace, arrived, mode, answer: Answer::default() };
+        let mut context = Context {
+            namespace: &creation.namespace,
+            arrived,
+            mode,
+            answer: Answer::default(),
+            findings: Some(Vec::new()),
+        };
         let meta = creation.meta.as_ref();
         let (kind, decision) = match &creation.spec {
+            Spec::Workload(spec) => {
+                return Answer { warnings: self.warn(&creation.namespace, spec, arrived).await, ..Answer::default() };
+            }
             Spec::Pod(spec) => ("Pod", self.pod(&mut context, meta, spec).await),
             Spec::Job(spec) => {
                 ("Job", self.job(&mut context, meta, JobView::new(meta, spec), spec.template.spec.as_deref()).await)
@@ -78,13 +90,18 @@ impl Admission {
         };
         let mut answer = context.answer;
         let label = match (decision, mode) {
-            (Decision::Held | Decision::Suspended, Mode::Audit) => "would_hold",
+            (Decision::Held | Decision::Suspended, Mode::Audit) => match &context.findings {
+                None => "undecided",
+                Some(findings) if findings.is_empty() => "confirmed",
+                Some(_) => "would_hold",
+            },
             (Decision::Held, _) => "held",
             (Decision::Suspended, _) => "suspended",
             (Decision::Confirmed, _) => "confirmed",
             (Decision::Passed, _) => "passed",
             (Decision::Skipped, _) => "skipped",
             (Decision::Ungateable, _) => "ungateable",
+            (Decision::NoAccess, _) => "no_access",
         };
         if mode == Mode::Audit {
             answer.edits = Edits::default();
@@ -98,7 +115,16 @@ impl Admission {
                 )
             };
             let (namespace, warnings) = (creation.namespace.as_str(), || text::some_of(&answer.warnings, 5, "; "));
-            // The controller logs what it holds. In audit mode there is no other record.
+            if decision == Decision::NoAccess && mode == Mode::Enforce {
+                METRICS.unchecked_pods.inc();
+            }
+            let is_reviewed = matches!(decision, Decision::Confirmed | Decision::Held | Decision::Suspended);
+            if let Some(meta) =
+                meta.filter(|_| is_reviewed && mode == Mode::Audit && self.is_in(namespace, Mode::Audit))
+            {
+                self.audit.note(namespace, &audit::workload(kind, meta), context.findings.as_deref());
+            }
+            // The controller logs what it holds.
             if label == "would_hold" {
                 tracing::info!(kind, namespace, name = name(), warnings = warnings(), "would have held");
             } else {
@@ -129,9 +155,15 @@ impl Admission {
             return Decision::Ungateable;
         }
         match self.check(context, &needs, &origin, Some(&Placement::of(spec))).await {
-            Outcome::Confirmed(record) if shape.gate.is_none() => {
-                shape.release(&mut context.answer.edits, Some(&record));
+            // The fallback policy, or an earlier invocation, may have added the gate already. Where there was nothing to
+            // confirm there is no record, because any patch makes the API server run its admission chain again.
+            Outcome::Confirmed(record) => {
+                shape.release(&mut context.answer.edits, Some(&record).filter(|_| !needs.is_empty()));
                 Decision::Confirmed
+            }
+            _ if self.lacks_access(context).await => {
+                shape.release(&mut context.answer.edits, None);
+                Decision::NoAccess
             }
             outcome => {
                 shape.hold(&mut context.answer.edits);
@@ -156,7 +188,8 @@ impl Admission {
         let pod_meta = job.pod_meta();
         let skipped = names::skipped(&pod_meta);
         if !skipped {
-            let (hold, warning) = job.hold(self.job_hold);
+            let default = self.checker.namespaces.get(context.namespace).and_then(|known| known.defaults.job_hold);
+            let (hold, warning) = job.hold(default.unwrap_or(self.job_hold));
             context
                 .answer
                 .warnings
@@ -164,7 +197,7 @@ impl Admission {
             let (needs, origin) = (Needs::of(&pod_meta, spec), Origin::of_job(meta.unwrap_or(&pod_meta)));
             if hold == JobHold::Suspend {
                 let outcome = self.check(context, &needs, &origin, None).await;
-                if !matches!(outcome, Outcome::Confirmed(_)) {
+                if !matches!(outcome, Outcome::Confirmed(_)) && !self.lacks_access(context).await {
                     job.suspend(&mut context.answer.edits);
                     context.warn_of_wait("the Job, suspended,", &needs, outcome);
                     return Decision::Suspended;
@@ -187,7 +220,29 @@ impl Admission {
 
     /// Anyone who can reach this port can ask, so it reads nothing in a namespace that has not opted in.
     fn may_read(&self, namespace: &str) -> bool {
-        !self.budget.is_zero() && self.namespaces.get(namespace).is_some()
+        !self.budget.is_zero() && self.checker.namespaces.get(namespace).is_some()
+    }
+
+    fn is_in(&self, namespace: &str, mode: Mode) -> bool {
+        self.checker.namespaces.get(namespace).is_some_and(|known| known.mode == mode)
+    }
+
+    /// Whether refgate's Role is missing there. What it held then, it could never release.
+    async fn lacks_access(&self, context: &mut Context<'_>) -> bool {
+        let (namespace, arrived) = (context.namespace, context.arrived);
+        let Some(grants) = self.checker.namespaces.grants.as_ref().filter(|grants| grants.listed.contains(namespace))
+        else {
+            return false;
+        };
+        if !self.budget.is_zero() {
+            let _ =
+                timeout_at(arrived + self.budget, grants.refresh(namespace, ReadBarrier::at_request(arrived))).await;
+        }
+        let missing = text::some_of(grants.missing(namespace).unwrap_or_default(), 5, ", ");
+        let warning =
+            (!missing.is_empty()).then(|| format!("admitted unchecked, because refgate may not {missing} here"));
+        context.answer.warnings.extend(warning);
+        !missing.is_empty()
     }
 
     /// The verdict if there is one within the budget, and otherwise the findings that take no read.
@@ -233,7 +288,7 @@ impl Admission {
             Err(findings) | Ok(Verdict::Hold { findings, .. }) => unmet(findings).unwrap_or(Outcome::Unknown),
             // Steering and giving up are left to the controller, which can record an Event on a Pod that exists.
             Ok(Verdict::Release(clearance)) if !clearance.stale.is_empty() => {
-                Outcome::Unmet(clearance.stale.iter().map(ToString::to_string).collect())
+                Outcome::Stale(clearance.stale.iter().map(ToString::to_string).collect())
             }
             Ok(Verdict::Release(clearance)) => unmet(clearance.waived).unwrap_or(Outcome::Confirmed(clearance.record)),
         }
@@ -251,7 +306,7 @@ impl Admission {
 }
 
 fn unmet(findings: Vec<Finding>) -> Option<Outcome> {
-    (!findings.is_empty()).then(|| Outcome::Unmet(findings.iter().map(Finding::to_string).collect()))
+    (!findings.is_empty()).then_some(Outcome::Unmet(findings))
 }
 
 impl Context<'_> {
@@ -259,10 +314,16 @@ impl Context<'_> {
         let waits = if self.mode == Mode::Audit { "would wait (audit)" } else { "will wait" };
         match outcome {
             Outcome::Confirmed(_) => {}
-            Outcome::Unmet(reasons) => {
-                self.answer.warnings.extend(reasons.iter().map(|reason| format!("{who} {waits}: {reason}")))
+            Outcome::Unmet(mut findings) => {
+                self.answer.warnings.extend(findings.iter().map(|finding| format!("{who} {waits}: {finding}")));
+                findings.retain(|finding| !finding.is_undecided());
+                self.findings = Some(findings).filter(|findings| !findings.is_empty());
+            }
+            Outcome::Stale(stale) => {
+                self.answer.warnings.extend(stale.iter().map(|stale| format!("{who} {waits}: {stale}")))
             }
             Outcome::Unknown => {
+                self.findings = None;
                 let others =
                     needs.directives.resources.iter().map(|entry| format!("{}/{}", entry.resource, entry.name));
                 let objects =

@@ -1,12 +1,14 @@
 //! The admission webhook. It never denies, and never waits for an object.
 //!
 //! A request comes in through [`routes`], is parsed by [`review`] within its [`limits`], and is decided on by [`admit`].
-//! That runs the check in `confirm`, and adds the gate unless the check has passed. Nothing here knows of the controller.
+//! That runs the check in `confirm`, and adds the gate unless the check has passed. [`warn`] looks at the workloads
+//! that Pods come from. Nothing here knows of the controller.
 
 mod admit;
 pub mod limits;
 mod review;
 mod routes;
+mod warn;
 
 pub use admit::Admission;
 pub use routes::routes;

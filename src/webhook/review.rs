@@ -6,7 +6,7 @@ use crate::model::{
     wire::{
         Unparseable,
         meta::Lean,
-        pod::{JobSpec, PodSpec},
+        pod::{JobSpec, PodSpec, WorkloadSpec},
         refs::is_object_name,
     },
 };
@@ -36,6 +36,8 @@ pub struct Creation {
 pub enum Spec {
     Pod(Box<PodSpec>),
     Job(Box<JobSpec>),
+    /// A Deployment, StatefulSet, DaemonSet or CronJob, which may also be updated.
+    Workload(Box<WorkloadSpec>),
 }
 
 #[derive(Deserialize)]
@@ -104,6 +106,10 @@ impl Review {
                 drop(as_pod);
                 request::<Request<JobSpec>>(from_str(body))?.into_review(Spec::Job)
             }
+            ("apps", "v1", "Deployment" | "StatefulSet" | "DaemonSet") | ("batch", "v1", "CronJob") => {
+                drop(as_pod);
+                request::<Request<WorkloadSpec>>(from_str(body))?.into_review(Spec::Workload)
+            }
             _ => Err(format!("its kind {} is not a v1 Pod or Job", text::quote(kind))),
         }
     }
@@ -111,7 +117,9 @@ impl Review {
 
 impl<S> Request<S> {
     fn into_review(self, spec: fn(Box<S>) -> Spec) -> Result<Review, String> {
-        if self.operation != "CREATE" || self.sub_resource.is_some_and(|name| !name.is_empty()) {
+        let is_workload = !matches!(self.kind.kind.as_str(), "Pod" | "Job");
+        let is_expected = self.operation == "CREATE" || (is_workload && self.operation == "UPDATE");
+        if !is_expected || self.sub_resource.is_some_and(|name| !name.is_empty()) {
             return Err("it is not a creation".into());
         }
         if !is_object_name(&self.namespace) {

@@ -28,6 +28,8 @@ type Refusal = (StatusCode, String);
 pub fn routes(admission: Admission, readiness: Arc<Readiness>) -> BoxedFilter<(Response,)> {
     let shared = Arc::new((admission, Semaphore::new(BUFFERED_BYTES)));
     let mode = warp::path!("mutate").map(|| Mode::Enforce).or(warp::path!("audit").map(|| Mode::Audit)).unify();
+    // Workloads get only warnings, whatever the mode.
+    let mode = mode.or(warp::path!("warn").map(|| Mode::Audit)).unify();
     let review = mode.and(warp::post()).and(warp::body::stream()).then(move |mode, body| {
         let shared = shared.clone();
         async move {

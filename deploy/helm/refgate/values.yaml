@@ -22,8 +22,20 @@ gate:
   gracePeriod: 10s
   # Default for refgate.dev/job-hold: pods or suspend.
   jobHold: pods
-  # Nodes that hold the old copy of a re-created immutable object: avoid, warn or off.
+  # Nodes that hold the old copy of a re-created immutable object: avoid, steer, warn or off. Where only such nodes fit,
+  # avoid holds the Pod, and steer leaves it unschedulable for an autoscaler to add a node.
   staleNodes: avoid
+  # A label with a different value on each node. Pods are then steered by it, and not by name, which Karpenter needs.
+  nodeLabel: ""
+
+rbac:
+  # The only namespaces that refgate has access to, and gates. They must exist. Empty means the whole cluster.
+  namespaces: []
+
+fallbackPolicy:
+  # While no replica answers, have the API server gate Pods that have references. They then wait until a replica is
+  # back, where otherwise they would go unchecked. It needs the MutatingAdmissionPolicy API.
+  enabled: false
 
 rollouts:
   # Wait for External Secrets, Sealed Secrets, the Vault Secrets Operator, cert-manager and trust-manager to sync a change.
@@ -61,6 +73,8 @@ webhook:
   port: 9443
   # For the MutatingWebhookConfiguration. On AKS, set admissions.enforcer/disabled: "true".
   annotations: {}
+  # Have kubectl warn when a Deployment, StatefulSet, DaemonSet or CronJob names something that does not exist.
+  warnOnWorkloads: true
 
 tls:
   # Who makes the serving certificate: refgate, certManager, or secret (you do).
@@ -69,7 +83,7 @@ tls:
   lifetime: 2160h
   # With source secret: a kubernetes.io/tls Secret in the release's namespace, for FULLNAME.NAMESPACE.svc.
   secretName: ""
-  # The CA as PEM. Needed only where the Secret has no ca.crt.
+  # The CA as PEM. Needed only where the Secret has no ca.crt. With it, refgate leaves the caBundle to Helm.
   caBundle: ""
   # With source certManager: {name: NAME, kind: ClusterIssuer}. Empty makes a self-signed Issuer.
   issuerRef: {}
@@ -113,6 +127,19 @@ flowSchema:
   enabled: true
   # Its share of each API server's concurrency. Kubernetes's own levels have 245 in all.
   shares: 30
+  # How much of that others may use while refgate does not. A seat that was lent can take 10 s to come back.
+  lendablePercent: 50
+
+hooks:
+  # The Jobs that release what is held, at an uninstall and when a namespace leaves rbac.namespaces.
+  uninstall: true
+  # What helm test runs.
+  test: true
+
+openshift:
+  # SecurityContextConstraints that refgate may use, such as anyuid. OpenShift judges a Pod again when refgate releases
+  # it, so list those that Pods have from their creators and not from their ServiceAccounts.
+  useSCCs: []
 
 networkPolicy:
   # Limits who can connect to refgate. It does not limit where refgate can connect.

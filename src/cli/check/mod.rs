@@ -77,7 +77,10 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
                 .map_err(|error| anyhow!("{error:#}. To check without a cluster, add --offline"))?,
         )
     };
-    let checker = session.as_ref().map(Session::checker);
+    let checker = match &session {
+        Some(session) => Some(session.checker().await?),
+        None => None,
+    };
     let namespace = session.as_ref().map(|session| session.namespace.as_str()).or(connection.namespace.as_deref());
     let mut report = Report::default();
     let (bundle, reads) = load(input, Builder::new(namespace, !options.offline, &options.expect), &mut report)?;
@@ -88,10 +91,12 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
         let place = || format!("{file}:{line}: {}", workload.manifest.titled());
         let mut forecast = Forecast { warnings, ..Forecast::default() };
         for pods in &workload.pods {
-            let (needs, policy) = (Needs::of(&pods.template.meta, &pods.template.spec), Policy::default());
+            let (mut needs, mut policy) = (Needs::of(&pods.template.meta, &pods.template.spec), Policy::default());
             let mut stored = None;
             if let Some((checker, namespace)) = checker.as_ref().zip(workload.namespace.as_deref()) {
                 ensure!(is_object_name(namespace), "{}: {} is not a valid namespace", place(), quote(namespace));
+                let defaults = checker.namespaces.defaults(namespace, barrier).await.unwrap_or_default();
+                (needs, policy) = (defaults.needs(&needs).into_owned(), defaults.policy(checker.install));
                 let pins = checker.store.pin(namespace, &needs.objects, barrier).await;
                 match judge(&needs, &pins, now).iter().find(|finding| finding.reason() == Reason::ApiError) {
                     Some(failure) if pods.template.can_be_held() => {

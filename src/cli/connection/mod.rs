@@ -6,7 +6,7 @@ mod target;
 use crate::{
     cluster::{Api, servers::discovery::Servers},
     confirm::Checker,
-    model::{Policy, needs::policy::parse_duration, offline::catalog, text, wire::refs::is_object_name},
+    model::{needs::policy::parse_duration, text, wire::refs::is_object_name},
 };
 use anyhow::{anyhow, bail};
 use kube::Config;
@@ -109,13 +109,13 @@ impl Session {
         let api = Api::connect(config.clone())
             .map_err(|error| anyhow!("cannot make an API client: {}", first_line(&error)))?
             .with_deadline(connection.request_timeout.map(|limit| if limit.is_zero() { Duration::MAX } else { limit }));
-        Ok(Self { api, namespace: config.default_namespace.clone(), config })
+        Ok(Self { api: api.for_a_command(), namespace: config.default_namespace.clone(), config })
     }
 
-    /// The webhook's checker. An API server that does not answer at once is left out: from a laptop most do not.
-    pub fn checker(&self) -> Checker {
+    /// The webhook's checker, with the installed settings. An API server that does not answer at once is left out: from a laptop most do not.
+    pub async fn checker(&self) -> anyhow::Result<Checker> {
         let servers = Servers::new(self.config.clone(), self.api.clone(), Duration::ZERO);
-        Checker::new(self.api.clone(), servers, Policy::default(), catalog::assumed().listed)
+        Ok(super::installation::settings(&self.api).await?.checker(self.api.clone(), servers))
     }
 }
 

@@ -4,66 +4,79 @@ use super::{Place, Replicas, Verdict, failed, ok, samples, warning, without_metr
 use crate::{
     cluster::{
         Api, Error,
-        read::{catalog::Discovery, inspect},
+        read::{catalog::Discovery, grants::ESSENTIAL, inspect},
     },
     model::{
         check::producer_kinds::{PRODUCERS, ProducerKind},
         text,
     },
 };
+use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 
-pub(super) async fn permissions(api: &Api, Place { namespace, name }: &Place) -> Result<Verdict, Error> {
-    /// The chart grants these only with `gate.staleNodes: avoid`.
+/// `within` has the namespaces to ask about, where refgate has no access to the whole cluster.
+pub(super) async fn permissions(
+    api: &Api,
+    Place { namespace, name }: &Place,
+    within: Option<Vec<&str>>,
+) -> Result<Verdict, Error> {
+    /// The chart grants these only where it steers Pods.
     const FOR_STALE_NODES: [&str; 3] = ["list nodes", "get persistentvolumeclaims", "get persistentvolumes"];
-    const NEEDED: [(&str, &str, &str); 17] = [
+    const EVERYWHERE: [(&str, &str, &str); 5] = [
         ("", "nodes", "list"),
-        ("", "persistentvolumeclaims", "get"),
         ("", "persistentvolumes", "get"),
-        ("", "secrets", "get list watch"),
-        ("", "configmaps", "get list watch"),
-        ("", "pods", "get list watch patch"),
+        ("", "namespaces", "get list watch"),
+        ("discovery.k8s.io", "endpointslices", "list watch"),
+        ("coordination.k8s.io", "leases", "list watch"),
+    ];
+    const IN_EACH: [(&str, &str, &str); 9] = [
+        ("", "persistentvolumeclaims", "get"),
         ("", "pods/status", "patch"),
-        ("batch", "jobs", "get list watch patch"),
         ("batch", "jobs/status", "patch"),
         ("", "events", "create get patch"),
-        ("", "namespaces", "get list watch"),
         ("apps", "deployments", "get list watch"),
         ("apps", "replicasets", "get"),
         ("apps", "statefulsets", "get"),
         ("apps", "daemonsets", "get"),
         ("apps", "controllerrevisions", "get"),
-        ("discovery.k8s.io", "endpointslices", "list watch"),
     ];
     let (user, group) =
         (format!("system:serviceaccount:{namespace}:{name}"), format!("system:serviceaccounts:{namespace}"));
-    let mut missing = Vec::new();
-    for (api_group, path, verb) in
-        NEEDED.iter().flat_map(|(group, path, verbs)| verbs.split(' ').map(move |verb| (*group, *path, verb)))
-    {
+    let places = within.map_or(vec![None], |names| names.into_iter().map(Some).collect());
+    let in_each = places.into_iter().flat_map(|place| ESSENTIAL.iter().chain(&IN_EACH).map(move |rule| (place, rule)));
+    let rules = in_each.chain(EVERYWHERE.iter().map(|rule| (None, rule)));
+    let actions =
+        rules.flat_map(|(place, (group, path, verbs))| verbs.split(' ').map(move |verb| (place, *group, *path, verb)));
+    let ask = async |(place, api_group, path, verb): (Option<&str>, &str, &str, &str)| {
         let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
         let [api_group, resource, subresource, action] =
             [api_group, resource, subresource, verb].map(|text| Some(text.to_owned()));
         let action = ResourceAttributes {
+            namespace: place.map(Into::into),
             group: api_group,
             resource,
             subresource,
             verb: action,
             ..ResourceAttributes::default()
         };
-        if !inspect::may(api, &user, &["system:serviceaccounts", &group, "system:authenticated"], action).await? {
-            missing.push(format!("{verb} {path}"));
-        }
-    }
+        let may = inspect::may(api, &user, &["system:serviceaccounts", &group, "system:authenticated"], action).await?;
+        Ok::<_, Error>(
+            (!may).then(|| format!("{verb} {path}{}", place.map(|name| format!(" in {name}")).unwrap_or_default())),
+        )
+    };
+    let answers: Vec<_> = stream::iter(actions).map(ask).buffered(16).try_collect().await?;
+    let missing = Vec::from_iter(answers.into_iter().flatten());
     Ok(match missing.as_slice() {
         [] => ok("its ServiceAccount has what it needs".into()),
-        _ if missing.iter().all(|action| FOR_STALE_NODES.contains(&action.as_str())) => warning(
-            format!("its ServiceAccount may not {}", missing.join(", ")),
-            "nothing, unless gate.staleNodes is avoid; then restore the ClusterRole with helm upgrade",
-        ),
+        _ if missing.iter().all(|action| FOR_STALE_NODES.iter().any(|optional| action.starts_with(optional))) => {
+            warning(
+                format!("its ServiceAccount may not {}", missing.join(", ")),
+                "nothing, unless gate.staleNodes is avoid or steer; then restore its roles with helm upgrade",
+            )
+        }
         _ => failed(
             format!("its ServiceAccount may not {}", text::some_of(missing, 6, ", ")),
-            "restore the ClusterRole and its binding with helm upgrade",
+            "restore its roles and their bindings with helm upgrade",
         ),
     })
 }
@@ -93,6 +106,6 @@ pub(super) async fn producers(api: &Api, replicas: &Replicas) -> Result<Verdict,
             detail += &format!("; {title}: {}", kinds.join(", "));
         }
     }
-    let remedy = "Pods do not wait for those; restore the ClusterRole with helm upgrade, or look in refgate's log";
+    let remedy = "Pods do not wait for those; restore its roles with helm upgrade, or look in refgate's log";
     Ok(if unreadable.is_empty() { ok(detail) } else { warning(detail, remedy) })
 }

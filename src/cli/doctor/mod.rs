@@ -1,16 +1,22 @@
 //! `refgate doctor`. With `failurePolicy: Ignore` a broken webhook looks just like a quiet one, so this tries it.
 
 mod access;
+mod namespaces;
+mod platform;
 
 use super::{
     connection::Session,
-    output::{self, BAD, CAUTION, GOOD, Output, PLAIN, count, paint},
+    installation::{self, Place},
+    output::{self, BAD, CAUTION, GOOD, Output, PLAIN, paint},
     self_test,
 };
 use crate::{
     certificates::pem,
-    cluster::{Api, Error, read::inspect},
-    model::{names, text},
+    cluster::{
+        Api, Error,
+        read::inspect::{self, Labelled},
+    },
+    model::names,
 };
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
@@ -72,12 +78,6 @@ fn unchecked(error: impl std::fmt::Display) -> Verdict {
     warning(format!("not checked: {error}"), "if that is a refusal, run this as a cluster administrator")
 }
 
-/// Where refgate runs. Its Service, Deployment and ServiceAccount share the name.
-struct Place {
-    namespace: String,
-    name: String,
-}
-
 type Replicas = [(String, Result<String, Error>)];
 
 pub async fn run(options: Options, session: Session, typed_namespace: Option<&str>) -> anyhow::Result<bool> {
@@ -88,13 +88,13 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         Err(error) if error.is(http::StatusCode::FORBIDDEN) => Err(error),
         other => Ok(other.context("cannot list webhook configurations")?),
     };
-    let webhook = installations
-        .iter()
-        .flatten()
-        .flat_map(|found| found.webhooks.iter().flatten())
-        .find(|webhook| webhook.name == "pods.refgate.dev");
-    let service = webhook.and_then(|webhook| webhook.client_config.service.as_ref());
-    let place = service.map(|service| Place { namespace: service.namespace.clone(), name: service.name.clone() });
+    let webhook = installations.as_deref().ok().and_then(installation::webhook);
+    let place = webhook.and_then(Place::of);
+    let checker = session.checker().await?;
+    let listed = checker.namespaces.grants.as_ref().map(|grants| &grants.listed);
+    let mut labelled = inspect::labelled_namespaces(api).await;
+    let opted_in =
+        labelled.as_mut().map_or_else(unchecked, |labelled| namespaces::labels(labelled, place.as_ref(), listed));
     add(
         "installation",
         match (installations.as_deref(), webhook) {
@@ -117,19 +117,31 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         add("replicas", replicas.as_deref().map_or_else(unchecked, |replicas| readiness(place, replicas)));
         let replicas = replicas.unwrap_or_default();
         add("certificate", certificate(place, &webhook.client_config, &replicas));
-        add("permissions", access::permissions(api, place).await.unwrap_or_else(unchecked));
-        add("coverage", coverage(api, &replicas).await);
+        let opted_in = labelled.iter().flatten().map(|labelled| labelled.name.as_str());
+        let within = listed.map(|_| opted_in.collect());
+        add("permissions", access::permissions(api, place, within).await.unwrap_or_else(unchecked));
+        add("coverage", platform::coverage(&replicas));
         add("producers", access::producers(api, &replicas).await.unwrap_or_else(unchecked));
+        add("fallback", platform::fallback(api, place).await.unwrap_or_else(unchecked));
+        add("steering", platform::steering(api, &checker.install).await.unwrap_or_else(unchecked));
+        if let Some(listed) = listed {
+            add("unlisted", namespaces::stranded(api, listed).await.unwrap_or_else(unchecked));
+        }
     }
-    let mut labelled = inspect::labelled_namespaces(api).await;
-    add("namespaces", labelled.as_mut().map_or_else(unchecked, |labelled| namespaces(labelled, place.as_ref())));
-    let labelled = labelled.unwrap_or_else(|_| vec![(session.namespace.clone(), "true".into())]);
-    let eligible = labelled.iter().filter(|(name, _)| typed_namespace.is_none_or(|typed| typed == name));
-    let chosen = eligible.max_by_key(|(name, mode)| (*name == session.namespace, mode == "true"));
+    add("namespaces", opted_in);
+    add("defaults", labelled.as_deref().map_or_else(unchecked, namespaces::defaults));
+    let assumed = || Labelled { name: session.namespace.clone(), mode: "true".into(), ..Labelled::default() };
+    let labelled = labelled.unwrap_or_else(|_| vec![assumed()]);
+    let eligible = labelled.iter().filter(|labelled| typed_namespace.is_none_or(|typed| typed == labelled.name));
+    let chosen = eligible.max_by_key(|labelled| (labelled.name == session.namespace, labelled.mode == "true"));
     add(
         "dry run",
         match chosen {
-            Some((namespace, mode)) => dry_run(api, namespace, mode == "audit").await,
+            Some(Labelled { name, mode, .. }) => dry_run(api, name, mode == "audit").await,
+            None if typed_namespace.zip(listed).is_some_and(|(typed, listed)| !listed.contains(typed)) => failed(
+                format!("{} is not in rbac.namespaces, so nothing there is gated", session.namespace),
+                "add it to that value of the chart",
+            ),
             None if typed_namespace.is_some() => failed(
                 format!("{} has not opted in, so nothing there is gated", session.namespace),
                 format!("kubectl label namespace {} {}=true", session.namespace, names::ENABLED),
@@ -204,52 +216,25 @@ fn certificate(place: &Place, client: &WebhookClientConfig, replicas: &Replicas)
     }
 }
 
-async fn coverage(api: &Api, replicas: &Replicas) -> Verdict {
-    let counts = samples(replicas, "refgate_apiserver_reachable")
-        .map(|servers| (servers.iter().sum::<i64>() as usize, servers.len()));
-    let Some((reached, listed)) = counts.min() else { return without_metrics(replicas) };
-    let live = inspect::live_api_servers(api).await.unwrap_or(0).max(listed);
-    let detail = format!("refgate can probe {reached} of {} directly", count(live, "live API server"));
-    if reached < listed {
-        failed(detail, "let refgate's Pods reach each address in: kubectl get endpointslice kubernetes -n default")
-    } else if listed < live || listed == 0 {
-        warning(
-            detail,
-            "the others have no address of their own, as behind a balancer; a lag in their caches can go unnoticed",
-        )
-    } else {
-        ok(detail)
-    }
-}
-
-/// Leaves in `labelled` those that have really opted in.
-fn namespaces(labelled: &mut Vec<(String, String)>, place: Option<&Place>) -> Verdict {
-    let is_exempt = |name: &str| name == "kube-system" || place.is_some_and(|place| place.namespace == name);
-    let in_vain: Vec<_> = labelled
-        .extract_if(.., |(name, mode)| is_exempt(name) || !["true", "audit"].contains(&mode.as_str()))
-        .collect();
-    let list =
-        |all: &[(String, String)]| text::some_of(all.iter().map(|(name, mode)| format!("{name} ({mode})")), 10, ", ");
-    let in_vain: Vec<_> = in_vain.into_iter().filter(|(_, mode)| mode != "false").collect();
-    if !in_vain.is_empty() {
-        let remedy = "the value must be true or audit, and kube-system and refgate's own namespace are never gated";
-        warning(format!("the label has no effect on {}", list(&in_vain)), remedy)
-    } else if labelled.is_empty() {
-        warning("none has opted in", format!("kubectl label namespace NAME {}=true", names::ENABLED))
-    } else {
-        ok(list(labelled))
-    }
-}
-
 async fn dry_run(api: &Api, namespace: &str, audit: bool) -> Verdict {
     const REMEDY: &str = "if the checks above pass, let the control plane reach the replicas' webhook port; see the chart's webhook.port and hostNetwork";
     match inspect::create(api, namespace, "pods", &self_test::canary(&self_test::canary_name()), true).await {
-        Ok((pod, _)) if self_test::is_gated(&pod) => {
-            ok(format!("the API server reaches the webhook: a Pod in {namespace} is gated"))
-        }
-        Ok((_, warnings)) if audit && warnings.iter().any(|warning| warning.contains("refgate: ")) => {
+        Ok((_, warnings)) if audit && self_test::is_reviewed(&warnings) => {
             ok(format!("the API server reaches the webhook: a Pod in {namespace} is audited"))
         }
+        Ok((pod, warnings)) if self_test::is_reviewed(&warnings) => match self_test::is_gated(&pod) {
+            true => ok(format!("the API server reaches the webhook: a Pod in {namespace} is gated")),
+            false => failed(
+                format!("a Pod in {namespace} is reviewed, but not gated"),
+                "see the permissions and the defaults above",
+            ),
+        },
+        Ok((pod, _)) if self_test::is_gated(&pod) => failed(
+            format!(
+                "a Pod in {namespace} is gated only by the fallback policy: the API server does not reach the webhook"
+            ),
+            REMEDY,
+        ),
         Ok(_) => failed(
             format!("a Pod in {namespace} is created unchecked: the API server does not reach the webhook"),
             REMEDY,

@@ -107,6 +107,13 @@ impl<'a> Advisor<'a> {
             next.push("correct or remove the annotation; on a held Pod that takes effect at once".into());
         }
         if explanation.state == State::Held {
+            if findings.iter().any(|finding| finding.problem() == Some(&Problem::Absent)) {
+                next.push(format!(
+                    "if a missing object is made only once the Pod has a node or an address, the hold prevents that: list it in {}, \
+                     on the Pod or on the namespace, with * for a generated part",
+                    names::IGNORE
+                ));
+            }
             if explanation.reported.is_empty() {
                 next.push("refgate has not reported on it yet; if this lasts, run: refgate doctor".into());
             }

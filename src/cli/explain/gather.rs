@@ -1,12 +1,13 @@
 //! Collects what there is to know about a workload. What the user may not read is left out, and is no error.
 
-use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored, advice::Advisor};
+use super::{
+    Cache, CacheState, Change, Confirmed, Explanation, Reference, Revision, State, Stored, advice::Advisor, revisions,
+};
 use crate::{
     cli::{connection::Session, output, target::Target},
     cluster::{
         client::{api::parse, barrier::ReadBarrier},
         read::inspect,
-        write::workloads,
     },
     confirm::{Check, Checked, Checker, Depth},
     model::{
@@ -22,7 +23,7 @@ use crate::{
 use anyhow::{Context, anyhow};
 
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explanation> {
     let Session { api, namespace, .. } = session;
@@ -43,20 +44,22 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
     let (origin, created) = workload
         .as_ref()
         .map_or_else(|| (manifest.origin(), None), |held| ((*held.origin).clone(), Some(held.created)));
+    let mut revisions = Vec::new();
     let (state, summary, reported) = match (workload, &pod) {
         (Some(workload), _) => {
             let summary = format!("held for {}", output::age(workload.age(api.clock.now())));
             (State::Held, summary, Vec::from_iter(workload.waiting.map(|waiting| waiting.message)))
         }
         (None, Some(_)) => pod_state(&template, record.as_ref()),
-        (None, None) => workload_state(session, &manifest).await,
+        (None, None) => workload_state(session, &manifest, &mut revisions).await,
     };
 
-    let checker = session.checker();
+    let checker = session.checker().await?;
     // Without the EndpointSlice, the one cache behind the kubeconfig's address is still worth showing.
-    let _ = tokio::join!(checker.servers.discover(api), checker.resources.discover());
+    let _ = tokio::join!(checker.servers.discover(), checker.resources.discover());
     let (needs, placement) = (Needs::of(&template.meta, &template.spec), Placement::of(&template.spec));
-    let node = template.spec.node();
+    let defaults = checker.namespaces.defaults(namespace, ReadBarrier::now()).await.unwrap_or_default();
+    let (needs, node) = (defaults.needs(&needs), template.spec.node());
     let check = Check {
         namespace,
         needs: &needs,
@@ -116,6 +119,7 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
         summary,
         reported,
         expected_report: message::list(&findings),
+        revisions,
         references,
         problems,
         next: Vec::new(),
@@ -128,30 +132,28 @@ fn pod_state(template: &Template, record: Option<&Record>) -> (State, String, Ve
     let (state, summary) = match record {
         _ if names::skipped(&template.meta) => (State::Unchecked, "not checked: it has the label refgate.dev/skip"),
         Some(record) if record.incomplete => (State::Released, "released with something unconfirmed"),
+        Some(record) if record.partial => {
+            (State::Released, "confirmed on the API servers that refgate could find, and released")
+        }
         Some(_) => (State::Released, "confirmed and released"),
+        None if Needs::of(&template.meta, &template.spec).is_empty() => (State::Released, "nothing to confirm"),
         None => (State::Unchecked, "not checked by refgate"),
     };
     (state, summary.into(), Vec::new())
 }
 
-async fn workload_state(session: &Session, workload: &Manifest) -> (State, String, Vec<String>) {
-    // A Deployment's ReplicaSets and a CronJob's Jobs are named after it, with one more part.
-    let (middle, uid) = ([("Deployment", "ReplicaSet"), ("CronJob", "Job")], workload.text("/metadata/uid"));
-    let is_its = |pod: &Pod| {
-        pod.metadata.owner_references.iter().flatten().any(|owner| {
-            let is_child = middle.contains(&(workload.kind(), &owner.kind))
-                && owner.name.rsplit_once('-').is_some_and(|(stem, _)| stem == workload.name());
-            is_child || Some(owner.uid.as_str()) == uid
-        })
+async fn workload_state(
+    session: &Session,
+    workload: &Manifest,
+    revisions: &mut Vec<Revision>,
+) -> (State, String, Vec<String>) {
+    let Ok((found, reported)) = revisions::revisions(session, workload).await else {
+        return (State::Unchecked, "its Pods cannot be listed".into(), Vec::new());
     };
-    match workloads::held_pods(&session.api, Some(&session.namespace), is_its).await {
-        Err(_) => (State::Unchecked, "its Pods cannot be listed".into(), Vec::new()),
-        Ok(held) if held.is_empty() => (State::NotHeld, "no Pod is held".into(), Vec::new()),
-        Ok(held) => {
-            let summary = format!("{} held", output::count(held.len(), "Pod"));
-            let messages: BTreeSet<_> = held.into_iter().filter_map(|pod| Some(pod.waiting?.message)).collect();
-            (State::Held, summary, messages.into_iter().collect())
-        }
+    *revisions = found;
+    match revisions.iter().map(|revision| revision.held.len()).sum() {
+        0 => (State::NotHeld, "no Pod is held".into(), Vec::new()),
+        held => (State::Held, format!("{} held", output::count(held, "Pod")), reported.into_iter().collect()),
     }
 }
 
@@ -231,7 +233,7 @@ async fn caches(checker: &Checker, check: Check<'_>, object: &DataRef, read: &Re
         return Vec::new();
     }
     let mut caches = Vec::new();
-    for server in checker.servers.to_probe().unwrap_or_default() {
+    for server in checker.servers.to_probe().unwrap_or_default().0 {
         let view = server.view(check.namespace, object, ReadBarrier::now()).await;
         let state = match (&view, read.present()) {
             (Err(_), _) => CacheState::Unknown,

@@ -3,6 +3,7 @@
 mod advice;
 mod gather;
 mod render;
+mod revisions;
 
 use super::{
     connection::Session,
@@ -15,7 +16,7 @@ use serde::Serialize;
 
 const EXAMPLES: &str = "Examples:
   refgate explain pod/web-0            why it waits, or what has changed since it was released
-  refgate explain deployment/web       what its Pods wait for, or would
+  refgate explain deployment/web       its Pods by revision, and what new ones would wait for
   refgate explain job/migrate -o json";
 
 #[derive(clap::Args)]
@@ -41,10 +42,29 @@ struct Explanation {
     /// What the controller would say if it had found just what this user has.
     #[serde(skip)]
     expected_report: String,
+    /// The Pods of a workload. Its `references` are those of its template.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    revisions: Vec<Revision>,
     references: Vec<Reference>,
     /// Those that concern no one reference.
     problems: Vec<String>,
     next: Vec<String>,
+}
+
+/// The Pods of one ReplicaSet, ControllerRevision or Job, by their names.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Revision {
+    name: String,
+    /// As in `kubectl rollout history`, for a Deployment.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    number: Option<u64>,
+    held: Vec<String>,
+    waiting_for: std::collections::BTreeSet<String>,
+    confirmed: Vec<String>,
+    /// Released with something unconfirmed.
+    unconfirmed: Vec<String>,
+    unchecked: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]

@@ -1,7 +1,10 @@
 //! Draws an explanation as a tree.
 
-use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored};
-use crate::cli::output::{BAD, BOLD, CAUTION, GOOD, PLAIN, paint};
+use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, Revision, State, Stored};
+use crate::{
+    cli::output::{BAD, BOLD, CAUTION, GOOD, PLAIN, count, paint},
+    model::text,
+};
 use anstyle::Style;
 
 /// A label, and its text in a style.
@@ -19,24 +22,17 @@ pub fn render(explanation: &Explanation, wide: bool) -> String {
         paint(BOLD, &format!("{}/{name}", kind.to_lowercase())),
         paint(style, summary)
     );
-    for (index, reference) in explanation.references.iter().enumerate() {
-        let (branch, trunk) =
-            if index + 1 == explanation.references.len() { ("└─", "   ") } else { ("├─", "│  ") };
-        text += &format!("{branch} {}\n", paint(BOLD, &reference.object));
-        let leaves = leaves(reference, wide);
-        for (index, (label, style, content)) in leaves.iter().enumerate() {
-            text += &format!(
-                "{trunk}{} {label:9}  {}\n",
-                if index + 1 == leaves.len() { "└─" } else { "├─" },
-                paint(*style, content)
-            );
-        }
+    if !explanation.revisions.is_empty() {
+        text += &tree(explanation.revisions.iter().map(|one| revision(one, wide)).collect());
+        text += "\nA new Pod from its template:\n";
     }
+    text += &tree(explanation.references.iter().map(|one| (one.object.clone(), leaves(one, wide))).collect());
     if explanation.references.is_empty() {
         text += "└─ no Secret or ConfigMap to wait for\n";
     }
     // The controller's message is worth a line where it adds to what this user could find out.
-    let adds = |message: &&String| wide || **message != explanation.expected_report;
+    let adds =
+        |message: &&String| wide || (**message != explanation.expected_report && explanation.revisions.is_empty());
     let mut footer = String::new();
     footer.extend(
         explanation.reported.iter().filter(adds).map(|message| format!("refgate reports: {}\n", paint(BAD, message))),
@@ -44,6 +40,33 @@ pub fn render(explanation: &Explanation, wide: bool) -> String {
     footer.extend(explanation.problems.iter().map(|problem| format!("Problem: {}\n", paint(BAD, problem))));
     footer.extend(explanation.next.iter().map(|step| format!("Next: {}\n", paint(PLAIN, step))));
     if footer.is_empty() { text } else { format!("{text}\n{footer}") }
+}
+
+fn tree(branches: Vec<(String, Vec<Leaf>)>) -> String {
+    let mut text = String::new();
+    for (index, (title, leaves)) in branches.iter().enumerate() {
+        let (branch, trunk) = if index + 1 == branches.len() { ("└─", "   ") } else { ("├─", "│  ") };
+        text += &format!("{branch} {}\n", paint(BOLD, title));
+        for (index, (label, style, content)) in leaves.iter().enumerate() {
+            let twig = if index + 1 == leaves.len() { "└─" } else { "├─" };
+            text += &format!("{trunk}{twig} {label:9}  {}\n", paint(*style, content));
+        }
+    }
+    text
+}
+
+fn revision(revision: &Revision, wide: bool) -> (String, Vec<Leaf>) {
+    let Revision { name, number, held, waiting_for, confirmed, unconfirmed, unchecked } = revision;
+    let pods = |label, style, names: &[String], note: &str| {
+        let shown = text::some_of(names, if wide { usize::MAX } else { 3 }, ", ");
+        (!names.is_empty()).then(|| (label, style, format!("{}{note}: {shown}", count(names.len(), "Pod"))))
+    };
+    let mut leaves = Vec::from_iter(pods("held", BAD, held, ""));
+    leaves.extend(waiting_for.iter().map(|gist| ("because", BAD, gist.clone())));
+    leaves.extend(pods("confirmed", GOOD, confirmed, ""));
+    leaves.extend(pods("released", CAUTION, unconfirmed, ", with something unconfirmed"));
+    leaves.extend(pods("unchecked", CAUTION, unchecked, ""));
+    (number.map_or(name.clone(), |number| format!("revision {number} ({name})")), leaves)
 }
 
 fn leaves(reference: &Reference, wide: bool) -> Vec<Leaf> {

@@ -59,7 +59,7 @@ struct Scan<'a> {
 /// `flags` go into each suggested command, so that it reaches the same cluster.
 pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> anyhow::Result<Report> {
     let reader = Reader::new(&session.api, &session.namespace, everywhere);
-    let (checker, progress) = (session.checker(), Progress::start());
+    let (checker, progress) = (session.checker().await?, Progress::start());
     let (Inventory { namespaces, pods, .. }, saw_any) =
         list_workloads(&reader, &progress).await.context("cannot list the workloads")?;
     if !saw_any {

@@ -3,7 +3,11 @@
 //! kube's typed calls have neither limit, retry for minutes, and quote a response that they cannot parse.
 
 use crate::{
-    cluster::client::clock::Clock,
+    cluster::client::{
+        clock::Clock,
+        link::Link,
+        throttle::{self, Throttle},
+    },
     model::{
         needs::catalog::Served,
         text,
@@ -27,7 +31,7 @@ use kube::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{fmt::Write, time::Duration};
 use tokio::time::Instant;
-use tower::{BoxError, ServiceBuilder};
+use tower::ServiceBuilder;
 
 pub const JSON: &str = "application/json";
 pub const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
@@ -45,6 +49,8 @@ const PAGE_DEADLINE: Duration = Duration::from_secs(15);
 pub const OBJECT_BYTES: usize = 10 << 20;
 const PAGE_BYTES: usize = 32 << 20;
 const PAGE_ITEMS: usize = 200;
+/// How often a command repeats a request that was refused with `Retry-After`, as in client-go.
+const COMMAND_RETRIES: usize = 10;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -53,7 +59,7 @@ pub enum Error {
     #[error("the API server did not answer in time")]
     TimedOut,
     #[error("the API server answered {code}{}", message.as_ref().map(|text| format!(": {text}")).unwrap_or_default())]
-    Refused { code: StatusCode, message: Option<String> },
+    Refused { code: StatusCode, message: Option<String>, retry_after: Option<Duration> },
     /// A 404 for the resource as a whole, which says nothing about any object.
     #[error("the API server does not serve this resource")]
     NotServed,
@@ -66,6 +72,13 @@ pub enum Error {
 impl Error {
     pub fn is(&self, status: StatusCode) -> bool {
         matches!(self, Error::Refused { code, .. } if *code == status)
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
+            Error::Refused { retry_after, .. } => *retry_after,
+            _ => None,
+        }
     }
 
     pub fn is_unanswered(&self) -> bool {
@@ -100,6 +113,7 @@ pub fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
 #[derive(Clone, Debug)]
 pub struct Path {
     text: String,
+    namespace: Option<String>,
     /// The API's messages about a Secret can quote its data, so they are not passed on.
     is_secret: bool,
 }
@@ -121,11 +135,11 @@ impl Path {
     }
 
     pub fn root(prefix: &'static str) -> Self {
-        Self { text: prefix.into(), is_secret: false }
+        Self { text: prefix.into(), namespace: None, is_secret: false }
     }
 
     fn within(self, namespace: Option<&str>, plural: &str) -> Self {
-        let root = Self { is_secret: plural == "secrets", ..self };
+        let root = Self { is_secret: plural == "secrets", namespace: namespace.map(Into::into), ..self };
         namespace.map_or(root.clone(), |namespace| root.join("namespaces").join(namespace)).join(plural)
     }
 
@@ -133,9 +147,13 @@ impl Path {
         Self::new("/apis/admissionregistration.k8s.io/v1", None, "mutatingwebhookconfigurations")
     }
 
+    pub fn deployment(namespace: &str, name: &str) -> Self {
+        Self::new("/apis/apps/v1", Some(namespace), "deployments").join(name)
+    }
+
     /// The last component of the path to a collection.
     pub fn resource(&self) -> &str {
-        self.text.rsplit('/').next().unwrap_or_default()
+        self.text.split('?').next().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
     }
 
     pub fn join(mut self, component: &str) -> Self {
@@ -165,13 +183,14 @@ impl Path {
     }
 }
 
+#[derive(Clone)]
 pub struct Call {
     /// A metric label.
     operation: &'static str,
     method: Method,
     path: Path,
     accept: &'static str,
-    body: Option<(&'static str, Vec<u8>)>,
+    body: Option<(&'static str, Bytes)>,
     etag: Option<HeaderValue>,
     deadline: Duration,
     limit: usize,
@@ -203,7 +222,7 @@ impl Call {
         content_type: &'static str,
         body: &impl Serialize,
     ) -> Self {
-        let body = Some((content_type, serde_json::to_vec(body).unwrap_or_default()));
+        let body = Some((content_type, serde_json::to_vec(body).unwrap_or_default().into()));
         Self { method, body, deadline: WRITE_DEADLINE, ..Self::get(operation, path) }
     }
 
@@ -250,15 +269,18 @@ pub struct ListMeta {
 pub struct Api {
     client: Client,
     pub clock: Clock,
+    pub throttle: Throttle,
+    /// Where this is set, every request goes over it.
+    link: Option<Link>,
+    retries: usize,
     deadline: Option<Duration>,
 }
 
 impl Api {
     pub fn connect(mut config: Config) -> Result<Self, kube::Error> {
         config.default_retry = false;
-        let clock = Clock::starting_at(Timestamp::now());
         if config.proxy_url.is_some() {
-            return Ok(Self { client: config.try_into()?, clock, deadline: None });
+            return Ok(Self::new(config.try_into()?));
         }
         // kube's own connector sets none of these. They find a connection that has died in about 10 s.
         let mut tcp = HttpConnector::new();
@@ -271,18 +293,47 @@ impl Api {
         let https = config.rustls_https_connector_with_connector(tcp)?;
         let mut pool = legacy::Client::builder(TokioExecutor::new());
         let pool = pool.pool_timer(TokioTimer::new()).pool_max_idle_per_host(64).build::<_, Body>(https);
+        let send = move |mut request: http::Request<Body>| {
+            let (pool, link) = (pool.clone(), request.extensions_mut().remove::<Link>());
+            async move {
+                match link {
+                    Some(link) => link.send(request).await,
+                    None => Ok(pool.request(request).await?),
+                }
+            }
+        };
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?)
-            .map_err(BoxError::from)
-            .service(pool);
-        Ok(Self { client: Client::new(service, config.default_namespace), clock, deadline: None })
+            .service_fn(send);
+        Ok(Self::new(Client::new(service, config.default_namespace)))
+    }
+
+    fn new(client: Client) -> Self {
+        let clock = Clock::starting_at(Timestamp::now());
+        Self { client, clock, throttle: Throttle::default(), link: None, retries: 0, deadline: None }
     }
 
     /// This takes the place of each call's own deadline.
     pub fn with_deadline(self, deadline: Option<Duration>) -> Self {
         Self { deadline, ..self }
+    }
+
+    /// Waits, and tries again, when the server asks for that. The webhook has no time to, and the controller has a
+    /// back-off of its own.
+    pub fn for_a_command(self) -> Self {
+        Self { retries: COMMAND_RETRIES, ..self }
+    }
+
+    /// The same credentials, over one connection.
+    pub(in crate::cluster) fn over(&self, link: Link) -> Self {
+        Self { link: Some(link), ..self.clone() }
+    }
+
+    /// False once the connection of [`Api::over`] has ended.
+    pub(in crate::cluster) fn is_open(&self) -> bool {
+        self.link.as_ref().is_none_or(Link::is_open)
     }
 
     pub(in crate::cluster) fn client(&self) -> Client {
@@ -296,6 +347,9 @@ impl Api {
         request = request
             .header(header::ACCEPT, call.accept)
             .header(header::USER_AGENT, concat!("refgate/", env!("CARGO_PKG_VERSION")));
+        if let Some(link) = &self.link {
+            request = request.extension(link.clone());
+        }
         if let Some(etag) = call.etag {
             request = request.header(header::IF_NONE_MATCH, etag);
         }
@@ -316,11 +370,26 @@ impl Api {
         if code.is_success() {
             return Ok(response);
         }
+        let retry_after = throttle::retry_after(code, response.headers());
+        if let Some((namespace, delay)) = call.path.namespace.zip(retry_after) {
+            self.throttle.note(namespace, delay);
+        }
         let body = collect(response.into_body(), OBJECT_BYTES).await.unwrap_or_default();
-        Err(refusal(code, &body, about_secrets))
+        Err(refusal(code, &body, about_secrets, retry_after))
     }
 
     pub async fn respond(&self, call: Call) -> Result<Response<Bytes>, Error> {
+        for _ in 0..self.retries {
+            let result = self.attempt(call.clone()).await;
+            match result.as_ref().err().and_then(Error::retry_after) {
+                Some(delay) => tokio::time::sleep(delay).await,
+                None => return result,
+            }
+        }
+        self.attempt(call).await
+    }
+
+    async fn attempt(&self, call: Call) -> Result<Response<Bytes>, Error> {
         let (operation, deadline, limit) = (call.operation, self.deadline.unwrap_or(call.deadline), call.limit);
         let exchange = async {
             let (head, body) = self.open(call).await?.into_parts();
@@ -378,7 +447,7 @@ impl Api {
     }
 }
 
-fn refusal(code: StatusCode, body: &[u8], about_secrets: bool) -> Error {
+fn refusal(code: StatusCode, body: &[u8], about_secrets: bool, retry_after: Option<Duration>) -> Error {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Status {
@@ -397,7 +466,7 @@ fn refusal(code: StatusCode, body: &[u8], about_secrets: bool) -> Error {
         return Error::NotServed;
     }
     let message = message.filter(|_| !about_secrets).map(|message| text::printable(&text::shorten(&message, 1024)));
-    Error::Refused { code, message }
+    Error::Refused { code, message, retry_after }
 }
 
 async fn collect(body: Body, limit: usize) -> Result<Bytes, Error> {
@@ -426,7 +495,7 @@ mod tests {
 
     #[test]
     fn a_resource_that_is_not_served_is_not_an_absent_object() {
-        let read = |body: &str| optional::<()>(Err(refusal(StatusCode::NOT_FOUND, body.as_bytes(), false)));
+        let read = |body: &str| optional::<()>(Err(refusal(StatusCode::NOT_FOUND, body.as_bytes(), false, None)));
         assert!(matches!(read(r#"{"message": "jobs \"a\" not found", "details": {"name": "a"}}"#), Ok(None)));
         for body in
             ["404 page not found", r#"{"message": "the server could not find the requested resource", "details": {}}"#]

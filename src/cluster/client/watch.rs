@@ -16,9 +16,10 @@ use futures::{Stream, StreamExt, stream};
 use http_body_util::BodyExt;
 use kube::{Resource, client::Body};
 use kube_runtime::watcher::{self, watcher};
+use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
-use std::{collections::BTreeMap, fmt::Debug, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
@@ -56,7 +57,7 @@ where
                 }
             };
             warn!(resource = %K::plural(&()), error, "a watch failed, and will be tried again");
-            back_off(&mut retry, &mut failed).await;
+            back_off(&mut retry, &mut failed, None).await;
         }
     })
     .inspect(move |event| {
@@ -84,11 +85,11 @@ impl Relists {
 }
 
 /// The delay starts afresh after a quiet spell, since a watch that works may have nothing to deliver.
-async fn back_off(retry: &mut Retry, failed: &mut Instant) {
+async fn back_off(retry: &mut Retry, failed: &mut Instant, at_least: Option<Duration>) {
     if failed.elapsed() > SILENCE {
         retry.reset();
     }
-    retry.wait().await;
+    tokio::time::sleep(retry.next_delay().max(at_least.unwrap_or_default())).await;
     *failed = Instant::now();
 }
 
@@ -113,14 +114,19 @@ where
 pub enum Change {
     /// Changes up to this version may have been missed. This is also the first item.
     Gap(Option<Version>),
-    Object {
-        namespace: String,
-        name: String,
-        version: Option<Version>,
-        deleted: bool,
-        json: Bytes,
-    },
+    Object(Object),
 }
+
+pub struct Object {
+    pub namespace: String,
+    pub name: String,
+    pub version: Option<Version>,
+    pub deleted: bool,
+    pub json: Bytes,
+}
+
+/// How far a watch has got. It is empty before the first item, and whenever the next one is going to be a gap.
+pub type Bookmark = Arc<Mutex<Option<String>>>;
 
 /// Changes from now on. Unlike kube's watcher it never lists, so it costs the same however many objects there are.
 pub(in crate::cluster) fn changes(
@@ -129,22 +135,23 @@ pub(in crate::cluster) fn changes(
     selector: Option<String>,
     accept: &'static str,
 ) -> impl Stream<Item = Change> + Send {
-    try_changes(api, path.clone(), selector, accept).filter_map(move |change| {
+    try_changes(api, path.clone(), selector, accept, Bookmark::default()).filter_map(move |change| {
         let logged = change.inspect_err(|error| warn!(?path, %error, "a watch failed, and will be tried again"));
         std::future::ready(logged.ok())
     })
 }
 
-/// The same, for a caller that makes something of the errors. It goes on after one.
+/// The same, for a caller that makes something of the errors. It goes on after one. It starts at the bookmark, if that
+/// is set, and keeps it up to date.
 pub(in crate::cluster) fn try_changes(
     api: Api,
     path: Path,
     selector: Option<String>,
     accept: &'static str,
+    version: Bookmark,
 ) -> impl Stream<Item = Result<Change, Error>> + Send {
-    let relists = Relists::new(path.resource().into());
-    let follower =
-        Follower { api, path, selector, accept, relists, version: None, body: None, buffer: BytesMut::new() };
+    let relists = Relists { resource: path.resource().into(), has_started: version.lock().is_some() };
+    let follower = Follower { api, path, selector, accept, relists, version, body: None, buffer: BytesMut::new() };
     stream::unfold((follower, Retry::default(), Instant::now()), async |(mut follower, mut retry, mut failed)| {
         loop {
             match follower.step().await {
@@ -155,9 +162,9 @@ pub(in crate::cluster) fn try_changes(
                     // The version has expired, or the server has never reached it, as after a restore of etcd.
                     let is_unusable = error.is(http::StatusCode::GONE) || error.is(http::StatusCode::GATEWAY_TIMEOUT);
                     if is_unusable || matches!(error, Error::TooLarge | Error::Unparseable(_)) {
-                        follower.version = None;
+                        *follower.version.lock() = None;
                     }
-                    back_off(&mut retry, &mut failed).await;
+                    back_off(&mut retry, &mut failed, error.retry_after()).await;
                     return Some((Err(error), (follower, retry, failed)));
                 }
             }
@@ -171,21 +178,22 @@ struct Follower {
     selector: Option<String>,
     accept: &'static str,
     relists: Relists,
-    version: Option<String>,
+    version: Bookmark,
     body: Option<Body>,
     buffer: BytesMut,
 }
 
 impl Follower {
     async fn step(&mut self) -> Result<Option<Change>, Error> {
-        let Some(version) = &self.version else {
+        let version = self.version.lock().clone();
+        let Some(version) = version else {
             // Any answer has the cache's position, so ask for one name. RBAC may allow only the one that is watched.
             let watched = self.selector.as_deref().and_then(|selector| selector.strip_prefix("metadata.name="));
             let path = self.path.clone().named(watched.unwrap_or("refgate-no-such-object")).query("resourceVersion", 0);
             let list: List<serde::de::IgnoredAny> =
                 self.api.json(Call::get("start_watch", path).accept(METADATA_LIST)).await?;
             self.relists.count();
-            return Ok(Some(Change::Gap(self.version.insert(list.metadata.resource_version).parse().ok())));
+            return Ok(Some(Change::Gap(self.version.lock().insert(list.metadata.resource_version).parse().ok())));
         };
         let Some(body) = &mut self.body else {
             let path = self.path.clone().query("watch", true).query("allowWatchBookmarks", true);
@@ -223,7 +231,7 @@ impl Follower {
             object: &'a RawValue,
         }
         #[derive(Deserialize)]
-        struct Object {
+        struct Described {
             metadata: Meta,
         }
         #[derive(Default, Deserialize)]
@@ -244,12 +252,13 @@ impl Follower {
             return Err(Error::Refused {
                 code: code.unwrap_or(http::StatusCode::INTERNAL_SERVER_ERROR),
                 message: None,
+                retry_after: None,
             });
         }
-        let Meta { namespace, name, resource_version } = api::parse::<Object>(json)?.metadata;
+        let Meta { namespace, name, resource_version } = api::parse::<Described>(json)?.metadata;
         let version = resource_version.parse().ok();
-        self.version = Some(resource_version);
+        *self.version.lock() = Some(resource_version);
         let (deleted, json) = (kind == "DELETED", line.slice_ref(json));
-        Ok((kind != "BOOKMARK").then_some(Change::Object { namespace, name, version, deleted, json }))
+        Ok((kind != "BOOKMARK").then_some(Change::Object(Object { namespace, name, version, deleted, json })))
     }
 }

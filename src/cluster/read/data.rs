@@ -7,9 +7,8 @@ use crate::{
             api::{self, Call, List, METADATA, METADATA_LIST, Path},
             barrier::{ReadBarrier, SharedReads},
             bounded_map::BoundedMap,
-            watch::{self, Change},
+            scoped::{self, Following, Scoped},
         },
-        scope::Scope,
     },
     model::{
         DataRef, Facts, Kind, Version,
@@ -79,8 +78,14 @@ impl Store {
     }
 
     /// The metadata of each change to a Secret, or to a ConfigMap.
-    pub fn changes(&self, scope: &Scope, kind: Kind) -> impl Stream<Item = Change> + Send + use<> {
-        watch::changes(self.api.clone(), Path::core(scope.namespace(), kind.plural()), None, METADATA)
+    pub fn changes(&self, following: Following, kind: Kind) -> impl Stream<Item = Scoped> + Send + use<> {
+        scoped::changes(
+            self.api.clone(),
+            following,
+            move |namespace| Path::core(namespace, kind.plural()),
+            None,
+            METADATA,
+        )
     }
 
     pub fn note_deleted(&self, namespace: &str, object: &DataRef, version: Version) {

@@ -7,28 +7,29 @@ use crate::{
             api::{self, JSON, Path},
             barrier::ReadBarrier,
             retry::Retry,
-            watch::{self, Change},
+            scoped::{self, Scoped},
+            watch::Object,
         },
         read::{
-            holders::{Holders, Namespace, RUNNING},
+            holders::{Holders, Namespace, RUNNING, Watches},
             namespaces::Namespaces,
         },
-        scope::Scope,
         servers::discovery::Servers,
     },
     model::{
         DataRef, Kind, Version,
-        check::{copies::Departure, history::Incarnation, holder::Holder},
+        check::{copies::Departure, evidence::Coverage, history::Incarnation, holder::Holder},
         wire::pod::Pod,
     },
 };
 use futures::{StreamExt, future::join_all, stream};
+use jiff::{SignedDuration, Timestamp};
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 const TICK: Duration = Duration::from_millis(500);
-/// A namespace that has opted out may still have held Pods. It is followed until no check has asked for this long.
-const NAMESPACE_LIFETIME: Duration = Duration::from_secs(900);
+/// In a namespace that is no older than this when its watch starts, no Pod can have run and left already.
+const BRAND_NEW: SignedDuration = SignedDuration::from_secs(3);
 /// Namespaces that are brought up to date side by side. It leaves half of the lists to checks that are waiting.
 const CATCHING_UP: usize = 4;
 /// Past this, a cache that still has a deleted object is assumed to have it for as long as the name is remembered.
@@ -36,32 +37,60 @@ const LONGEST_LAG: Duration = Duration::from_secs(1800);
 
 impl Holders {
     /// Runs for ever. The watch of Secrets and ConfigMaps belongs to the controller, which passes on what it sees.
-    pub fn follow(self: Arc<Self>, scope: Scope, opted_in: Arc<Namespaces>) -> impl Future<Output = ()> {
-        let _ = self.is_followed.set(());
+    pub fn follow(self: Arc<Self>, namespaces: Arc<Namespaces>) -> impl Future<Output = ()> {
+        let _ = self.following.set(namespaces.following());
         async move {
-            tokio::join!(self.follow_pods(scope), self.expire(), self.catch_up(&opted_in));
+            tokio::join!(self.follow_pods(&namespaces), self.expire(), self.catch_up());
         }
     }
 
-    async fn follow_pods(&self, scope: Scope) {
-        let path = Path::core(scope.namespace(), "pods");
-        let mut changes = watch::changes(self.api.clone(), path, Some(RUNNING.into()), JSON).boxed();
+    async fn follow_pods(&self, namespaces: &Namespaces) {
+        let path = |namespace: Option<&str>| Path::core(namespace, "pods");
+        let mut changes = scoped::changes(self.api.clone(), namespaces.following(), path, Some(RUNNING), JSON).boxed();
         while let Some(change) = changes.next().await {
             match change {
-                Change::Gap(_) => {
-                    let mut state = self.state.lock();
-                    (state.watched_since, state.gaps) = (Some(self.api.clock.now()), state.gaps + 1);
-                    let covered = state.namespaces.iter_mut().filter(|(name, _)| scope.contains(name));
-                    covered.for_each(|(_, namespace)| namespace.has_gap = true);
+                Scoped::Gap(names, _) => {
+                    let now = self.api.clock.now();
+                    for name in names {
+                        let is_new = namespaces.get(&name).is_some_and(|known| now < known.created + BRAND_NEW);
+                        self.note_gap(&name, |namespace| namespace.has_gap = true);
+                        self.note_watches(&name, |watches| {
+                            watches.pods = Some(if is_new { Timestamp::UNIX_EPOCH } else { now })
+                        });
+                    }
                 }
-                Change::Object { namespace, deleted, json, .. } => self.pod_changed(&namespace, deleted, &json),
+                Scoped::Object(Object { namespace, deleted, json, .. }) => self.pod_changed(&namespace, deleted, &json),
+                Scoped::Failed(_, error) => {
+                    tracing::warn!(resource = "pods", %error, "a watch failed, and will be tried again")
+                }
+                Scoped::Ended(name) => {
+                    self.note_watches(&name, |watches| watches.pods = None);
+                    self.state.lock().namespaces.remove(&name);
+                }
             }
         }
     }
 
+    fn note_gap(&self, name: &str, note: fn(&mut Namespace)) {
+        if let Some(namespace) = self.state.lock().namespaces.get_mut(name) {
+            namespace.gaps += 1;
+            note(namespace);
+        }
+    }
+
+    fn note_watches(&self, name: &str, note: impl FnOnce(&mut Watches)) {
+        self.watches.send_modify(|all| {
+            let watches = all.entry(name.to_owned()).or_default();
+            note(watches);
+            if *watches == Watches::default() {
+                all.remove(name);
+            }
+        });
+    }
+
     /// The watch reports a Pod that has finished as deleted, and shows it as it last was while it ran.
     fn pod_changed(&self, name: &str, deleted: bool, json: &[u8]) {
-        // A namespace that opts in later gets its Pods from a list, but that cannot show those that have just left.
+        // The list that is still to come will show the others, but not one that has just left.
         let is_wanted = |namespace: &Namespace| namespace.listed.is_some() || namespace.reported.is_some();
         if !deleted && !self.state.lock().namespaces.get(name).is_some_and(is_wanted) {
             return;
@@ -80,16 +109,16 @@ impl Holders {
     }
 
     /// Takes an item from the watch of Secrets or of ConfigMaps.
-    pub fn object_changed(self: &Arc<Self>, servers: &Arc<Servers>, scope: &Scope, kind: Kind, change: &Change) {
-        let position = match change {
-            Change::Gap(version) => {
-                let mut state = self.state.lock();
-                state.gaps += 1;
-                let covered = state.namespaces.iter_mut().filter(|(name, _)| scope.contains(name));
-                covered.for_each(|(_, namespace)| namespace.copies.unsettle());
-                version
-            }
-            Change::Object { namespace, name, version, deleted, json } => {
+    pub fn object_changed(self: &Arc<Self>, servers: &Arc<Servers>, kind: Kind, change: &Scoped) {
+        let reach = |name: &str, version: &Option<Version>| {
+            self.note_watches(name, |watches| drop(watches.data.insert(kind, version.clone())));
+        };
+        match change {
+            Scoped::Gap(names, version) => names.iter().for_each(|name| {
+                self.note_gap(name, |namespace| namespace.copies.unsettle());
+                reach(name, version);
+            }),
+            Scoped::Object(Object { namespace, name, version, deleted, json }) => {
                 let is_listed = self.state.lock().namespaces.get(namespace).is_some_and(|known| known.listed.is_some());
                 if is_listed && let Some(object) = Incarnation::parse(json) {
                     let (data, version) = (DataRef::new(kind, name), object.version.clone());
@@ -99,11 +128,10 @@ impl Holders {
                         tokio::spawn(self.clone().await_caches(servers.clone(), namespace.clone(), data, version));
                     }
                 }
-                version
+                reach(namespace, version);
             }
-        };
-        if let Some(position) = position {
-            self.positions.send_modify(|positions| drop(positions.insert(kind, position.clone())));
+            Scoped::Failed(..) => {}
+            Scoped::Ended(name) => self.note_watches(name, |watches| drop(watches.data.remove(&kind))),
         }
     }
 
@@ -111,7 +139,7 @@ impl Holders {
     async fn await_caches(self: Arc<Self>, servers: Arc<Servers>, namespace: String, data: DataRef, version: Version) {
         let (began, barrier, mut retry) = (Instant::now(), ReadBarrier::now(), Retry::default());
         while began.elapsed() < LONGEST_LAG {
-            if let Some(servers) = servers.to_probe() {
+            if let Some((servers, Coverage::Full | Coverage::Partial)) = servers.to_probe() {
                 let probes = servers.iter().map(|server| server.reach(&namespace, &data, &version, barrier, TICK));
                 if join_all(probes).await.iter().all(Result::is_ok) {
                     return self.edit(&namespace, |known, now| known.copies.left_caches(&data, &version, now));
@@ -128,26 +156,21 @@ impl Holders {
             self.state.lock().namespaces.retain(|name, namespace| {
                 namespace.copies.expire(now);
                 self.pass_on_changes(name, namespace);
-                namespace.asked.map_or(!namespace.copies.is_empty(), |asked| asked.elapsed() < NAMESPACE_LIFETIME)
+                self.watches.borrow().get(name).is_some_and(|watches| watches.pods.is_some())
             });
         }
     }
 
     /// Lists and reads what a gap has made uncertain. Waiting for a check would lose the Pods that leave until then.
-    async fn catch_up(self: &Arc<Self>, opted_in: &Namespaces) {
+    async fn catch_up(self: &Arc<Self>) {
         let mut retry = Retry::default();
         loop {
-            let (opted_in, now) = (opted_in.all().await, Instant::now());
             let behind: Vec<String> = {
-                let mut state = self.state.lock();
-                opted_in.into_iter().for_each(|name| state.namespaces.entry(name).or_default().asked = Some(now));
-                // A list from before the watches have started would have to be made again.
-                let has_started = state.watched_since.is_some() && self.positions.borrow().len() == Kind::ALL.len();
-                let behind = state.namespaces.iter().filter(|(_, namespace)| {
-                    let has_work = !namespace.is_current() || namespace.copies.wanted_reads().next().is_some();
-                    has_started && namespace.asked.is_some() && has_work
-                });
-                behind.map(|(name, _)| name.clone()).collect()
+                let (state, watches) = (self.state.lock(), self.watches.borrow());
+                let has_work =
+                    |namespace: &Namespace| !namespace.is_current() || namespace.copies.wanted_reads().next().is_some();
+                let started = watches.iter().filter(|(_, watches)| watches.have_started()).map(|(name, _)| name);
+                started.filter(|name| state.namespaces.get(*name).is_none_or(has_work)).cloned().collect()
             };
             let results = stream::iter(behind).map(|name| self.clone().settle(name)).buffer_unordered(CATCHING_UP);
             if results.fold(true, async |all, worked| all && worked).await {

@@ -9,6 +9,7 @@ use crate::{
         client::{
             api::{JSON, Path},
             barrier::{ReadBarrier, SharedReads},
+            scoped::Following,
         },
         read::data::Store,
     },
@@ -48,10 +49,10 @@ pub struct Holders {
     store: Arc<Store>,
     pub(super) state: Mutex<State>,
     lists: SharedReads<String, Result<(), Error>>,
-    /// How far the watches of Secrets and ConfigMaps have got.
-    pub(super) positions: watch::Sender<HashMap<Kind, Version>>,
+    /// By namespace.
+    pub(super) watches: watch::Sender<HashMap<String, Watches>>,
     /// Set in `serve`. A command that runs once has no watches and no ledger, and goes by one list.
-    pub(super) is_followed: OnceLock<()>,
+    pub(super) following: OnceLock<Following>,
     ledger_was_read: SetOnce<()>,
     /// Names whose history has changed, for the controller to wake their Pods and for the ledger to store them.
     pub to_wake: Changed,
@@ -61,11 +62,27 @@ pub struct Holders {
 #[derive(Default)]
 pub(super) struct State {
     pub namespaces: HashMap<String, Namespace>,
-    /// The end of the last gap in the watch of Pods.
-    pub watched_since: Option<Timestamp>,
-    /// Counts the gaps in all three watches, so that a read can tell whether there was one while it ran.
-    pub gaps: u64,
     ledger: BTreeMap<Name, History>,
+}
+
+/// How far the three watches of one namespace have got.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Watches {
+    /// The end of the last gap in the watch of Pods.
+    pub pods: Option<Timestamp>,
+    pub data: HashMap<Kind, Option<Version>>,
+}
+
+impl Watches {
+    /// A list from before this would have to be made again.
+    pub fn have_started(&self) -> bool {
+        self.pods.is_some() && self.data.len() == Kind::ALL.len()
+    }
+
+    /// Once the watch has reported an object, it has also reported the deletion of every predecessor.
+    fn have_reported(&self, (data, facts): &(&DataRef, Option<&Facts>)) -> bool {
+        facts.is_none_or(|facts| self.data.get(&data.kind).and_then(Option::as_ref) >= Some(&facts.version))
+    }
 }
 
 #[derive(Default)]
@@ -76,7 +93,8 @@ pub(super) struct Namespace {
     pub has_gap: bool,
     /// While a list is under way, the Pods that the watch has reported since it began.
     pub reported: Option<HashSet<Uid>>,
-    pub asked: Option<Instant>,
+    /// Counts the gaps in all three watches, so that a read can tell whether there was one while it ran.
+    pub gaps: u64,
 }
 
 #[derive(Default)]
@@ -102,18 +120,8 @@ impl Changed {
 
 impl Holders {
     pub fn new(api: Api, store: Arc<Store>) -> Self {
-        let (state, positions, is_followed, ledger_was_read, to_wake, to_store) = Default::default();
-        Self {
-            api,
-            store,
-            state,
-            lists: SharedReads::new(8),
-            positions,
-            is_followed,
-            ledger_was_read,
-            to_wake,
-            to_store,
-        }
+        let (state, watches, following, ledger_was_read, to_wake, to_store) = Default::default();
+        Self { api, store, state, lists: SharedReads::new(8), watches, following, ledger_was_read, to_wake, to_store }
     }
 
     /// What is known about old copies of these objects. It waits for a watch that is late, but only for `patience`.
@@ -123,21 +131,22 @@ impl Holders {
         pins: Vec<(&DataRef, Option<&Facts>)>,
         patience: Duration,
     ) -> Result<Vec<(DataRef, OldCopies)>, Error> {
-        // Once the watch has reported an object, it has also reported the deletion of every predecessor.
-        let is_watched = |positions: &HashMap<Kind, Version>, (data, facts): &(&DataRef, Option<&Facts>)| {
-            self.is_followed.get().is_none()
-                || facts.is_none_or(|facts| positions.get(&data.kind) >= Some(&facts.version))
+        let (runs_once, mut watches) = (self.following.get().is_none(), self.watches.subscribe());
+        let have_caught_up = |all: &HashMap<String, Watches>| {
+            let own = all.get(namespace).filter(|own| own.have_started());
+            runs_once || own.is_some_and(|own| pins.iter().all(|pin| own.have_reported(pin)))
         };
-        let mut positions = self.positions.subscribe();
-        let caught_up = positions.wait_for(|positions| pins.iter().all(|pin| is_watched(positions, pin)));
-        drop(timeout_at(Instant::now() + patience, caught_up).await);
+        drop(timeout_at(Instant::now() + patience, watches.wait_for(have_caught_up)).await);
+        let watches = self.watches.borrow().get(namespace).cloned().unwrap_or_default();
+        if !runs_once && !watches.have_started() {
+            return Ok(pins.iter().map(|(data, _)| ((*data).clone(), OldCopies::WatchBehind)).collect());
+        }
 
+        let is_watched = |pin: &(&DataRef, Option<&Facts>)| runs_once || watches.have_reported(pin);
         let objects: Vec<_> = pins.iter().map(|(data, _)| *data).collect();
-        let positions = self.positions.borrow().clone();
         let has_late_unused = self.edit(namespace, |namespace, now| {
-            namespace.asked = Some(Instant::now());
             namespace.copies.expire_pods(now);
-            pins.iter().any(|pin| !is_watched(&positions, pin) && !namespace.copies.is_in_use(pin.0))
+            pins.iter().any(|pin| !is_watched(pin) && !namespace.copies.is_in_use(pin.0))
         });
         // No node has a copy of what no Pod uses, however late the watch of objects is. But the watch of Pods may be
         // just as late, so that takes a list.
@@ -146,11 +155,12 @@ impl Holders {
         for data in objects {
             self.read_if_needed(namespace, data).await?;
         }
-        let watched_since = self.state.lock().watched_since;
-        Ok(self.edit(namespace, |Namespace { copies, has_gap, .. }, now| {
+        let watched_since = self.watches.borrow().get(namespace).and_then(|own| own.pods);
+        Ok(self.edit(namespace, |known, now| {
+            let (is_current, copies) = (known.is_current(), &known.copies);
             let answer = |pin @ (data, facts): &(&DataRef, Option<&Facts>)| {
-                let is_known = is_watched(&positions, pin) || (listed_after.is_some() && !copies.is_in_use(data));
-                match is_known && !*has_gap {
+                let is_known = is_watched(pin) || (listed_after.is_some() && !copies.is_in_use(data));
+                match is_known && is_current {
                     true => ((*data).clone(), copies.old_copies(data, &Stored::of(*facts), watched_since, now)),
                     false => ((*data).clone(), OldCopies::WatchBehind),
                 }
@@ -199,26 +209,25 @@ impl Holders {
     }
 
     async fn list(&self, name: &str) -> Result<(), Error> {
-        if self.is_followed.get().is_some() {
+        if self.following.get().is_some() {
             self.ledger_was_read.wait().await;
         }
-        let (began, after_gap) = self.edit(name, |namespace, now| {
+        let (began, after_gap, gaps) = self.edit(name, |namespace, now| {
             namespace.reported = Some(HashSet::new());
-            (now, namespace.has_gap || namespace.listed.is_none())
+            (now, namespace.has_gap || namespace.listed.is_none(), namespace.gaps)
         });
-        let gaps = self.state.lock().gaps;
         let path = Path::core(Some(name), "pods").query("fieldSelector", RUNNING);
         let listed = self.api.list("list_pods", path, JSON, |pod: Pod| Holder::of(&pod)).await;
 
         let state = self.state.lock();
         let stored = state.ledger.iter().filter(|((namespace, _), _)| after_gap && namespace == name);
         let stored: Vec<_> = stored.map(|((_, data), history)| (data.clone(), history.clone())).collect();
-        let had_gap_meanwhile = state.gaps != gaps;
         drop(state);
         self.edit(name, |namespace, now| {
-            let reported = namespace.reported.take().unwrap_or_default();
+            // It is gone if the namespace has stopped being followed meanwhile.
+            let Some(reported) = namespace.reported.take() else { return Ok(()) };
 
-            namespace.has_gap = had_gap_meanwhile || (listed.is_err() && after_gap);
+            namespace.has_gap = namespace.gaps != gaps || (listed.is_err() && after_gap);
             namespace.copies.pods_listed(listed?, &reported, after_gap, now);
             stored.into_iter().for_each(|(data, history)| namespace.copies.import(&data, history, now));
             namespace.listed = Some(began);
@@ -227,14 +236,16 @@ impl Holders {
     }
 
     pub(super) async fn read_if_needed(&self, name: &str, data: &DataRef) -> Result<(), Error> {
-        if !self.edit(name, |namespace, _| namespace.copies.needs_read(data)) {
+        let Some(gaps) = self.edit(name, |namespace, _| namespace.copies.needs_read(data).then_some(namespace.gaps))
+        else {
             return Ok(());
-        }
-        let gaps = self.state.lock().gaps;
+        };
         let facts = self.store.read(name, data, Vec::new(), ReadBarrier::now()).await?;
-        if self.state.lock().gaps == gaps {
-            self.edit(name, |namespace, now| namespace.copies.object_read(data, Stored::of(facts.as_deref()), now));
-        }
+        self.edit(name, |namespace, now| {
+            if namespace.gaps == gaps {
+                namespace.copies.object_read(data, Stored::of(facts.as_deref()), now);
+            }
+        });
         Ok(())
     }
 
@@ -269,7 +280,7 @@ impl Holders {
     }
 
     pub fn follows(&self, namespace: &str) -> bool {
-        self.state.lock().namespaces.get(namespace).is_some_and(|namespace| namespace.asked.is_some())
+        self.following.get().is_some_and(|following| following.borrow().namespaces.contains(namespace))
     }
 }
 

@@ -3,22 +3,25 @@
 use crate::{
     cluster::{
         Api, Error,
-        client::api::{self, Call, JSON, METADATA_LIST, Metadata, Path},
-        servers::discovery,
+        client::api::{self, Call, JSON, METADATA, METADATA_LIST, Metadata, Path},
+        servers::addresses,
     },
     model::{
         Kind, names,
+        needs::defaults::Defaults,
         offline::manifest::{Manifest, WorkloadKind},
+        wire::{pod::Pod, resource::Resource},
     },
 };
 use http::{Method, header};
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
+    apps::v1::Deployment,
     authorization::v1::{ResourceAttributes, SubjectAccessReview},
-    coordination::v1::Lease,
     core::v1::Event,
     discovery::v1::EndpointSlice,
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 pub async fn workload(api: &Api, kind: &WorkloadKind, namespace: &str, name: &str) -> Result<Manifest, Error> {
@@ -37,14 +40,40 @@ pub async fn events(api: &Api, namespace: &str, uid: &str) -> Result<Vec<Event>,
     api.list("inspect", path, JSON, Some).await
 }
 
+pub async fn deployment(api: &Api, namespace: &str, name: &str) -> Result<Deployment, Error> {
+    api.json(Call::get("inspect", Path::deployment(namespace, name))).await
+}
+
+pub async fn metadata(api: &Api, path: Path) -> Result<ObjectMeta, Error> {
+    Ok(api.json::<Metadata>(Call::get("inspect", path).accept(METADATA)).await?.metadata)
+}
+
+/// Only what `keep` returns stays in memory.
+pub async fn pods<T>(api: &Api, namespace: &str, keep: impl FnMut(Pod) -> Option<T>) -> Result<Vec<T>, Error> {
+    api.list("inspect", Path::core(Some(namespace), "pods"), JSON, keep).await
+}
+
+/// The metadata of a namespace's ReplicaSets or Jobs.
+pub async fn children(api: &Api, kind: &WorkloadKind, namespace: &str) -> Result<Vec<Resource>, Error> {
+    api.list("inspect", Path::new(kind.prefix, Some(namespace), &kind.plural()), METADATA_LIST, Some).await
+}
+
 /// Each namespace that has refgate's label, with the label's value.
-pub async fn labelled_namespaces(api: &Api) -> Result<Vec<(String, String)>, Error> {
+pub async fn labelled_namespaces(api: &Api) -> Result<Vec<Labelled>, Error> {
     let entry = |Metadata { metadata }| {
-        let value = names::label(&metadata, names::ENABLED)?.to_owned();
-        metadata.name.filter(|_| metadata.deletion_timestamp.is_none()).map(|name| (name, value))
+        let (mode, defaults) = (names::label(&metadata, names::ENABLED)?.to_owned(), Defaults::read(&metadata));
+        let name = metadata.name.filter(|_| metadata.deletion_timestamp.is_none())?;
+        Some(Labelled { name, mode, defaults })
     };
     api.list("inspect", Path::core(None, "namespaces").query("labelSelector", names::ENABLED), METADATA_LIST, entry)
         .await
+}
+
+#[derive(Default)]
+pub struct Labelled {
+    pub name: String,
+    pub mode: String,
+    pub defaults: Defaults,
 }
 
 pub async fn may(api: &Api, user: &str, groups: &[&str], action: ResourceAttributes) -> Result<bool, Error> {
@@ -67,26 +96,16 @@ pub async fn replicas(
     namespace: &str,
     service: &str,
 ) -> Result<Vec<(String, Result<String, Error>)>, Error> {
-    let slices: Vec<EndpointSlice> = discovery::list_endpoint_slices(api, namespace, service).await?;
+    let slices: Vec<EndpointSlice> = addresses::list_endpoint_slices(api, namespace, service).await?;
     let mut ports = slices.iter().flat_map(|slice| slice.ports.iter().flatten());
     let port = ports.find(|port| port.name.as_deref() == Some("metrics")).and_then(|port| port.port).unwrap_or(8080);
     let mut replicas = Vec::new();
-    for pod in discovery::ready_pods(&slices) {
+    for pod in addresses::ready_pods(&slices) {
         let path = Path::core(Some(namespace), "pods").join(&format!("{pod}:{port}")).join("proxy").join("metrics");
         let metrics = api.send(Call::get("inspect", path).accept("*/*")).await;
         replicas.push((pod, metrics.map(|body| String::from_utf8_lossy(&body).into_owned())));
     }
     Ok(replicas)
-}
-
-/// How many API servers are alive, by their identity Leases. Those last an hour, but are renewed every 10 s.
-pub async fn live_api_servers(api: &Api) -> Result<usize, Error> {
-    let path = Path::new("/apis/coordination.k8s.io/v1", Some("kube-system"), "leases");
-    let path = path.query("labelSelector", "apiserver.kubernetes.io/identity=kube-apiserver");
-    let renewals = api.list("inspect", path, JSON, |lease: Lease| Some(lease.spec?.renew_time?.0.as_second())).await?;
-    // Against the newest renewal, so that this machine's clock does not matter.
-    let newest = renewals.iter().copied().max().unwrap_or_default();
-    Ok(renewals.iter().filter(|renewed| newest - **renewed < 40).count())
 }
 
 /// The object as the API would store it, and the warnings that came with it.

@@ -5,11 +5,12 @@
 //!   [`producer_index`] up to date.
 //! - [`rollouts`] reads the owners of a Pod, and [`helm`] the records of its release.
 //! - [`holders`] is the index of the Pods that keep copies on nodes, which [`holder_watch`] keeps up to date.
-//! - [`nodes`] finds where a Pod fits, [`namespaces`] follows which have opted in, and [`inspect`] has the calls of the
-//!   commands, apart from those of [`scan`].
+//! - [`namespaces`] knows which have opted in, and so which are watched, as far as refgate has [`grants`] there.
+//! - [`nodes`] finds where a Pod fits, and [`inspect`] has the calls of the commands, apart from those of [`scan`].
 
 pub mod catalog;
 pub mod data;
+pub mod grants;
 pub mod helm;
 pub mod holder_watch;
 pub mod holders;

@@ -1,19 +1,34 @@
-//! The namespaces that have opted in.
+//! The namespaces that have opted in, their defaults, and which namespaces are watched.
 
 use crate::{
     cluster::{
-        Api,
-        client::watch::{self, Event},
+        Api, Error,
+        client::{
+            api::{self, Call, METADATA, Metadata, Path},
+            barrier::{ReadBarrier, SharedReads},
+            scoped::Following,
+            watch::{self, Event},
+        },
+        read::grants::Grants,
+        scope::{Followed, Scope},
     },
-    model::names,
-    telemetry::readiness::Starting,
+    model::{names, needs::defaults::Defaults},
+    telemetry::METRICS,
 };
-use futures::StreamExt;
+use futures::{StreamExt, future::join_all};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use parking_lot::RwLock;
-use std::{collections::HashMap, sync::Arc};
-use tokio::sync::SetOnce;
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+use tokio::sync::{SetOnce, watch::Sender};
+
+/// How often the grants are asked for in a namespace that has opted in and lacks them, and in every one.
+const GRANT_PERIOD: Duration = Duration::from_secs(2);
+const GRANT_ROUNDS: u32 = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -21,37 +36,138 @@ pub enum Mode {
     Audit,
 }
 
-#[derive(Default)]
+#[derive(Clone)]
+pub struct OptedIn {
+    pub mode: Mode,
+    /// Since when this replica has known of that mode.
+    pub since: Timestamp,
+    pub created: Timestamp,
+    pub uid: String,
+    pub defaults: Arc<Defaults>,
+    /// It takes no new Pods.
+    is_terminating: bool,
+}
+
 pub struct Namespaces {
-    modes: RwLock<HashMap<String, (Mode, Timestamp)>>,
-    listed: SetOnce<()>,
+    api: Api,
+    /// `None` where refgate has access to the whole cluster.
+    pub grants: Option<Grants>,
+    /// Up to this many namespaces have watches of their own.
+    most_watched: OnceLock<usize>,
+    opted_in: RwLock<HashMap<String, OptedIn>>,
+    started: SetOnce<()>,
+    followed: Sender<Arc<Followed>>,
+    reads: SharedReads<String, Result<Arc<Defaults>, Error>>,
 }
 
 impl Namespaces {
-    /// The namespace's mode, and since when this replica has known of it.
-    pub fn get(&self, namespace: &str) -> Option<(Mode, Timestamp)> {
-        self.modes.read().get(namespace).copied()
+    /// `listed` is empty where refgate has access to the whole cluster.
+    pub fn new(api: Api, listed: BTreeSet<String>) -> Self {
+        let grants = (!listed.is_empty()).then(|| Grants::new(api.clone(), listed));
+        let (most_watched, opted_in, started, followed) = Default::default();
+        Self { api, grants, most_watched, opted_in, started, followed, reads: SharedReads::new(8) }
     }
 
-    /// Waits until the first list has been read.
-    pub async fn all(&self) -> Vec<String> {
-        self.listed.wait().await;
-        self.modes.read().keys().cloned().collect()
+    pub fn get(&self, namespace: &str) -> Option<OptedIn> {
+        self.opted_in.read().get(namespace).cloned()
     }
 
-    /// `own` is refgate's namespace. Like `kube-system` it is never gated, whatever its labels.
-    pub async fn run(self: Arc<Self>, api: Api, own: String, starting: Starting) {
-        let config = watch::config().labels(&format!("{} in (true,audit)", names::ENABLED));
-        let mut events = watch::objects(kube::Api::<Namespace>::all(api.client()), config).boxed();
-        let entry = |namespace: Namespace| {
-            let mode = if names::label(&namespace.metadata, names::ENABLED) == Some("true") {
-                Mode::Enforce
-            } else {
-                Mode::Audit
+    pub fn all(&self) -> Vec<(String, OptedIn)> {
+        self.opted_in.read().clone().into_iter().collect()
+    }
+
+    pub async fn started(&self) {
+        self.started.wait().await;
+    }
+
+    pub fn following(&self) -> Following {
+        self.followed.subscribe()
+    }
+
+    /// A namespace that has opted out is not watched, but its defaults still apply to what it holds.
+    pub async fn defaults(&self, namespace: &str, barrier: ReadBarrier) -> Result<Arc<Defaults>, Error> {
+        if let Some(known) = self.get(namespace) {
+            return Ok(known.defaults);
+        }
+        let (api, path) = (self.api.clone(), Path::core(None, "namespaces").join(namespace));
+        let read = || async move {
+            match api::optional(api.json::<Metadata>(Call::get("read_namespace", path).accept(METADATA)).await) {
+                Err(error) if error.is(http::StatusCode::FORBIDDEN) => Ok(Arc::default()),
+                read => Ok(read?.map(|read| Defaults::read(&read.metadata)).unwrap_or_default().into()),
+            }
+        };
+        self.reads.get(namespace.to_owned(), barrier, read).await
+    }
+
+    /// Follows the namespaces that have opted in, and these, in which something is held.
+    pub fn keep_following(&self, mut namespaces: BTreeSet<String>) {
+        let opted_in = self.opted_in.read();
+        namespaces.extend(opted_in.iter().filter(|(_, known)| !known.is_terminating).map(|(name, _)| name.clone()));
+        let (was_cluster_wide, most) =
+            (self.followed.borrow().cluster_wide, self.most_watched.get().copied().unwrap_or(0));
+        let followed = match self.grants.as_ref().map(Grants::granted) {
+            Some(granted) => {
+                namespaces.retain(|name| granted.contains(name));
+                Followed {
+                    namespaces,
+                    cluster_wide: false,
+                    granted: granted.into_iter().map(Scope::Namespace).collect(),
+                }
+            }
+            None => {
+                // The way back is at a lower number, so that a namespace that comes and goes does not restart every watch.
+                let cluster_wide = namespaces.len() > if was_cluster_wide { most - most / 4 } else { most };
+                Followed { namespaces, cluster_wide, granted: vec![Scope::Cluster] }
+            }
+        };
+        for (scope, is_used) in [("cluster", followed.cluster_wide), ("namespace", !followed.cluster_wide)] {
+            let count = if is_used { followed.namespaces.len() as i64 } else { 0 };
+            METRICS.followed_namespaces.get_or_create(&[("scope", scope)]).set(count);
+        }
+        self.followed.send_if_modified(|current| {
+            let is_news = **current != followed;
+            *current = followed.into();
+            is_news
+        });
+    }
+
+    /// Only the controller knows what is held, so only its word takes a namespace away.
+    fn follow_more(&self) {
+        let namespaces = self.followed.borrow().namespaces.clone();
+        self.keep_following(namespaces);
+    }
+
+    /// Runs for ever. `own` is refgate's namespace. Like `kube-system` it is never gated, whatever its labels.
+    pub async fn run(self: Arc<Self>, own: String, most_watched: usize) {
+        let _ = self.most_watched.set(most_watched);
+        if let Some(grants) = &self.grants {
+            join_all(grants.listed.iter().map(|name| grants.refresh(name, ReadBarrier::now()))).await;
+        }
+        tokio::join!(self.follow_labels(&own), self.follow_grants());
+    }
+
+    async fn follow_labels(&self, own: &str) {
+        let config = watch::config().page_size(500).labels(&format!("{} in (true,audit)", names::ENABLED));
+        let mut events = watch::objects(kube::Api::<Namespace>::all(self.api.client()), config).boxed();
+        let is_gated = |name: &String| {
+            name != own
+                && name != "kube-system"
+                && self.grants.as_ref().is_none_or(|grants| grants.listed.contains(name))
+        };
+        let entry = |Namespace { metadata, .. }| {
+            let name = metadata.name.clone().filter(is_gated)?;
+            let mode =
+                if names::label(&metadata, names::ENABLED) == Some("true") { Mode::Enforce } else { Mode::Audit };
+            let since = self.get(&name).filter(|known| known.mode == mode).map(|known| known.since);
+            let known = OptedIn {
+                mode,
+                since: since.unwrap_or_else(|| self.api.clock.now()),
+                defaults: Defaults::read(&metadata).into(),
+                created: metadata.creation_timestamp?.0,
+                uid: metadata.uid?,
+                is_terminating: metadata.deletion_timestamp.is_some(),
             };
-            let name = namespace.metadata.name.filter(|name| *name != own && name != "kube-system")?;
-            let known = self.get(&name).filter(|(before, _)| *before == mode);
-            Some((name, known.unwrap_or((mode, api.clock.now()))))
+            Some((name, known))
         };
         let mut listed = HashMap::new();
         while let Some(event) = events.next().await {
@@ -59,18 +175,30 @@ impl Namespaces {
                 Event::Init => listed.clear(),
                 Event::InitApply(namespace) => listed.extend(entry(namespace)),
                 Event::InitDone => {
-                    *self.modes.write() = std::mem::take(&mut listed);
-                    let _ = self.listed.set(());
-                    starting.done();
+                    *self.opted_in.write() = std::mem::take(&mut listed);
+                    self.follow_more();
+                    let _ = self.started.set(());
                 }
                 Event::Apply(namespace) => {
                     let entry = entry(namespace);
-                    self.modes.write().extend(entry);
+                    self.opted_in.write().extend(entry);
+                    self.follow_more();
                 }
                 Event::Delete(namespace) => {
-                    self.modes.write().remove(&namespace.metadata.name.unwrap_or_default());
+                    drop(self.opted_in.write().remove(&namespace.metadata.name.unwrap_or_default()))
                 }
             }
+        }
+    }
+
+    async fn follow_grants(&self) {
+        let Some(grants) = &self.grants else { return };
+        for round in 1.. {
+            tokio::time::sleep(GRANT_PERIOD).await;
+            let granted = grants.granted();
+            let is_due =
+                |name: &&String| round % GRANT_ROUNDS == 0 || (!granted.contains(*name) && self.get(name).is_some());
+            join_all(grants.listed.iter().filter(is_due).map(|name| grants.refresh(name, ReadBarrier::now()))).await;
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     },
     model::check::{
         evidence::Fitting,
-        placement::{NodeFacts, Placement, VolumeFacts},
+        placement::{KARPENTER, NodeFacts, Placement, VolumeFacts},
     },
 };
 use k8s_openapi::api::core::v1::{NodeSpec, PersistentVolumeClaimSpec, PersistentVolumeSpec, Taint};
@@ -31,6 +31,7 @@ impl Nodes {
         &self,
         namespace: &str,
         placement: &Placement,
+        label: Option<&str>,
         barrier: ReadBarrier,
     ) -> Result<Fitting, Error> {
         let mut volumes = Vec::new();
@@ -38,9 +39,14 @@ impl Nodes {
             volumes.extend(self.volume(namespace, claim).await?);
         }
         let api = self.api.clone();
-        let list = || async move { api.list("list_nodes", Path::core(None, "nodes"), JSON, facts).await.map(Arc::new) };
-        let nodes = self.lists.get((), barrier, list).await?;
-        Ok(Fitting { nodes: placement.candidates(&nodes, &volumes), may_be_fewer: placement.competes })
+        let nodes = self.lists.get((), barrier, || async move { list(&api).await.map(Arc::new) }).await?;
+        Ok(Fitting {
+            nodes: placement.candidates(&nodes, &volumes),
+            may_be_fewer: placement.competes,
+            is_tied: placement.is_tied(&volumes),
+            labels: label.map(|label| own_values(&nodes, label)).unwrap_or_default(),
+            has_karpenter: nodes.iter().any(|node| node.labels.contains_key(KARPENTER)),
+        })
     }
 
     async fn volume(&self, namespace: &str, claim: &str) -> Result<Option<VolumeFacts>, Error> {
@@ -59,6 +65,18 @@ impl Nodes {
             selected_node: None,
         }))
     }
+}
+
+/// Each node, with its value of the label unless another node has the same.
+pub fn own_values(nodes: &[NodeFacts], label: &str) -> BTreeMap<String, Option<String>> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    nodes.iter().for_each(|node| *counts.entry(node.labels.get(label)).or_default() += 1);
+    let own = |node: &NodeFacts| node.labels.get(label).filter(|value| counts[&Some(*value)] == 1).cloned();
+    nodes.iter().map(|node| (node.name.clone(), own(node))).collect()
+}
+
+pub async fn list(api: &Api) -> Result<Vec<NodeFacts>, Error> {
+    api.list("list_nodes", Path::core(None, "nodes"), JSON, facts).await
 }
 
 /// An object without its status, which is most of a Node.

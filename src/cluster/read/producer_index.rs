@@ -5,7 +5,7 @@
 use crate::model::{
     DataRef, ResourceRef, ResourceType, Version, check::producer_kinds::ProducerKind, wire::resource::Resource,
 };
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use tokio::time::Instant;
 
 /// What a watch or a list has shown of one producer.
@@ -35,6 +35,8 @@ impl Sighting {
 #[derive(Default)]
 pub struct ProducerIndex {
     namespaces: HashMap<String, Namespace>,
+    /// For each kind, the namespaces that the index speaks for.
+    covered: HashMap<ResourceType, HashSet<String>>,
 }
 
 #[derive(Default)]
@@ -74,15 +76,38 @@ impl ProducerIndex {
         targets
     }
 
-    /// Takes all that there is of one kind.
-    pub fn replace(&mut self, of: &ResourceType, listed: Vec<Sighting>) {
-        let known = self.namespaces.values().flat_map(|namespace| namespace.by_name.values());
-        let outdated =
-            known.filter(|known| known.name.of == *of).map(|known| (known.namespace.clone(), known.name.clone()));
-        for (namespace, name) in Vec::from_iter(outdated) {
-            self.remove(&namespace, &name);
+    /// Takes all that there is of one kind in these namespaces.
+    pub fn replace(&mut self, of: &ResourceType, namespaces: &[String], listed: Vec<Sighting>) {
+        namespaces.iter().for_each(|namespace| self.uncover(of, namespace));
+        self.cover(of, namespaces);
+        let namespaces: HashSet<_> = namespaces.iter().collect();
+        listed
+            .into_iter()
+            .filter(|sighting| namespaces.contains(&sighting.namespace))
+            .for_each(|sighting| self.insert(sighting));
+    }
+
+    /// Has what the index has of one kind count as all that there is in these namespaces.
+    pub fn cover(&mut self, of: &ResourceType, namespaces: &[String]) {
+        self.covered.entry(of.clone()).or_default().extend(namespaces.iter().cloned());
+    }
+
+    pub fn uncover(&mut self, of: &ResourceType, namespace: &str) {
+        self.covered.get_mut(of).map(|covered| covered.remove(namespace));
+        let known = self.namespaces.get(namespace).into_iter().flat_map(|known| known.by_name.keys());
+        for name in Vec::from_iter(known.filter(|name| name.of == *of).cloned()) {
+            self.remove(namespace, &name);
         }
-        listed.into_iter().for_each(|sighting| self.insert(sighting));
+    }
+
+    pub fn uncover_everywhere(&mut self, of: &ResourceType) {
+        let namespaces = Vec::from_iter(self.namespaces.keys().cloned());
+        namespaces.iter().for_each(|namespace| self.uncover(of, namespace));
+        self.covered.remove(of);
+    }
+
+    pub fn covers(&self, of: &ResourceType, namespace: &str) -> bool {
+        self.covered.get(of).is_some_and(|covered| covered.contains(if of.namespaced { namespace } else { "" }))
     }
 
     pub fn writing<'a>(&'a self, namespace: &str, target: &'a DataRef) -> impl Iterator<Item = &'a Sighting> + use<'a> {
@@ -111,11 +136,14 @@ mod tests {
         };
         let counts = |index: &ProducerIndex| ["a", "b"].map(|target| index.writing("n", &secret(target)).count());
         let mut index = ProducerIndex::default();
-        index.replace(&kind.resource_type(), vec![seen("one", "a"), seen("two", "a")]);
+        let (of, own) = (kind.resource_type(), ["n".to_owned()]);
+        index.replace(&of, &own, vec![seen("one", "a"), seen("two", "a")]);
+        index.replace(&of, &["other".into()], Vec::new());
+        assert!(index.covers(&of, "n") && !index.covers(&of, "new"));
         assert_eq!((counts(&index), index.writing("other", &secret("a")).count()), ([2, 0], 0));
         index.insert(seen("one", "b"));
         assert_eq!(counts(&index), [1, 1]);
-        index.replace(&kind.resource_type(), Vec::new());
-        assert!(index.namespaces.is_empty());
+        index.uncover(&of, "n");
+        assert!(index.namespaces.is_empty() && !index.covers(&of, "n"));
     }
 }

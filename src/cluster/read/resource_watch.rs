@@ -1,18 +1,18 @@
-//! Follows the resources that the cluster serves, with one watch for each kind of producer and for each other kind that
-//! a Pod has waited for.
+//! Follows the resources that the cluster serves: each kind of producer, and each other kind that a Pod has waited for.
 
 use crate::{
     cluster::{
         Error,
         client::{
             api::{JSON, METADATA, Path},
-            watch::{self, Change},
+            scoped::{self, Following, Scoped},
+            watch::Object,
         },
         read::{
             producer_index::Sighting,
             resources::{Resources, list_kind},
         },
-        scope::Scope,
+        scope::{Followed, Scope},
     },
     model::{
         ResourceType,
@@ -27,36 +27,41 @@ use crate::{
 };
 use futures::StreamExt;
 use http::StatusCode;
-use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
-use tokio::{
-    sync::{mpsc, oneshot},
-    task::{AbortHandle, JoinSet},
-    time::{sleep, timeout},
+use std::{
+    collections::{BTreeSet, HashMap},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
 };
-use tracing::{info, warn};
+use tokio::{
+    sync::{mpsc, watch},
+    task::{AbortHandle, JoinSet},
+    time::{MissedTickBehavior, interval, sleep},
+};
+use tracing::{debug, warn};
 
 const DISCOVERY_PERIOD: Duration = Duration::from_secs(3);
-/// A kind that cannot be listed, as when its conversion webhook is down, must not keep a replica from starting.
-const LONGEST_START: Duration = Duration::from_secs(15);
 
 pub enum Notice {
     /// The namespace is empty for an object that has none.
     Changed { namespace: String, wake: Wake },
-    /// Anything may have changed.
-    Gap,
+    /// Anything there may have changed.
+    Gap(Scope),
 }
 
 impl Resources {
     /// The future ends only if a watch has panicked.
-    pub fn follow(self: Arc<Self>, scope: Scope, notices: mpsc::Sender<Notice>) -> impl Future<Output = ()> {
+    pub fn follow(self: Arc<Self>, following: Following, notices: mpsc::Sender<Notice>) -> impl Future<Output = ()> {
         let _ = self.is_followed.set(());
         PRODUCERS.iter().filter(|_| self.waits_for_producers).for_each(|kind| set_covered(kind, false));
-        self.supervise(scope, notices)
+        self.supervise(following, notices)
     }
 
-    async fn supervise(self: Arc<Self>, scope: Scope, notices: mpsc::Sender<Notice>) {
+    async fn supervise(self: Arc<Self>, following: Following, notices: mpsc::Sender<Notice>) {
         let (mut discovery, mut awaited) = (self.discovery(), self.awaited.subscribe());
         let (mut tasks, mut running) = (JoinSet::new(), HashMap::<ResourceType, (Served, AbortHandle)>::new());
+        let no_namespace = Followed { namespaces: [String::new()].into(), cluster_wide: true, granted: Vec::new() };
+        let no_namespace = watch::Sender::new(Arc::new(no_namespace));
 
         loop {
             let answer = discovery.ask(&self.api).await;
@@ -65,40 +70,25 @@ impl Resources {
             let catalog = self.catalog();
             for (of, (_, task)) in running.extract_if(|_, (served, _)| !catalog.served.contains(served)) {
                 task.abort();
-                // Where only the version has changed, the index is good until the next list.
-                if let Some(kind) =
-                    ProducerKind::find(&of).filter(|_| self.waits_for_producers && catalog.served(&of).is_none())
-                {
-                    self.uncover(kind);
-                }
+                self.index.lock().uncover_everywhere(&of);
+                ProducerKind::find(&of).filter(|_| self.waits_for_producers).inspect(|kind| set_covered(kind, false));
             }
-            let mut first_lists = Vec::new();
             for served in &catalog.served {
                 let producer = ProducerKind::find(&served.of).filter(|_| self.waits_for_producers);
                 if running.contains_key(&served.of) || (producer.is_none() && !awaited.borrow().contains(&served.of)) {
                     continue;
                 }
-                let (tried, first_list) = oneshot::channel();
-                let (resources, notices, path) =
-                    (self.clone(), notices.clone(), Path::served(served, scope.namespace()));
-                let watch = KindWatch {
-                    resources,
-                    notices,
-                    of: served.of.clone(),
-                    path,
-                    producer,
-                    tried: Some(tried),
-                    has_failed: false,
-                };
-                running.insert(served.of.clone(), (served.clone(), tasks.spawn(watch.run())));
-                first_lists.push(first_list);
+                let following = if served.of.namespaced { following.clone() } else { no_namespace.subscribe() };
+                let (resources, notices) = (self.clone(), notices.clone());
+                let watch =
+                    KindWatch { resources, notices, served: served.clone(), producer, failing: BTreeSet::new() };
+                running.insert(served.of.clone(), (served.clone(), tasks.spawn(watch.run(following))));
             }
             let is_settled = answer.as_ref().err().is_none_or(|error| error.is(StatusCode::FORBIDDEN));
             if !self.has_started.initialized() && is_settled {
-                let _ = timeout(LONGEST_START, futures::future::join_all(first_lists)).await;
                 let _ = self.has_started.set(());
             } else if is_news {
-                let _ = notices.send(Notice::Gap).await;
+                let _ = notices.send(Notice::Gap(Scope::Cluster)).await;
             }
             tokio::select! {
                 () = sleep(DISCOVERY_PERIOD) => {}
@@ -106,11 +96,6 @@ impl Resources {
                 Some(Err(error)) = tasks.join_next() => if error.is_panic() { return },
             }
         }
-    }
-
-    fn uncover(&self, kind: &ProducerKind) {
-        self.index.lock().replace(&kind.resource_type(), Vec::new());
-        set_covered(kind, false);
     }
 }
 
@@ -121,72 +106,92 @@ fn set_covered(kind: &ProducerKind, is_covered: bool) {
 struct KindWatch {
     resources: Arc<Resources>,
     notices: mpsc::Sender<Notice>,
-    of: ResourceType,
-    path: Path,
+    served: Served,
     producer: Option<&'static ProducerKind>,
-    /// Dropped once the first list has been read, or refused.
-    tried: Option<oneshot::Sender<()>>,
-    has_failed: bool,
+    /// The namespaces in which it could not be listed or watched. Their lists are tried again.
+    failing: BTreeSet<String>,
 }
 
 impl KindWatch {
-    async fn run(mut self) {
+    async fn run(mut self, following: Following) {
+        let (served, accept) = (self.served.clone(), if self.producer.is_some() { JSON } else { METADATA });
+        let (api, path) = (self.resources.api.clone(), move |namespace: Option<&str>| Path::served(&served, namespace));
+        let mut changes = pin!(scoped::changes(api, following.clone(), path, None, accept));
+        let mut retries = interval(DISCOVERY_PERIOD);
+        retries.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let error = self.follow().await;
-            // An administrator may have left a kind out on purpose, so this is said once.
-            if !std::mem::replace(&mut self.has_failed, true) {
-                warn!(resource = %self.of, %error, "this resource cannot be watched, and will be tried again");
-            }
-            if let Some(kind) = self.producer.filter(|_| error.is(StatusCode::FORBIDDEN)) {
-                self.resources.uncover(kind);
-                self.tried = None;
-            }
-            sleep(DISCOVERY_PERIOD).await;
-        }
-    }
-
-    /// Returns the error that it has to start afresh after.
-    async fn follow(&mut self) -> Error {
-        let accept = if self.producer.is_some() { JSON } else { METADATA };
-        let mut changes = pin!(watch::try_changes(self.resources.api.clone(), self.path.clone(), None, accept));
-        loop {
-            let taken = match changes.next().await.unwrap_or(Err(Error::TimedOut)) {
-                Ok(Change::Gap(_)) => self.list().await,
-                Ok(Change::Object { namespace, name, deleted, json, .. }) => {
-                    self.changed(namespace, &name, deleted, &json).await;
-                    Ok(())
+            self.producer.inspect(|kind| set_covered(kind, self.failing.is_empty()));
+            tokio::select! {
+                Some(change) = changes.next() => self.take(change).await,
+                _ = retries.tick(), if !self.failing.is_empty() && self.producer.is_some() => {
+                    let failing = Vec::from_iter(self.failing.iter().cloned());
+                    let at_once = if following.borrow().cluster_wide { failing.len() } else { 1 };
+                    for namespaces in failing.chunks(at_once) {
+                        self.list(namespaces).await;
+                    }
                 }
-                Err(error) if error.is(StatusCode::FORBIDDEN) => Err(error),
-                Err(error) => {
-                    warn!(resource = %self.of, %error, "a watch failed, and will be tried again");
-                    Ok(())
-                }
-            };
-            if let Err(error) = taken {
-                return error;
+                else => return,
             }
         }
     }
 
-    async fn list(&mut self) -> Result<(), Error> {
+    async fn take(&mut self, change: Scoped) {
+        match change {
+            Scoped::Gap(namespaces, _) => self.list(&namespaces).await,
+            Scoped::Object(object) => self.changed(object).await,
+            Scoped::Failed(namespaces, error) if error.is(StatusCode::FORBIDDEN) => self.failed(&namespaces, &error),
+            Scoped::Failed(namespaces, error) => {
+                warn!(resource = %self.served.of, %error, "a watch failed, and will be tried again");
+                // If it has not even started, a list of each check's own would only fail in the same way.
+                if !error.is_unanswered() && error.retry_after().is_none() {
+                    self.resources.index.lock().cover(&self.served.of, &namespaces);
+                }
+            }
+            Scoped::Ended(namespace) => {
+                self.resources.index.lock().uncover(&self.served.of, &namespace);
+                self.failing.remove(&namespace);
+            }
+        }
+    }
+
+    /// A kind that cannot be read, as when its conversion webhook is down, must not slow every check.
+    fn failed(&mut self, namespaces: &[String], error: &Error) {
+        let (mut index, of) = (self.resources.index.lock(), &self.served.of);
+        match error.is(StatusCode::FORBIDDEN) {
+            true => index.replace(of, namespaces, Vec::new()),
+            false => index.cover(of, namespaces),
+        }
+        // An administrator may have left a kind out on purpose, so this is said once.
+        if self.failing.is_empty() {
+            warn!(resource = %of, %error, "this resource cannot be watched, and will be tried again");
+        }
+        self.failing.extend(namespaces.iter().cloned());
+    }
+
+    async fn list(&mut self, namespaces: &[String]) {
+        let scope = Scope::covering(namespaces);
         if let Some(kind) = self.producer {
-            let listed = list_kind(&self.resources.api, kind, self.path.clone()).await?;
-            info!(resource = %self.of, count = listed.len(), "following producers");
-            self.resources.index.lock().replace(&self.of, listed);
-            set_covered(kind, true);
+            let listed = match list_kind(&self.resources.api, kind, Path::served(&self.served, scope.namespace())).await
+            {
+                Ok(listed) => listed,
+                Err(error) => return self.failed(namespaces, &error),
+            };
+            debug!(resource = %self.served.of, ?scope, count = listed.len(), "following producers");
+            self.resources.index.lock().replace(&self.served.of, namespaces, listed);
         }
-        (self.tried, self.has_failed) = (None, false);
-        let _ = self.notices.send(Notice::Gap).await;
-        Ok(())
+        for namespace in namespaces {
+            self.failing.remove(namespace);
+        }
+        let _ = self.notices.send(Notice::Gap(scope)).await;
     }
 
-    async fn changed(&self, namespace: String, name: &str, deleted: bool, json: &[u8]) {
-        let name = self.of.named(name);
+    async fn changed(&self, Object { namespace, name, deleted, json, .. }: Object) {
+        let name = self.served.of.named(&name);
         let mut targets = Vec::new();
         if let Some(kind) = self.producer {
             let mut index = self.resources.index.lock();
             targets = index.remove(&namespace, &name);
-            if let Some(sighting) = Resource::parse(json).filter(|_| !deleted).map(|object| Sighting::of(kind, object))
+            if let Some(sighting) = Resource::parse(&json).filter(|_| !deleted).map(|object| Sighting::of(kind, object))
             {
                 targets.extend(sighting.targets.clone());
                 targets.dedup();

@@ -41,7 +41,7 @@ pub struct Resources {
     pub(super) catalog: Mutex<Arc<Catalog>>,
     pub(super) index: Mutex<ProducerIndex>,
     pub(super) waits_for_producers: bool,
-    /// Set in `serve`. A command that runs once has no index, and lists the producers instead.
+    /// Set in `serve`.
     pub(super) is_followed: OnceLock<()>,
     pub(super) has_started: SetOnce<()>,
     /// The kinds that some Pod has waited for. Others are not watched, unless they are producers.
@@ -84,7 +84,7 @@ impl Resources {
         self.catalog.lock().clone()
     }
 
-    /// A replica that did not know of the producers yet would release the Pods that wait for them.
+    /// A replica that did not know yet which producers are installed would release the Pods that wait for them.
     pub async fn started(&self) {
         if self.is_followed.get().is_some() {
             self.has_started.wait().await;
@@ -100,22 +100,27 @@ impl Resources {
         self.awaited.send_if_modified(|awaited| !awaited.contains(of) && awaited.insert(of.clone()));
     }
 
-    /// The producers that are known to write any of the Pod's objects.
+    /// The producers that are known to write any of the Pod's objects. Where the index does not cover the namespace, as
+    /// in a command or just after an opt-in, they are listed.
     pub async fn producers(&self, namespace: &str, needs: &Needs) -> Vec<Sighting> {
-        if self.is_followed.get().is_none() {
-            return self.list_producers(namespace, needs).await;
-        }
+        let mut found = self.list(namespace, needs, |of| !self.index.lock().covers(of, namespace)).await;
         let index = self.index.lock();
         let writing =
             needs.objects.iter().map(|need| index.writing(namespace, &need.object).take(MOST_PRODUCERS_PER_OBJECT));
-        writing.flatten().cloned().collect()
+        found.extend(writing.flatten().cloned());
+        found
     }
 
     /// The same from the store, which has those too that no watch has brought yet. A list that fails adds none.
     pub async fn list_producers(&self, namespace: &str, needs: &Needs) -> Vec<Sighting> {
+        self.list(namespace, needs, |_| true).await
+    }
+
+    async fn list(&self, namespace: &str, needs: &Needs, wanted: impl Fn(&ResourceType) -> bool) -> Vec<Sighting> {
         let (catalog, barrier) = (self.catalog(), ReadBarrier::now());
         let list = |served: &Served| {
-            let kind = ProducerKind::find(&served.of).filter(|_| self.waits_for_producers)?;
+            let kind = ProducerKind::find(&served.of)
+                .filter(|_| self.waits_for_producers && !needs.objects.is_empty() && wanted(&served.of))?;
             let (api, path) = (self.api.clone(), Path::served(served, Some(namespace)));
             let list = move || async move { Arc::new(list_kind(&api, kind, path).await.unwrap_or_default()) };
             Some(self.lists.get((namespace.to_owned(), served.of.clone()), barrier, list))

@@ -58,6 +58,15 @@ impl Rollouts {
     }
 }
 
+/// The owner of a ReplicaSet or a Job.
+pub async fn owner_of(api: &Api, namespace: &str, child: &Owner) -> Result<Option<Owner>, Error> {
+    let (prefix, plural) =
+        if child.kind == "Job" { ("/apis/batch/v1", "jobs") } else { ("/apis/apps/v1", "replicasets") };
+    let call = Call::get("read_owner", Path::new(prefix, Some(namespace), plural).join(&child.name)).accept(METADATA);
+    let found = resources::get(api.clone(), call).await?.filter(|found| found.metadata.uid == child.uid);
+    Ok(found.and_then(|found| Owner::of(found.metadata.owner_references.as_deref())))
+}
+
 impl Reader<'_> {
     async fn of_replica_set(&self, owner: &Owner) -> Result<Option<Rollout>, Error> {
         let Some(set) = self.owner("replicasets", owner, METADATA).await? else { return Ok(None) };

@@ -17,7 +17,13 @@ use crate::{
 };
 use parking_lot::Mutex;
 use serde::Deserialize;
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 use tokio::{sync::watch, time::Instant};
 
 /// Why a server has not confirmed a version.
@@ -44,9 +50,9 @@ pub struct Seen {
 pub struct Server {
     pub name: String,
     pub health: Mutex<Health>,
-    api: Api,
+    pub(super) api: Api,
     /// False for an address that may lead to a different server each time.
-    direct: bool,
+    direct: AtomicBool,
     secrets: watch::Sender<Cache>,
     config_maps: watch::Sender<Cache>,
     progress: watch::Sender<u64>,
@@ -63,7 +69,18 @@ impl Server {
     /// `progress` is raised each time that a cache reaches a version that was wanted.
     pub fn new(name: String, api: Api, direct: bool, progress: watch::Sender<u64>) -> Arc<Self> {
         let (health, secrets, config_maps) = Default::default();
+        let direct = direct.into();
         Arc::new(Self { name, health, api, direct, secrets, config_maps, progress, views: SharedReads::new(8) })
+    }
+
+    pub(super) fn set_direct(&self, direct: bool) {
+        if self.direct.swap(direct, Ordering::Relaxed) != direct {
+            self.forget_positions();
+        }
+    }
+
+    pub(super) fn forget_positions(&self) {
+        Kind::ALL.into_iter().for_each(|kind| self.cache(kind).send_modify(|cache| cache.position.forget()));
     }
 
     fn cache(&self, kind: Kind) -> &watch::Sender<Cache> {
@@ -95,7 +112,11 @@ impl Server {
     ) -> Result<(), Unconfirmed> {
         let (mut cache, mut deadline) = (self.cache(object.kind).subscribe(), None);
         // A probe that began too early for this caller can clear its request, so that it has to leave it again.
-        while !cache.borrow_and_update().position.has_reached(version, (!self.direct).then_some(barrier)) {
+        let only_after = || (!self.direct.load(Ordering::Relaxed)).then_some(barrier);
+        while !cache.borrow_and_update().position.has_reached(version, only_after()) {
+            if !self.api.is_open() {
+                return Err(Unconfirmed::Failed(Error::Unreachable("its connection has ended".into())));
+            }
             let behind_since = self.request(namespace, object, version);
             let deadline = *deadline.get_or_insert(behind_since + patience);
             if Instant::now() >= deadline || tokio::time::timeout_at(deadline, cache.changed()).await.is_err() {
@@ -153,7 +174,7 @@ impl Server {
                 Err(_) if began.elapsed() > Duration::from_secs(2) => {}
                 Err(error) => {
                     tracing::debug!(server = self.name, %error, "a probe failed");
-                    retry.wait().await;
+                    tokio::time::sleep(retry.next_delay().max(error.retry_after().unwrap_or_default())).await;
                 }
             }
         }
@@ -163,7 +184,7 @@ impl Server {
     fn next_probe(&self, kind: Kind) -> Option<(Version, Path)> {
         let mut next = None;
         self.cache(kind).send_if_modified(|cache| {
-            next = cache.position.next_probe();
+            next = cache.position.next_probe().filter(|_| self.api.is_open());
             cache.is_probed = next.is_some();
             false
         });

@@ -45,6 +45,11 @@ impl Position {
         })
     }
 
+    /// For when another server may have taken the place of the one that was probed.
+    pub fn forget(&mut self) {
+        self.reached = None;
+    }
+
     pub fn reached(&self) -> Option<&Version> {
         self.reached.as_ref().map(|(position, _)| position)
     }
@@ -99,7 +104,7 @@ mod tests {
     }
 
     fn refused(code: StatusCode) -> Result<Version, Error> {
-        Err(Error::Refused { code, message: None })
+        Err(Error::Refused { code, message: None, retry_after: None })
     }
 
     fn next(position: &mut Position) -> Option<Version> {

@@ -15,17 +15,35 @@ use http::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::json;
 
+/// The object that an Event is about. The Event goes into `namespace`.
+#[derive(Clone, Debug)]
+pub struct Involved {
+    pub api_version: &'static str,
+    pub kind: &'static str,
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+impl From<&Identity> for Involved {
+    fn from(id: &Identity) -> Self {
+        let Identity { kind, namespace, name, uid } = id.clone();
+        let api_version = if kind == HeldKind::Job { "batch/v1" } else { "v1" };
+        Self { api_version, kind: kind.title(), namespace, name, uid }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct EventDraft {
-    pub about: Identity,
+    pub about: Involved,
     pub warning: bool,
     pub reason: &'static str,
     pub message: String,
 }
 
 impl EventDraft {
-    pub fn new(about: &Identity, warning: bool, reason: &'static str, message: String) -> Self {
-        Self { about: about.clone(), warning, reason, message }
+    pub fn new(about: impl Into<Involved>, warning: bool, reason: &'static str, message: String) -> Self {
+        Self { about: about.into(), warning, reason, message }
     }
 
     /// The Event's name comes from this, so every replica finds the same Event for the same content.
@@ -35,13 +53,12 @@ impl EventDraft {
 
     /// In the core API: `events.k8s.io` refuses a message of more than 1 kB.
     pub async fn record(&self, api: &Api) -> Result<(), Error> {
-        let Identity { kind, namespace, name, uid } = &self.about;
+        let Involved { api_version, kind, namespace, name, uid } = &self.about;
         let own_name = format!("{}.{:016x}", text::shorten(name, 200).trim_end_matches(['.', '-']), self.fingerprint());
         let (events, now) = (Path::core(Some(namespace), "events"), format!("{:.0}", api.clock.now()));
-        let api_version = if *kind == HeldKind::Job { "batch/v1" } else { "v1" };
         let event = json!({
             "metadata": {"name": own_name},
-            "involvedObject": {"apiVersion": api_version, "kind": kind.title(), "namespace": namespace, "name": name, "uid": uid},
+            "involvedObject": {"apiVersion": api_version, "kind": kind, "namespace": namespace, "name": name, "uid": uid},
             "type": if self.warning { "Warning" } else { "Normal" },
             "reason": self.reason,
             "message": self.message,

@@ -115,10 +115,3 @@ impl TlsObjects {
         self.api.send(Call::write("certificate", Method::PATCH, path, JSON_PATCH, &edits.into_patch())).await.map(drop)
     }
 }
-
-/// Stops all new gating. Returns false where there was no such configuration.
-pub async fn delete_configuration(api: &Api, name: &str, dry_run: bool) -> Result<bool, Error> {
-    let options = if dry_run { json!({"dryRun": ["All"]}) } else { json!({}) };
-    let call = Call::write("uninstall", Method::DELETE, Path::webhook_configurations().join(name), JSON, &options);
-    Ok(api::optional(api.send(call).await)?.is_some())
-}

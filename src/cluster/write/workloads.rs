@@ -24,6 +24,7 @@ use json_patch::Patch;
 use k8s_openapi::api::core::v1::PodSchedulingGate;
 use serde::Deserialize;
 use serde_json::json;
+use std::collections::BTreeSet;
 
 /// A gated Pod cannot be on a node. Unlike the label, nobody can take that away.
 const UNSCHEDULED: &str = "spec.nodeName=";
@@ -39,18 +40,40 @@ fn path(id: &Identity) -> Path {
     collection(id.kind, Some(&id.namespace)).join(&id.name)
 }
 
+fn within<K>(api: &Api, scope: &Scope) -> kube::Api<K>
+where
+    K: kube::Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>,
+{
+    scope.namespace().map_or_else(|| kube::Api::all(api.client()), |name| kube::Api::namespaced(api.client(), name))
+}
+
+fn outside(namespaces: &BTreeSet<String>) -> Vec<String> {
+    namespaces.iter().map(|name| format!("metadata.namespace!={name}")).collect()
+}
+
 pub fn watch_unscheduled_pods(api: &Api, scope: &Scope) -> impl Stream<Item = Event<Pod>> + Send + use<> {
-    let pods = scope
-        .namespace()
-        .map_or_else(|| kube::Api::all(api.client()), |name| kube::Api::namespaced(api.client(), name));
-    watch::objects(pods, watch::config().fields(UNSCHEDULED))
+    watch::objects(within(api, scope), watch::config().fields(UNSCHEDULED))
+}
+
+/// The API server applies the selectors, so this brings nothing unless a Pod there has refgate's label.
+pub fn watch_labelled_pods(
+    api: &Api,
+    scope: &Scope,
+    except: &BTreeSet<String>,
+) -> impl Stream<Item = Event<Pod>> + Send + use<> {
+    watch::objects(within(api, scope), watch::config().labels(names::HELD).fields(&outside(except).join(",")))
 }
 
 pub fn watch_held_jobs(api: &Api, scope: &Scope) -> impl Stream<Item = Event<Job>> + Send + use<> {
-    let jobs = scope
-        .namespace()
-        .map_or_else(|| kube::Api::all(api.client()), |name| kube::Api::namespaced(api.client(), name));
-    watch::objects(jobs, watch::config().labels(names::HELD))
+    watch::objects(within(api, scope), watch::config().labels(names::HELD))
+}
+
+/// The Pods that have refgate's gate and not its label.
+pub async fn unlabelled_pods(api: &Api, scope: &Scope, except: &BTreeSet<String>) -> Result<Vec<HeldWorkload>, Error> {
+    let fields = [vec![UNSCHEDULED.into()], outside(except)].concat().join(",");
+    let path = collection(HeldKind::Pod, scope.namespace()).query("fieldSelector", fields);
+    let path = path.query("labelSelector", format_args!("!{}", names::HELD));
+    api.list("list_pods", path, JSON, |pod| HeldWorkload::from_pod(&pod)).await
 }
 
 /// Everything of one kind that is held, with or without its label.

@@ -59,6 +59,12 @@ pub struct Ticket {
     version: Option<Version>,
 }
 
+impl Ticket {
+    pub fn namespace(&self) -> &str {
+        &self.slot.namespace
+    }
+}
+
 pub struct Schedule {
     index: Index,
     peers: Peers,
@@ -115,6 +121,10 @@ impl Schedule {
 
     pub fn has_listed(&self) -> bool {
         self.unlisted.is_empty()
+    }
+
+    pub fn goes_first(&self, namespace: &str) -> bool {
+        self.peers.goes_first(namespace)
     }
 
     pub fn workloads(&self) -> impl Iterator<Item = &HeldWorkload> {

@@ -7,11 +7,11 @@ use crate::model::{
     DataRef, Finding, Hold, Record, ResourceRef,
     check::{
         case::Case,
-        evidence::{Evidence, Fitting, Observed, Pins, Progress},
+        evidence::{Coverage, Evidence, Fitting, Observed, Pins, Progress},
         finding::Cause,
         helm::Interest,
         producers,
-        stale::{self, StaleObject, Steering},
+        stale::{self, Exclusion, StaleObject, Steering},
         stored,
     },
     needs::policy::StaleNodeAction,
@@ -81,6 +81,7 @@ pub struct Clearance {
     pub stale: Vec<StaleObject>,
     /// The nodes to keep the Pod off.
     pub avoid: BTreeSet<String>,
+    pub exclusion: Exclusion,
     /// Findings that no longer hold because their time is up.
     pub waived: Vec<Finding>,
 }
@@ -103,6 +104,8 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
         }
         Observed::NotAsked | Observed::Absent => {}
     }
+    findings
+        .extend((evidence.coverage == Coverage::Searching).then(|| Cause::ServersSought.holds(Hold::UntilResolved)));
     if is_held(case, &findings) {
         return hold(case, evidence, findings);
     }
@@ -114,15 +117,20 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
     let (stale, unknown) = stale::sort_out(copies, pins);
     let (mut avoid, is_unsure) = (BTreeSet::new(), !unknown.is_empty());
 
-    if action == StaleNodeAction::Avoid {
+    if matches!(action, StaleNodeAction::Avoid | StaleNodeAction::Steer) {
         findings.extend(unknown);
         match nodes {
             _ if stale.is_empty() => {}
             Observed::NotAsked => return Step::Gather(Stage::Nodes),
             Observed::Failed(error) => findings.push(Cause::CopiesUnknown(error.clone()).holds(Hold::UntilResolved)),
             fitting => {
-                let Steering { avoid: nodes, blocked } =
-                    stale::steer(case.namespace, &stale, fitting.present().unwrap_or(&Fitting::default()), case.age);
+                let Steering { avoid: nodes, blocked } = stale::steer(
+                    case.namespace,
+                    &stale,
+                    fitting.present().unwrap_or(&Fitting::default()),
+                    case.age,
+                    action,
+                );
                 avoid = nodes;
                 findings.extend(blocked);
             }
@@ -135,8 +143,11 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
     if is_held(case, &findings) {
         return hold(case, evidence, findings);
     }
-    let record = record(pins, &stale, &avoid, is_unsure || !findings.is_empty());
-    Step::Done(Verdict::Release(Clearance { record, stale, avoid, waived: findings }))
+    let exclusion = Exclusion::choose(&avoid, case.policy.node_label, nodes.present());
+    let mut record = record(pins, &stale, &avoid, is_unsure || !findings.is_empty());
+    record.partial = evidence.coverage != Coverage::Full;
+    record.steered = matches!(exclusion, Exclusion::ByLabel { .. });
+    Step::Done(Verdict::Release(Clearance { record, stale, avoid, exclusion, waived: findings }))
 }
 
 pub(super) fn is_held(case: Case<'_>, findings: &[Finding]) -> bool {
@@ -183,7 +194,7 @@ fn wakes(cause: &Cause) -> Vec<Wake> {
         | Cause::CopiesUnknown(_)
         | Cause::WatchBehind(_)
         | Cause::RecentGap(_) => vec![Wake::Retry],
-        Cause::CacheBehind(_) => vec![Wake::Cache, Wake::Retry],
+        Cause::CacheBehind(_) | Cause::ServersSought => vec![Wake::Cache, Wake::Retry],
         Cause::NodeLettingGo { data, .. } => vec![Wake::Holders(data.clone()), Wake::Retry],
         // Nodes are not watched, and a new one would be a place to go.
         Cause::StaleNodes(blocked) => vec![Wake::Holders(blocked.data.clone()), Wake::Retry],
@@ -231,7 +242,7 @@ mod tests {
             pins: Pins([(secret("s"), Observed::Present(stored(json!({}), &[])))].into()),
             caches: Observed::Present(Vec::new()),
             copies: Observed::Present(Vec::new()),
-            nodes: Observed::Present(Fitting { nodes: ["a".into(), "b".into()].into(), may_be_fewer: false }),
+            nodes: Observed::Present(Fitting { nodes: ["a".into(), "b".into()].into(), ..Fitting::default() }),
             ..Evidence::default()
         };
         let action = StaleNodeAction::Avoid;
@@ -402,6 +413,22 @@ mod tests {
         ] {
             let (_, Verdict::Hold { wake, .. }) = scene.play() else { panic!("it was released") };
             assert_eq!(Vec::from_iter(wake), want);
+        }
+    }
+
+    #[test]
+    fn a_search_for_api_servers_holds_and_one_that_has_failed_is_recorded() {
+        let needs = Needs::of(&annotated(&[]), &from(mounting(json!({"secret": {"secretName": "s"}}))));
+        for (coverage, partial) in
+            [(Coverage::Full, Some(false)), (Coverage::Searching, None), (Coverage::Partial, Some(true))]
+        {
+            let evidence = Evidence { coverage, rollout: Observed::Absent, ..scene(|_| {}).answers };
+            let recorded = match decide(case(&needs), &evidence) {
+                Step::Done(Verdict::Release(clearance)) => Some(clearance.record.partial),
+                Step::Done(Verdict::Hold { wake, .. }) if wake.contains(&Wake::Cache) => None,
+                other => panic!("{other:?}"),
+            };
+            assert_eq!(recorded, partial, "{coverage:?}");
         }
     }
 }

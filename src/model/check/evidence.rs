@@ -89,6 +89,17 @@ pub enum Lag {
     Refused(String),
 }
 
+/// Whether the API servers that were probed are all that there are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Coverage {
+    #[default]
+    Full,
+    /// Some are missing, and are being looked for. That takes a few seconds at most.
+    Searching,
+    /// Some cannot be found, or they cannot be counted. No Pod waits for that, and its record says so.
+    Partial,
+}
+
 /// What is known about old copies of one object.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum OldCopies {
@@ -115,6 +126,12 @@ pub struct Fitting {
     pub nodes: BTreeSet<String>,
     /// The Pod asks for something that only the scheduler can judge, so it may fit fewer.
     pub may_be_fewer: bool,
+    /// The Pod names its nodes, or its volumes do, so that a new node could not take it.
+    pub is_tied: bool,
+    /// Every node, with its value of the label that the installation steers by, if no other node has that value.
+    pub labels: BTreeMap<String, Option<String>>,
+    /// Whether some node was made by Karpenter.
+    pub has_karpenter: bool,
 }
 
 /// How far the checks of one Pod have got with its producers.
@@ -148,6 +165,7 @@ pub struct Evidence {
     pub helm: Observed<HelmRelease>,
     pub progress: Progress,
     pub caches: Observed<Vec<Lagging>>,
+    pub coverage: Coverage,
     /// Objects that are clean everywhere may be left out.
     pub copies: Observed<Vec<(DataRef, OldCopies)>>,
     /// The nodes that the Pod fits.

@@ -107,6 +107,7 @@ pub enum Cause {
         record: DataRef,
     },
     ServersUnknown(String),
+    ServersSought,
     CacheBehind(Lagging),
     WatchBehind(DataRef),
     RecentGap(DataRef),
@@ -205,7 +206,7 @@ impl Finding {
             Cause::MayBeApplied { .. } | Cause::HelmUnread | Cause::HelmPending { .. } => Reason::ApplyInProgress,
             Cause::TooManyReferences => Reason::TooManyReferences,
             Cause::Unreadable { .. } | Cause::ServersUnknown(_) | Cause::CopiesUnknown(_) => Reason::ApiError,
-            Cause::CacheBehind(_) | Cause::WatchBehind(_) => Reason::CacheBehind,
+            Cause::CacheBehind(_) | Cause::WatchBehind(_) | Cause::ServersSought => Reason::CacheBehind,
             Cause::StaleNodes(_) | Cause::RecentGap(_) | Cause::NodeLettingGo { .. } => Reason::StaleNodes,
             Cause::Data { problem, .. } => match problem {
                 Problem::InvalidName | Problem::Absent | Problem::Deleting => Reason::ObjectMissing,
@@ -257,6 +258,15 @@ impl Finding {
             Cause::CacheBehind(lagging) => matches!(lagging.lag, Lag::Silent | Lag::Refused(_)),
             _ => self.reason() == Reason::ApiError,
         }
+    }
+
+    /// Whether it says only that refgate has not finished looking, and nothing against the Pod.
+    pub fn is_undecided(&self) -> bool {
+        self.is_failure()
+            || matches!(
+                self.cause,
+                Cause::HelmUnread | Cause::ServersSought | Cause::WatchBehind(_) | Cause::RecentGap(_)
+            )
     }
 
     /// How it is listed in `refgate.dev/waived`. That is stored, so the form must not change.

@@ -123,6 +123,7 @@ impl fmt::Display for Finding {
                 write!(f, "Helm has yet to apply its change to {indirectly}{dependency}")
             }
             Cause::ServersUnknown(error) => write!(f, "the API servers are not known yet: {error}"),
+            Cause::ServersSought => f.write_str("waiting a few seconds for refgate to find every API server"),
             Cause::CacheBehind(lagging) => lagging.fmt(f),
             Cause::WatchBehind(data) => {
                 write!(f, "{} has changed, and refgate's own watch has not reported that yet", data.titled())

@@ -26,6 +26,8 @@ const TOPOLOGY_LABELS: [(&str, &str); 4] = [
     ("failure-domain.beta.kubernetes.io/zone", "topology.kubernetes.io/zone"),
     ("failure-domain.beta.kubernetes.io/region", "topology.kubernetes.io/region"),
 ];
+/// Karpenter puts this label on the nodes that it has made.
+pub const KARPENTER: &str = "karpenter.sh/nodepool";
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
 /// Where one of the Pod's claims can be used.
@@ -112,7 +114,7 @@ impl Placement {
         taint.effect == "PreferNoSchedule" || self.tolerations.iter().any(|toleration| tolerates(toleration, taint))
     }
 
-    fn is_tied(&self, volumes: &[VolumeFacts]) -> bool {
+    pub fn is_tied(&self, volumes: &[VolumeFacts]) -> bool {
         let volume_is_tied = |volume: &VolumeFacts| {
             volume.selected_node.is_some()
                 || volume.affinity.iter().any(|affinity| names_nodes(&affinity.node_selector_terms))

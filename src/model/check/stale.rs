@@ -7,6 +7,7 @@ use crate::model::{
         evidence::{Fitting, Observed, OldCopies, Pins, StaleNode},
         finding::{Blocked, Cause},
     },
+    needs::policy::StaleNodeAction,
 };
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,6 +28,31 @@ pub struct Steering {
     pub avoid: BTreeSet<String>,
     /// Why it has nowhere to go meanwhile.
     pub blocked: Vec<Finding>,
+}
+
+/// How the node affinity rules out the nodes to avoid.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Exclusion {
+    /// It works on any cluster, but Karpenter adds no node for a Pod whose affinity names one.
+    ByName {
+        has_karpenter: bool,
+    },
+    ByLabel {
+        key: &'static str,
+        values: BTreeSet<String>,
+    },
+}
+
+impl Exclusion {
+    /// A label will do only if it picks out just those nodes. One that has left the cluster needs no excluding.
+    pub fn choose(avoid: &BTreeSet<String>, label: Option<&'static str>, fitting: Option<&Fitting>) -> Self {
+        let by_label = label.zip(fitting).and_then(|(key, fitting)| {
+            let values: BTreeSet<_> =
+                avoid.iter().filter_map(|node| fitting.labels.get(node).cloned()).collect::<Option<_>>()?;
+            (!avoid.is_empty()).then_some(Self::ByLabel { key, values })
+        });
+        by_label.unwrap_or(Self::ByName { has_karpenter: fitting.is_some_and(|fitting| fitting.has_karpenter) })
+    }
 }
 
 /// The objects with old copies, and a finding for each about which nothing can be said yet. Not knowing is no proof
@@ -55,14 +81,22 @@ pub fn sort_out(copies: &Observed<Vec<(DataRef, OldCopies)>>, pins: &Pins) -> (V
     (stale, unknown)
 }
 
-pub fn steer(namespace: &str, stale: &[StaleObject], fitting: &Fitting, age: Duration) -> Steering {
+pub fn steer(
+    namespace: &str,
+    stale: &[StaleObject],
+    fitting: &Fitting,
+    age: Duration,
+    action: StaleNodeAction,
+) -> Steering {
     let candidates = &fitting.nodes;
     let nodes = || stale.iter().flat_map(|object| &object.nodes);
     let all: BTreeSet<_> = nodes().map(|(name, _)| name.clone()).collect();
     // Where no node fits at all, holding would only keep an autoscaler from adding one.
-    if candidates.is_empty() || !candidates.is_subset(&all) {
+    let counts_on_a_new_node = action == StaleNodeAction::Steer && !fitting.is_tied;
+    if candidates.is_empty() || !candidates.is_subset(&all) || counts_on_a_new_node {
         // Steering is for good. A Pod that replaces one with an anti-affinity may fit only where that one was.
-        let may_wait = fitting.may_be_fewer && age <= FORCE_DELETED_LINGERS.unsigned_abs() + Duration::from_secs(1);
+        let may_fit_nowhere_else = fitting.may_be_fewer || candidates.is_subset(&all);
+        let may_wait = may_fit_nowhere_else && age <= FORCE_DELETED_LINGERS.unsigned_abs() + Duration::from_secs(1);
         let is_nearly_clean = |name: &&String| nodes().all(|(other, node)| other != *name || node.is_letting_go);
         let awaited = candidates.intersection(&all).find(is_nearly_clean).filter(|_| may_wait);
         let blocked = awaited.and_then(|node| {
@@ -103,7 +137,7 @@ mod tests {
     }
 
     fn fitting(names: &str, may_be_fewer: bool) -> Fitting {
-        Fitting { nodes: set(names), may_be_fewer }
+        Fitting { nodes: set(names), may_be_fewer, ..Fitting::default() }
     }
 
     fn stale() -> [StaleObject; 1] {
@@ -124,7 +158,7 @@ mod tests {
             ("certain doubtful", "certain", Some(Hold::Timeout)),
             ("certain", "", Some(Hold::UntilResolved)),
         ] {
-            let steering = steer("ns", &stale(), &fitting(candidates, false), Duration::ZERO);
+            let steering = steer("ns", &stale(), &fitting(candidates, false), Duration::ZERO, StaleNodeAction::Avoid);
             assert_eq!((steering.avoid, steering.blocked.first().map(|finding| finding.hold)), (set(avoid), hold));
         }
     }
@@ -139,14 +173,40 @@ mod tests {
             ("certain fresh", true, 12, false),
             ("doubtful fresh", true, 0, false),
         ] {
-            let steering = steer("ns", &stale, &fitting(nodes, may_be_fewer), Duration::from_secs(age));
+            let steering =
+                steer("ns", &stale, &fitting(nodes, may_be_fewer), Duration::from_secs(age), StaleNodeAction::Avoid);
             assert_eq!((steering.avoid, !steering.blocked.is_empty()), (set("certain doubtful"), waits));
         }
     }
 
     #[test]
     fn a_pod_with_nowhere_to_go_is_told_which_pods_must_go() {
-        let sentence = steer("ns", &stale(), &fitting("certain", false), Duration::ZERO).blocked[0].to_string();
+        let sentence = steer("ns", &stale(), &fitting("certain", false), Duration::ZERO, StaleNodeAction::Avoid)
+            .blocked[0]
+            .to_string();
         assert!(sentence.ends_with("kubectl delete pod -n ns new old"), "{sentence}");
+    }
+
+    #[test]
+    fn steer_lets_a_pod_wait_for_a_new_node_unless_none_could_take_it() {
+        for (is_tied, avoid, is_held) in [(false, "certain doubtful", false), (true, "", true)] {
+            let fitting = Fitting { is_tied, ..fitting("certain", false) };
+            let steering = steer("ns", &stale(), &fitting, Duration::ZERO, StaleNodeAction::Steer);
+            assert_eq!((steering.avoid, !steering.blocked.is_empty()), (set(avoid), is_held));
+        }
+    }
+
+    #[test]
+    fn a_label_is_used_only_if_every_stale_node_that_is_left_has_a_value_of_its_own() {
+        let labels = [("a".into(), Some("1".into())), ("bare".into(), None)].into();
+        let fitting = Fitting { labels, has_karpenter: true, ..Fitting::default() };
+        let by_name = || Exclusion::ByName { has_karpenter: true };
+        for (avoid, label, want) in [
+            ("a gone", Some("id"), Exclusion::ByLabel { key: "id", values: set("1") }),
+            ("a bare", Some("id"), by_name()),
+            ("a", None, by_name()),
+        ] {
+            assert_eq!(Exclusion::choose(&set(avoid), label, Some(&fitting)), want, "{avoid}");
+        }
     }
 }

@@ -3,33 +3,19 @@
 use crate::model::{
     hold::patch::{Edits, Shape},
     names,
+    needs::policy::JobHold,
     text::quote,
     wire::pod::JobSpec,
     wire::record::Waiver,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
-use std::{collections::BTreeSet, str::FromStr};
+use std::collections::BTreeSet;
 
 const TEMPLATE: &[&str] = &["spec", "template", "metadata"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum JobHold {
-    Pods,
-    Suspend,
-}
-
-impl FromStr for JobHold {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "pods" => Ok(Self::Pods),
-            "suspend" => Ok(Self::Suspend),
-            _ => Err("write pods or suspend"),
-        }
-    }
-}
+/// The annotations of a Job that reach its Pods. The chart's fallback policy copies them by the same rules.
+const CARRIED: [&str; 4] = [names::WAIT_FOR, names::IGNORE, names::TIMEOUT, names::ON_TIMEOUT];
+const LISTS: [&str; 2] = [names::WAIT_FOR, names::IGNORE];
 
 /// Why a Job is resumed. Its Pods must not wait all over again for what it has given up on.
 pub enum Resumed {
@@ -65,11 +51,11 @@ impl<'a> JobView<'a> {
     /// The metadata that the Job's Pods get: the template's, and what is carried over from the Job.
     pub fn pod_meta(&self) -> ObjectMeta {
         let mut meta = self.template().cloned().unwrap_or_default();
-        for key in [names::WAIT_FOR, names::IGNORE, names::TIMEOUT, names::ON_TIMEOUT] {
+        for key in CARRIED {
             let Some(ours) = self.annotation(key) else { continue };
             let annotations = meta.annotations.get_or_insert_default();
             match annotations.get_mut(key) {
-                Some(list) if [names::WAIT_FOR, names::IGNORE].contains(&key) => append(list, ours),
+                Some(list) if LISTS.contains(&key) => append(list, ours),
                 Some(_) => {}
                 None => drop(annotations.insert(key.into(), ours.into())),
             }
@@ -152,6 +138,22 @@ impl<'a> JobView<'a> {
         edits.add(&["spec", "suspend"], json!(true));
         shape.annotate(edits, names::SUSPENDED, "true");
         shape.set_held(edits, true);
+        self.take_back(edits);
+    }
+
+    /// Undoes the copy that the fallback policy has made, which a correction on the Job would not reach.
+    fn take_back(&self, edits: &mut Edits) {
+        for key in CARRIED {
+            let copied = self.template().and_then(|template| names::annotation(template, key));
+            let path = [TEMPLATE, &["annotations", key]].concat();
+            match copied.zip(self.annotation(key)).and_then(|(copied, ours)| copied.strip_suffix(ours)) {
+                Some("") => edits.remove(&path),
+                Some(rest) if LISTS.contains(&key) && rest.ends_with('\n') => {
+                    edits.add(&path, json!(rest[..rest.len() - 1]))
+                }
+                _ => {}
+            }
+        }
     }
 
     pub fn resume(&self, edits: &mut Edits, ending: Resumed) {

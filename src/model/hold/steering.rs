@@ -2,7 +2,10 @@
 
 use crate::model::{
     Record,
-    check::placement::{Placement, is_empty},
+    check::{
+        placement::{Placement, is_empty},
+        stale::Exclusion,
+    },
     hold::patch::Edits,
     text,
     wire::pod::Pod,
@@ -13,25 +16,29 @@ use std::collections::BTreeSet;
 const REQUIRED: [&str; 4] = ["spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution"];
 
 /// The API lets a gated Pod's terms grow, but not change or multiply, and `matchFields` takes one value each.
-pub fn exclude(placement: &Placement, edits: &mut Edits, nodes: &BTreeSet<String>) {
-    let entry = |node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]});
-    let entries: Vec<Value> = nodes.iter().map(entry).collect();
+pub fn exclude(placement: &Placement, edits: &mut Edits, nodes: &BTreeSet<String>, how: &Exclusion) {
+    let not_in = |key: &str, values: Value| json!({"key": key, "operator": "NotIn", "values": values});
+    let (field, entries) = match how {
+        Exclusion::ByName { .. } => {
+            ("matchFields", Vec::from_iter(nodes.iter().map(|node| not_in("metadata.name", json!([node])))))
+        }
+        Exclusion::ByLabel { values, .. } if values.is_empty() => return,
+        Exclusion::ByLabel { key, values } => ("matchExpressions", vec![not_in(key, json!(values))]),
+    };
     if placement.terms.is_empty() && !entries.is_empty() {
         let (path, missing) = REQUIRED.split_at((placement.depth + 2).min(REQUIRED.len()));
-        let required = json!({"nodeSelectorTerms": [{"matchFields": entries}]});
+        let required = json!({"nodeSelectorTerms": [{field: entries}]});
         return edits.add(path, missing.iter().rev().fold(required, |inner, field| json!({*field: inner})));
     }
     // An empty term matches no node, and must stay empty.
     for (index, term) in placement.terms.iter().enumerate().filter(|(_, term)| !is_empty(term)) {
-        let old: Vec<Value> = term.match_fields.iter().flatten().map(|old| json!(old)).collect();
+        let old = if matches!(how, Exclusion::ByName { .. }) { &term.match_fields } else { &term.match_expressions };
+        let old: Vec<Value> = old.iter().flatten().map(|old| json!(old)).collect();
         // If another webhook put the gate back, an earlier release has left its entries here.
         let new: Vec<Value> = entries.iter().filter(|entry| !old.contains(entry)).cloned().collect();
         if !new.is_empty() {
             let index = index.to_string();
-            edits.add(
-                &[&REQUIRED[..], &["nodeSelectorTerms", &index, "matchFields"]].concat(),
-                json!([old, new].concat()),
-            );
+            edits.add(&[&REQUIRED[..], &["nodeSelectorTerms", &index, field]].concat(), json!([old, new].concat()));
         }
     }
 }
@@ -42,8 +49,11 @@ pub fn warning(pod: &Pod, record: &Record) -> Option<String> {
     conditions
         .find(|condition| condition.type_ == "PodScheduled" && condition.reason.as_deref() == Some("Unschedulable"))?;
     let placement = Placement::of(&pod.spec);
-    let excluded: BTreeSet<_> =
-        record.stale_nodes().filter(|node| placement.excludes(node)).map(|node| text::printable(node)).collect();
+    let excluded: BTreeSet<_> = record
+        .stale_nodes()
+        .filter(|node| record.steered || placement.excludes(node))
+        .map(|node| text::printable(node))
+        .collect();
     (!excluded.is_empty()).then(|| {
         format!(
             "This Pod is still unschedulable. The cause may be that refgate keeps it off {}, which held a stale copy. \
@@ -66,22 +76,29 @@ mod tests {
         Placement::of(&from(pod["spec"].clone()))
     }
 
-    fn steered(pod: &Value) -> Value {
+    fn steered(pod: &Value, by_label: bool) -> Value {
+        let avoid: BTreeSet<String> = ["a".into(), "b".into()].into();
+        let how = if by_label {
+            Exclusion::ByLabel { key: "id", values: avoid.clone() }
+        } else {
+            Exclusion::ByName { has_karpenter: false }
+        };
         let mut edits = Edits::default();
-        exclude(&placement(pod), &mut edits, &["a".into(), "b".into()].into());
+        exclude(&placement(pod), &mut edits, &avoid, &how);
         apply(pod, edits)
     }
 
     proptest! {
         #![proptest_config(seeded())]
         #[test]
-        fn excluding_takes_away_those_nodes_and_no_others_and_is_idempotent(affinity in any_affinity()) {
-            let nodes = ["a", "b", "c", "d"].map(|name| NodeFacts { name: name.into(), ..NodeFacts::default() });
+        fn excluding_takes_away_those_nodes_and_no_others_and_is_idempotent(affinity in any_affinity(), by_label: bool) {
+            let node = |name: &str| NodeFacts { name: name.into(), labels: [("id".into(), name.into())].into(), taints: Vec::new() };
+            let nodes = ["a", "b", "c", "d"].map(node);
             let pod = json!({"spec": object([("affinity", affinity)])});
             let mut want = placement(&pod).candidates(&nodes, &[]);
             want.retain(|name| name != "a" && name != "b");
-            prop_assert_eq!(placement(&steered(&pod)).candidates(&nodes, &[]), want);
-            prop_assert_eq!(steered(&steered(&pod)), steered(&pod));
+            prop_assert_eq!(placement(&steered(&pod, by_label)).candidates(&nodes, &[]), want);
+            prop_assert_eq!(steered(&steered(&pod, by_label), by_label), steered(&pod, by_label));
         }
     }
 

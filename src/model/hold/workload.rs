@@ -203,6 +203,14 @@ impl HeldWorkload {
         })
     }
 
+    /// Its controller, of any kind.
+    pub fn owner(&self) -> Option<Owner> {
+        match &self.form {
+            Form::Pod { .. } => self.origin.owner().cloned(),
+            Form::Job { meta, .. } => Owner::of(meta.owner_references.as_deref()),
+        }
+    }
+
     /// False where nothing is left to do but to turn the condition `True`.
     pub fn has_marks(&self) -> bool {
         match &self.form {
@@ -262,7 +270,9 @@ impl HeldWorkload {
             Form::Pod { shape, placement, .. } => {
                 let unchecked = Record::new(true);
                 shape.clone().release(&mut edits, Some(clearance.map_or(&unchecked, |clearance| &clearance.record)));
-                clearance.inspect(|clearance| steering::exclude(placement, &mut edits, &clearance.avoid));
+                clearance.inspect(|clearance| {
+                    steering::exclude(placement, &mut edits, &clearance.avoid, &clearance.exclusion)
+                });
             }
             Form::Job { meta, spec, .. } => JobView::new(Some(meta), spec).resume(&mut edits, resumed(clearance)),
         }

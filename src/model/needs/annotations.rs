@@ -3,7 +3,10 @@
 use crate::model::{
     DataRef, Kind, Version,
     names::{self, ANNOTATION_BYTES, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
-    needs::policy::{Overrides, parse_duration},
+    needs::{
+        ignored::Pattern,
+        policy::{Overrides, parse_duration},
+    },
     text::{self, quote},
     wire::{record::Waiver, refs::typed_name},
 };
@@ -15,14 +18,14 @@ pub const MAX_ENTRIES: usize = 256;
 
 const WAIT_FOR_FORM: &str = "write secret/NAME or configmap/NAME, then any of rv=N uid=U key=K annotation:A=V \
     annotation:A>=N; or RESOURCE/NAME, then any condition=TYPE";
-const IGNORE_FORM: &str = "write secret/NAME or configmap/NAME";
+const IGNORE_FORM: &str = "write secret/NAME or configmap/NAME, where * matches any part of a name";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Directives {
     pub wait_for: Vec<Expectation>,
     /// The entries of `wait-for` that name something other than a Secret or ConfigMap.
     pub resources: Vec<ResourceExpectation>,
-    pub ignore: Vec<DataRef>,
+    pub ignore: Vec<Pattern>,
     pub overrides: Overrides,
     /// What the Pod's Job has given up on already.
     pub waived: BTreeSet<String>,
@@ -105,7 +108,12 @@ impl Directives {
         self.invalid.push(text);
     }
 
-    fn single<T>(&mut self, meta: &ObjectMeta, key: &str, parse: fn(&str) -> Result<T, &'static str>) -> Option<T> {
+    pub(super) fn single<T>(
+        &mut self,
+        meta: &ObjectMeta,
+        key: &str,
+        parse: fn(&str) -> Result<T, &'static str>,
+    ) -> Option<T> {
         // A template that renders an unset value leaves the annotation blank.
         let value = names::annotation(meta, key).filter(|value| !value.trim().is_empty())?;
         parse(value).map_err(|form| self.reject(format!("{key} {} is not understood: {form}", quote(value)))).ok()

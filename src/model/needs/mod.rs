@@ -1,9 +1,12 @@
 //! Everything that one Pod asks of the cluster: the [`references`] in its spec, the expectations in its
 //! [`annotations`], and the [`policy`] that says how long it waits. Its [`origin`] is what made it, and the [`catalog`]
-//! says which other resources it may wait for. This directory uses only `wire`.
+//! says which other resources it may wait for. Some objects are [`ignored`], and its namespace can set [`defaults`].
+//! This directory uses only `wire`.
 
 pub mod annotations;
 pub mod catalog;
+pub mod defaults;
+pub mod ignored;
 pub mod origin;
 pub mod policy;
 pub mod references;
@@ -17,7 +20,7 @@ use crate::model::{
     wire::pod::PodSpec,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 /// The most distinct objects that refgate checks for one Pod. A kubelet opens a watch for each.
 pub const MAX_OBJECTS: usize = 2000;
@@ -43,7 +46,8 @@ pub struct Need {
 impl Needs {
     pub fn of(meta: &ObjectMeta, spec: &PodSpec) -> Self {
         let mut directives = Directives::read(meta);
-        let ignored: HashSet<_> = std::mem::take(&mut directives.ignore).into_iter().collect();
+        let mut ignored = std::mem::take(&mut directives.ignore);
+        ignored.extend(ignored::Pattern::made_after_scheduling(meta));
         let found = references::find(spec);
         let mut objects: BTreeMap<DataRef, (Vec<Use>, Option<Vec<Condition>>)> = BTreeMap::new();
         for (object, used) in found.uses.into_iter().filter(|(_, used)| used.place != Place::Unused) {
@@ -52,7 +56,7 @@ impl Needs {
         for expectation in std::mem::take(&mut directives.wait_for) {
             objects.entry(expectation.object).or_default().1.get_or_insert_default().extend(expectation.conditions);
         }
-        objects.retain(|object, _| !ignored.contains(object));
+        objects.retain(|object, _| !ignored.iter().any(|pattern| pattern.matches(object)));
         let too_many = objects.len() > MAX_OBJECTS;
         if too_many {
             objects.clear();

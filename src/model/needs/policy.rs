@@ -84,6 +84,8 @@ impl FromStr for OnTimeout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StaleNodeAction {
     Avoid,
+    /// The same, but a Pod that only stale nodes fit is steered too, for an autoscaler to add a node.
+    Steer,
     Warn,
     Off,
 }
@@ -94,9 +96,28 @@ impl FromStr for StaleNodeAction {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text {
             "avoid" => Ok(Self::Avoid),
+            "steer" => Ok(Self::Steer),
             "warn" => Ok(Self::Warn),
             "off" => Ok(Self::Off),
-            _ => Err("write avoid, warn or off"),
+            _ => Err("write avoid, steer, warn or off"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobHold {
+    Pods,
+    Suspend,
+}
+
+impl FromStr for JobHold {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "pods" => Ok(Self::Pods),
+            "suspend" => Ok(Self::Suspend),
+            _ => Err("write pods or suspend"),
         }
     }
 }
@@ -114,6 +135,8 @@ pub struct Policy {
     pub grace: Duration,
     pub on_timeout: OnTimeout,
     pub stale_nodes: StaleNodeAction,
+    /// A label with a different value on each node, to steer by.
+    pub node_label: Option<&'static str>,
     pub waits_for_producers: bool,
     /// How long after it has changed a workload an installer may still be sending the rest. Zero turns that wait off.
     pub settle: Duration,
@@ -130,6 +153,7 @@ impl Default for Policy {
             grace: Duration::from_secs(10),
             on_timeout: OnTimeout::Safe,
             stale_nodes: StaleNodeAction::Avoid,
+            node_label: None,
             waits_for_producers: true,
             settle: Duration::from_secs(4),
             look_ahead: Duration::from_secs(30),
@@ -139,12 +163,12 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// The only place where the installation's settings and a Pod's own are combined.
-    pub fn resolve(install: Policy, pod: Overrides) -> Self {
+    /// The only place where settings are combined: first the installation's with a namespace's, and then with a Pod's.
+    pub fn resolve(wider: Policy, own: Overrides) -> Self {
         Self {
-            timeout: pod.timeout.unwrap_or(install.timeout),
-            on_timeout: pod.on_timeout.unwrap_or(install.on_timeout),
-            ..install
+            timeout: own.timeout.unwrap_or(wider.timeout),
+            on_timeout: own.on_timeout.unwrap_or(wider.on_timeout),
+            ..wider
         }
     }
 

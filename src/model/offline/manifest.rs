@@ -2,8 +2,9 @@
 
 use crate::model::{
     DataRef, Kind,
-    hold::job::{JobHold, JobView},
+    hold::job::JobView,
     names,
+    needs::policy::JobHold,
     needs::{annotations::lint, origin::Origin},
     offline::fields,
     text::quote,

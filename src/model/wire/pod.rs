@@ -137,6 +137,15 @@ fields! {
         managed_by: Option<String>,
         template: PodTemplate,
     }
+    /// A CronJob has the second, and the other workloads the first.
+    WorkloadSpec {
+        template: PodTemplate,
+        job_template: Option<JobTemplate>,
+    }
+    JobTemplate {
+        metadata: Option<Lean>,
+        spec: JobSpec,
+    }
     PodTemplate {
         metadata: Option<Lean>,
         spec: Option<Box<PodSpec>>,

@@ -25,6 +25,12 @@ pub struct Record {
     /// The Pod was let go with something still unmet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub incomplete: bool,
+    /// Some API server's cache could not be asked.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub partial: bool,
+    /// The Pod is kept off the stale nodes by a label of theirs, so its affinity does not show their names.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub steered: bool,
     /// Nodes that held a copy of an object that was confirmed absent, and so has no pin to list them in.
     #[serde(default, rename = "staleOn", skip_serializing_if = "Vec::is_empty")]
     pub stale_on: Vec<String>,
@@ -54,7 +60,15 @@ impl Pin {
 
 impl Record {
     pub fn new(incomplete: bool) -> Self {
-        Self { v: FORMAT, objects: BTreeMap::new(), omitted: 0, incomplete, stale_on: Vec::new() }
+        Self {
+            v: FORMAT,
+            objects: BTreeMap::new(),
+            omitted: 0,
+            incomplete,
+            partial: false,
+            steered: false,
+            stale_on: Vec::new(),
+        }
     }
 
     /// `None` where there is no record, or one that this release cannot read.
@@ -83,8 +97,8 @@ impl Record {
 
     /// The annotation's value, in at most `room` bytes. Immutable objects go last, as stale nodes are told by them.
     pub fn encode(&self, room: usize) -> Option<String> {
-        /// `{"v":1,"objects":{},"omitted":2000,"incomplete":true}`
-        const FRAME: usize = 53;
+        /// `{"v":1,"objects":{},"omitted":2000,"incomplete":true,"partial":true,"steered":true}`
+        const FRAME: usize = 83;
         let room = room.min(MAX_BYTES);
         let whole = serde_json::to_string(self).ok()?;
         if whole.len() <= room {
@@ -100,7 +114,7 @@ impl Record {
             rest.is_some()
         });
         let omitted = self.objects.len() - entries.len();
-        serde_json::to_string(&Self { objects: entries.into_iter().collect(), omitted, ..Self::new(self.incomplete) })
+        serde_json::to_string(&Self { objects: entries.into_iter().collect(), omitted, stale_on: Vec::new(), ..*self })
             .ok()
     }
 }
@@ -148,7 +162,7 @@ mod tests {
         fn a_record_fits_its_room_and_counts_what_it_left_out(count in 0usize..150, room in 0usize..10_000) {
             let entry = |i| (format!("secret/s-{i}"), Some(Pin::new("u".into(), "1".parse().unwrap(), i == 99)));
             match (Record { objects: (0..count).map(entry).collect(), ..Record::new(true) }).encode(room) {
-                None => prop_assert!(room < 53),
+                None => prop_assert!(room < 83),
                 Some(value) => {
                     let record = read(&value).unwrap();
                     prop_assert!(value.len() <= room.min(MAX_BYTES));

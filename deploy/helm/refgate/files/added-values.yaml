@@ -23,3 +23,19 @@ waitFor:
     - vaultdynamicsecrets.secrets.hashicorp.com
     - vaultpkisecrets.secrets.hashicorp.com
     - certificates.cert-manager.io
+
+gate:
+  nodeLabel: ""
+rbac:
+  namespaces: []
+fallbackPolicy:
+  enabled: false
+webhook:
+  warnOnWorkloads: true
+flowSchema:
+  lendablePercent: 50
+hooks:
+  uninstall: true
+  test: true
+openshift:
+  useSCCs: []

@@ -40,6 +40,14 @@ labels:
 {{- merge (dict "app.kubernetes.io/component" .component) (include "refgate.labels" .root | fromYaml) .root.Values.podLabels | toYaml -}}
 {{- end }}
 
+{{/* Takes the root context and the SCC to pin. One that refgate may use for others' Pods must not go to its own. */}}
+{{- define "refgate.podAnnotations" -}}
+{{- $pin := .root.Values.openshift.useSCCs | empty | ternary dict (dict "openshift.io/required-scc" .scc) -}}
+{{- with merge dict (.root.Values.podAnnotations | default dict) $pin -}}
+annotations: {{ toJson . }}
+{{- end -}}
+{{- end }}
+
 {{/* The part of a PodSpec that all of the chart's Pods share. */}}
 {{- define "refgate.podSpec" -}}
 priorityClassName: {{ .Values.priorityClassName | default (include "refgate.name" .) | quote }}

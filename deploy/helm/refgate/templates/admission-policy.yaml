@@ -30,6 +30,9 @@ rules as a table.
 */}}
 {{- if .Values.admissionPolicy.enabled }}
 {{- $name := include "refgate.name" . }}
+{{- $isRefgate := printf "request.userInfo.?username.orValue('') == 'system:serviceaccount:%s:%s'" .Release.Namespace $name }}
+{{- /* OpenShift writes these two again at each update of a Pod. */}}
+{{- $tolerated := concat (.Values.admissionPolicy.toleratedKeys | default list) (list "openshift.io/scc" "security.openshift.io/validated-scc-subject-type") }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -38,24 +41,26 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     matchPolicy: Equivalent
+    {{- with include "refgate.served" . | fromJsonArray }}
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+    {{- else }}
     namespaceSelector: {}
+    {{- end }}
     objectSelector: {}
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status], scope: "*"}
       - {apiGroups: [batch], apiVersions: [v1], operations: [UPDATE], resources: [jobs, jobs/status], scope: "*"}
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [secrets], scope: "*"}
-      - {apiGroups: [admissionregistration.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [mutatingwebhookconfigurations], scope: "*"}
   matchConditions:
-    - name: is-refgate
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}'
+    - {name: is-refgate, expression: {{ quote $isRefgate }}}
   variables:
     - {name: new, expression: dyn(object)}
     - {name: old, expression: dyn(oldObject)}
     - {name: pod, expression: "request.resource.resource == 'pods'"}
     - {name: job, expression: "request.resource.resource == 'jobs'"}
-    - {name: workload, expression: variables.pod || variables.job}
     - {name: status, expression: "request.?subResource.orValue('') == 'status'"}
-    - {name: tolerated, expression: {{ printf "dyn(%s)" (toJson .Values.admissionPolicy.toleratedKeys) | quote }}}
+    - {name: tolerated, expression: {{ printf "dyn(%s)" (toJson $tolerated) | quote }}}
     # The API server evaluates a variable only when it is used, so a release never looks at the conditions.
     - {name: held, expression: {{ include "refgate.isHeld" "old" | quote }}}
     # Until refgate has closed its condition, it has one more write to make.
@@ -69,19 +74,19 @@ spec:
     # Without this rule, the token could give itself the wider rights below on any Pod or Job.
     - message: refgate may not mark as held or waiting a Pod or Job that it does not hold
       expression: >-
-        !variables.workload || variables.held
+        variables.held
         || (!({{ include "refgate.isHeld" "new" }})
         && (variables.open || !{{ include "refgate.isWaiting" "new" }}))
     - message: refgate may change no metadata but labels, annotations and finalizers, and may remove no finalizer
       expression: >-
-        !variables.workload || (
+        (
         {{ include "refgate.unchanged" (dict "path" "?metadata" "free" "k in ['labels', 'annotations', 'finalizers', 'managedFields', 'generation']") }}
         && variables.old.metadata.?finalizers.orValue([]).all(f, f in variables.new.metadata.?finalizers.orValue([])))
     - message: >-
         refgate may not make this change to the metadata of a Pod or Job that it does not hold; if another webhook
         makes it, list the label or annotation in the chart's admissionPolicy.toleratedKeys
       expression: >-
-        !variables.workload || variables.open || (variables.status && variables.optedIn
+        variables.open || (variables.status && variables.optedIn
         ? variables.old.metadata.?labels.orValue({}).all(k,
         k in variables.tolerated || variables.new.metadata.?labels[?k] == variables.old.metadata.?labels[?k])
         && variables.old.metadata.?annotations.orValue({}).all(k,
@@ -92,7 +97,7 @@ spec:
     # The API discards a change of the spec in a write to the status, and the reverse, so each write checks only one.
     - message: refgate may change the spec only of a Pod or Job that it holds
       expression: >-
-        !variables.workload || variables.status || variables.held || variables.new.spec == variables.old.spec
+        variables.status || variables.held || variables.new.spec == variables.old.spec
     # The API itself lets the placement of a Pod only be narrowed, and only while the Pod has a gate.
     - message: refgate may change nothing in a Pod's spec but its own gate, its placement and its deadline
       expression: >-
@@ -117,10 +122,35 @@ spec:
         && {{ include "refgate.unchanged" (dict "path" "spec.template.?metadata.?annotations" "free" "k.startsWith('refgate.dev/') || k in variables.tolerated") }})
     - message: refgate may change nothing in a status but its own condition
       expression: >-
-        !variables.workload || !variables.status || (
+        !variables.status || (
         {{ include "refgate.unchanged" (dict "path" "?status" "free" "k == 'conditions'") }}
         && variables.new.?status.?conditions.orValue([]).filter(c, c.type != 'refgate.dev/ReferencesReady')
         == variables.old.?status.?conditions.orValue([]).filter(c, c.type != 'refgate.dev/ReferencesReady'))
+---
+{{- /*
+Many API servers fail a request that a policy matches if they have not heard of its namespace yet. A selector keeps
+this policy away from the Secrets of every new namespace, such as the record of helm install --create-namespace.
+*/}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "refgate.metadata" (dict "root" . "suffix" "-certificate" "cluster" true) | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [secrets], scope: "*"}
+      - {apiGroups: [admissionregistration.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [mutatingwebhookconfigurations], scope: "*"}
+  matchConditions:
+    - {name: is-refgate, expression: {{ quote $isRefgate }}}
+  variables:
+    - {name: new, expression: dyn(object)}
+    - {name: old, expression: dyn(oldObject)}
+  validations:
     - message: refgate may write no Secret but its certificate
       expression: >-
         request.resource.resource != 'secrets'
@@ -132,12 +162,14 @@ spec:
         && variables.new.?webhooks.orValue([]).all(new, variables.old.webhooks.exists(old,
         {{ include "refgate.sameExcept" (dict "new" "new" "old" "old" "free" "k == 'clientConfig'") }}
         && {{ include "refgate.sameExcept" (dict "new" "new.clientConfig" "old" "old.clientConfig" "free" "k == 'caBundle'") }})))
+{{- range $suffix := list "" "-certificate" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  {{- include "refgate.metadata" (dict "root" . "cluster" true) | nindent 2 }}
+  {{- include "refgate.metadata" (dict "root" $ "suffix" $suffix "cluster" true) | nindent 2 }}
 spec:
-  policyName: {{ $name }}
+  policyName: {{ $name }}{{ $suffix }}
   validationActions: [Deny]
+{{- end }}
 {{- end }}

@@ -17,9 +17,7 @@ spec:
     metadata:
       labels:
         {{- include "refgate.podLabels" (dict "root" . "component" "server") | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
+      {{- include "refgate.podAnnotations" (dict "root" . "scc" (.Values.hostNetwork | ternary "hostnetwork-v2" "restricted-v2")) | nindent 6 }}
     spec:
       serviceAccountName: {{ include "refgate.name" . }}
       {{- include "refgate.podSpec" . | nindent 6 }}
@@ -57,6 +55,12 @@ spec:
             - --job-hold={{ .Values.gate.jobHold }}
             {{- /* YAML reads a bare off as false. */}}
             - --stale-nodes={{ .Values.gate.staleNodes | default "off" }}
+            {{- with .Values.gate.nodeLabel }}
+            - --node-label={{ . }}
+            {{- end }}
+            {{- with include "refgate.served" . | fromJsonArray }}
+            - --namespaces={{ join "," . }}
+            {{- end }}
             - --wait-for-producers={{ .Values.rollouts.waitForProducers }}
             - --settle={{ .Values.rollouts.settle }}
             - --helm-look-ahead={{ .Values.rollouts.helmLookAhead }}
@@ -68,6 +72,10 @@ spec:
             - --tls-lifetime={{ .Values.tls.lifetime }}
             {{- else }}
             - {{ printf "--tls-secret=%s" (include "refgate.tlsSecret" .) | quote }}
+            {{- $injectors := pick (.Values.webhook.annotations | default dict) "cert-manager.io/inject-ca-from" "cert-manager.io/inject-ca-from-secret" "cert-manager.io/inject-apiserver-ca" "service.beta.openshift.io/inject-cabundle" }}
+            {{- if or .Values.tls.caBundle $injectors }}
+            - --keep-ca-bundle
+            {{- end }}
             {{- end }}
             - --log-level={{ .Values.log.level }}
             - --log-format={{ .Values.log.format }}

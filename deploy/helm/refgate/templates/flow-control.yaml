@@ -8,6 +8,7 @@ spec:
   type: Limited
   limited:
     nominalConcurrencyShares: {{ .Values.flowSchema.shares }}
+    lendablePercent: {{ .Values.flowSchema.lendablePercent }}
     limitResponse:
       type: Queue
       queuing: {queues: 16, handSize: 4, queueLengthLimit: 100}

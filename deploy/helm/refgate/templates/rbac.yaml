@@ -1,5 +1,6 @@
 {{- include "refgate.defaults" . -}}
 {{- $name := include "refgate.name" . }}
+{{- $listed := include "refgate.listed" . | fromJsonArray }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -10,46 +11,39 @@ kind: ClusterRole
 metadata:
   {{- include "refgate.metadata" (dict "root" . "cluster" true) | nindent 2 }}
 rules:
-  # get pins, list probes a cache, watch wakes. RBAC cannot grant these for metadata alone, or by a namespace's label.
-  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch]}
-  # The admission policy narrows what these patches may change.
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
-  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, patch]}
-  - {apiGroups: [batch], resources: [jobs/status], verbs: [patch]}
-  # get and patch count a repeated Event on the first one.
-  - {apiGroups: [""], resources: [events], verbs: [create, get, patch]}
+  {{- if $listed }}
+  # To find out whether its Role is there, and to say so in a namespace where it is not.
+  - {apiGroups: [authorization.k8s.io], resources: [selfsubjectrulesreviews], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- else }}
+  {{- include "refgate.namespaceRules" . | nindent 2 }}
+  {{- end }}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
-  # To tell which rollout a Pod belongs to.
-  - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
-  - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets, controllerrevisions], verbs: [get]}
   {{- if .Values.rollouts.waitForProducers }}
-  # The producers. A rule for a kind that is not installed does nothing.
-  - {apiGroups: [external-secrets.io], resources: [externalsecrets], verbs: [get, list, watch]}
-  - {apiGroups: [bitnami.com], resources: [sealedsecrets], verbs: [get, list, watch]}
-  - apiGroups: [secrets.hashicorp.com]
-    resources: [vaultstaticsecrets, vaultdynamicsecrets, vaultpkisecrets]
-    verbs: [get, list, watch]
-  - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [get, list, watch]}
+  # The one producer that has no namespace. It holds public certificates.
   - {apiGroups: [trust.cert-manager.io], resources: [bundles], verbs: [get, list, watch]}
   {{- end }}
-  # What refgate.dev/wait-for may name.
   {{- range .Values.waitFor.resources }}
-  {{- $parts := splitn "." 2 (trimPrefix "cluster:" .) }}
-  - {apiGroups: [{{ $parts._1 | default "" | quote }}], resources: [{{ quote $parts._0 }}], verbs: [get, list, watch]}
+  {{- if hasPrefix "cluster:" . }}{{ include "refgate.waitForRules" (list .) | trim | nindent 2 }}{{ end }}
   {{- end }}
-  # For the API servers' addresses, and the other replicas. Roles would need one in the default namespace.
+  # To find the API servers, to count them and to tell them apart. Roles would have to go into default and kube-system.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
-  {{- if eq (toString .Values.gate.staleNodes) "avoid" }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+  - {nonResourceURLs: [/metrics/slis, /livez, /readyz], verbs: [get]}
+  {{- if has (toString .Values.gate.staleNodes) (list "avoid" "steer") }}
   # To tell whether any other node fits.
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
   {{- end }}
   # patch fills in the caBundle, and delete is the first step of an uninstall.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [{{ $name }}]
     verbs: [get, list, watch, patch, delete]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
+    resourceNames: [{{ $name }}]
+    verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -64,11 +58,21 @@ kind: Role
 metadata:
   {{- include "refgate.metadata" (dict "root" .) | nindent 2 }}
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-ledger], verbs: [patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-ledger, {{ $name }}-audit], verbs: [get, list, watch, patch]}
+  {{- if $listed }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "refgate.tlsSecret" . | quote }}], verbs: [get, list, watch]}
+  # The hooks look at these before they act.
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $name }}], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], resourceNames: [{{ $name }}-uninstall, {{ $name }}-release], verbs: [get]}
+  {{- end }}
+  {{- if and .Values.hostNetwork (or .Values.openshift.useSCCs (.Capabilities.APIVersions.Has "security.openshift.io/v1")) }}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [hostnetwork-v2], verbs: [use]}
+  {{- end }}
   {{- if eq .Values.tls.source "refgate" }}
   # RBAC cannot limit create to a name. The admission policy does.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "refgate.tlsSecret" . }}], verbs: [update]}
+  # OpenShift wants delete from whoever changes an object's owner, as a renewal does after a restore.
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "refgate.tlsSecret" . }}], verbs: [update, delete]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -78,3 +82,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {{ include "refgate.subject" . }}
+{{- range $listed }}
+{{- include "refgate.grant" (dict "root" $ "namespace" . "name" $name "rules" (include "refgate.namespaceRules" $)) }}
+{{- end }}

@@ -331,10 +331,6 @@ impl Copies {
             self.note_change(data, now);
         }
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.pods.is_empty() && self.names.is_empty()
-    }
 }
 
 impl Copies {

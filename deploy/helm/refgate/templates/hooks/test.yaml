@@ -5,6 +5,7 @@ annotations:
   helm.sh/hook-weight: {{ quote . }}
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 {{- end }}
+{{- if .Values.hooks.test }}
 {{- $name := printf "%s-self-test" (include "refgate.name" .) }}
 {{- /* refgate never gates its own namespace, so the test needs another. */}}
 apiVersion: v1
@@ -50,3 +51,7 @@ spec:
   containers:
     - {{- include "refgate.container" . | nindent 6 }}
       args: [self-test, --namespace={{ $name }}]
+{{- if .Values.rbac.namespaces }}
+{{- include "refgate.grant" (dict "root" . "namespace" $name "name" (include "refgate.name" .) "rules" (include "refgate.namespaceRules" .) "annotations" (include "refgate.testHook" 1)) }}
+{{- end }}
+{{- end }}

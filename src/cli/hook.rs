@@ -1,0 +1,127 @@
+//! `refgate hook`: what the chart's Jobs run when refgate is uninstalled, or loses its access to some namespaces.
+//!
+//! `helm template` prints hooks like any other object. So the Job first makes sure that it is being run as a hook, and
+//! has not merely been applied along with the rest.
+
+use super::{connection::Session, installation::Place, output, release};
+use crate::{
+    cluster::{Error, client::api::Path, read::inspect},
+    model::names,
+};
+use anyhow::Context;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Name of the installation
+    #[arg(long)]
+    name: String,
+    /// Name of the Job that runs this
+    #[arg(long)]
+    job: String,
+    #[command(flatten)]
+    what: What,
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct What {
+    /// Stop gating, and release everything
+    #[arg(long)]
+    uninstall: bool,
+    /// Release everything in these namespaces
+    #[arg(long, value_delimiter = ',')]
+    leaving: Vec<String>,
+    /// Release everything but what is in these namespaces
+    #[arg(long, value_delimiter = ',')]
+    staying: Vec<String>,
+}
+
+pub async fn run(Options { name, job, what }: Options, Session { api, namespace, .. }: Session) -> anyhow::Result<()> {
+    let job = inspect::metadata(&api, Path::new("/apis/batch/v1", Some(&namespace), "jobs").join(&job))
+        .await
+        .context("cannot read its own Job")?;
+    let deployment = inspect::metadata(&api, Path::deployment(&namespace, &name)).await;
+    let deployment = crate::cluster::client::api::optional(deployment).context("cannot read refgate's Deployment")?;
+    if let Some(why) = objection(&job, deployment.as_ref()) {
+        output::print(&format!("Nothing was changed, because {why}.\n"))?;
+        return Ok(());
+    }
+    let granted = match deployment {
+        Some(_) => {
+            Place { namespace, name: name.clone() }
+                .settings(&api)
+                .await
+                .context("cannot read refgate's settings")?
+                .namespaces
+        }
+        None => Vec::new(),
+    };
+    let namespaces = if what.leaving.is_empty() { granted } else { what.leaving };
+    if what.uninstall {
+        release::stop_gating(&api, &name, false).await?;
+    }
+    let held = async || {
+        let mut held = if namespaces.is_empty() { release::held_in(&api, None).await? } else { Vec::new() };
+        for namespace in &namespaces {
+            match release::held_in(&api, Some(namespace)).await {
+                // The namespace may have been deleted, and its Role with it.
+                Err(error)
+                    if error.downcast_ref().is_some_and(|error: &Error| error.is(http::StatusCode::FORBIDDEN)) =>
+                {
+                    output::complain(
+                        "warning",
+                        &format!("refgate has no access to {namespace}, so it releases nothing there"),
+                    );
+                }
+                found => held.extend(found?),
+            }
+        }
+        held.retain(|workload| !what.staying.contains(&workload.id.namespace));
+        Ok(held)
+    };
+    release::sweep(&api, held, false).await
+}
+
+/// Why this Job must not act, if there is a reason.
+fn objection(job: &ObjectMeta, deployment: Option<&ObjectMeta>) -> Option<&'static str> {
+    let writes = job.managed_fields.iter().flatten().filter(|entry| entry.subresource.is_none());
+    let creator = writes
+        .min_by_key(|entry| entry.time.as_ref().map(|time| time.0))
+        .and_then(|entry| entry.manager.as_deref())
+        .unwrap_or_default();
+    // Helm's library marks what it installs, under whatever name it runs. Argo CD renders, and runs the hooks itself.
+    let is_helms = deployment.is_none_or(|meta| names::annotation(meta, "meta.helm.sh/release-name").is_some());
+    if creator.starts_with("kubectl") || !(is_helms || creator.contains("argocd")) {
+        return Some(
+            "this Job was applied as an ordinary object, and not run as a hook; render the chart with --no-hooks",
+        );
+    }
+    let created = |meta: &ObjectMeta| meta.creation_timestamp.as_ref().map(|time| time.0);
+    (deployment.and_then(created) > created(job)).then_some("this Job is left over from an earlier installation")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing::{at, from};
+    use serde_json::json;
+
+    #[test]
+    fn only_a_job_that_an_installer_runs_as_a_hook_of_this_installation_acts() {
+        for (creator, is_helms, installed, acts) in [
+            ("helm", true, 0, true),
+            ("terraform-provider-helm", true, 0, true),
+            ("argocd-controller", false, 0, true),
+            ("kubectl-client-side-apply", false, 0, false),
+            ("kubectl", true, 0, false),
+            ("kustomize-controller", false, 0, false),
+            ("helm", true, 20, false),
+        ] {
+            let job: ObjectMeta = from(json!({"creationTimestamp": at(10), "managedFields": [{"manager": creator}]}));
+            let annotations = is_helms.then(|| json!({"meta.helm.sh/release-name": "refgate"}));
+            let deployment = from(json!({"creationTimestamp": at(installed), "annotations": annotations}));
+            assert_eq!(objection(&job, Some(&deployment)).is_none(), acts, "{creator} {installed}");
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! Watches that come and go with the namespaces that are followed.
+//!
+//! A resource is watched in each of those namespaces, or once for the whole cluster. At a change from one way to the
+//! other, the new watches go on from where the old ones had got to, so nothing is missed and nothing comes twice.
+
+use crate::{
+    cluster::{
+        Api, Error,
+        client::{
+            api::Path,
+            watch::{self, Bookmark, Change, Object},
+        },
+        scope::{Followed, Scope},
+    },
+    model::Version,
+};
+use futures::{
+    Stream, StreamExt,
+    stream::{self, AbortHandle, BoxStream, SelectAll},
+};
+use std::{
+    collections::{HashMap, VecDeque},
+    hash::Hash,
+    sync::Arc,
+};
+
+/// It changes when a namespace opts in or is done with.
+pub type Following = tokio::sync::watch::Receiver<Arc<Followed>>;
+
+pub enum Scoped {
+    /// In these namespaces, changes up to this version may have been missed. It is each namespace's first item.
+    Gap(Vec<String>, Option<Version>),
+    Object(Object),
+    /// The watch of these namespaces has failed, and goes on trying.
+    Failed(Vec<String>, Error),
+    /// Nothing more is reported of this namespace, until its next gap.
+    Ended(String),
+}
+
+/// The changes to one resource in the namespaces that are followed. `path` gives its collection in a scope.
+pub(in crate::cluster) fn changes(
+    api: Api,
+    mut following: Following,
+    path: impl Fn(Option<&str>) -> Path + Send + Sync + 'static,
+    selector: Option<&'static str>,
+    accept: &'static str,
+) -> impl Stream<Item = Scoped> + Send {
+    let start = move |scope: &Scope, bookmark| {
+        watch::try_changes(api.clone(), path(scope.namespace()), selector.map(Into::into), accept, bookmark).boxed()
+    };
+    following.mark_changed();
+    stream::unfold((Switch::new(start), following), async |(mut switch, mut following)| {
+        loop {
+            if let Some(item) = switch.due.pop_front() {
+                return Some((item, (switch, following)));
+            }
+            tokio::select! {
+                biased;
+                Ok(()) = following.changed() => switch.follow(following.borrow_and_update().clone()),
+                Some((scope, change)) = switch.streams.next() => switch.take(&scope, change),
+                else => return None,
+            }
+        }
+    })
+}
+
+type Changes = BoxStream<'static, Result<Change, Error>>;
+
+struct Switch<Start> {
+    start: Start,
+    followed: Arc<Followed>,
+    streams: SelectAll<BoxStream<'static, (Scope, Result<Change, Error>)>>,
+    running: HashMap<Scope, (AbortHandle, Bookmark)>,
+    /// How far each namespace's own watch had got, when one of the whole cluster took over from further back.
+    delivered: HashMap<String, Version>,
+    due: VecDeque<Scoped>,
+}
+
+impl<Start: Fn(&Scope, Bookmark) -> Changes> Switch<Start> {
+    fn new(start: Start) -> Self {
+        let (followed, streams, running, delivered, due) = Default::default();
+        Self { start, followed, streams, running, delivered, due }
+    }
+
+    /// The version up to which a namespace has been reported, unless a gap is still to come.
+    fn position(&self, namespace: &str) -> Option<Version> {
+        let scope = if self.followed.cluster_wide { Scope::Cluster } else { Scope::Namespace(namespace.into()) };
+        let (_, bookmark) = self.running.get(&scope).filter(|_| self.followed.namespaces.contains(namespace))?;
+        let version = bookmark.lock().as_ref()?.parse().ok()?;
+        Some(version).max(self.delivered.get(namespace).cloned())
+    }
+
+    fn follow(&mut self, next: Arc<Followed>) {
+        let known = next.namespaces.iter().filter_map(|name| Some((name.clone(), self.position(name)?)));
+        let (positions, scopes): (HashMap<_, _>, _) = (known.collect(), next.scopes());
+        self.due.extend(self.followed.namespaces.difference(&next.namespaces).cloned().map(Scoped::Ended));
+        self.running.extract_if(|scope, _| !scopes.contains(scope)).for_each(|(_, (handle, _))| handle.abort());
+        for scope in scopes {
+            if self.running.contains_key(&scope) {
+                continue;
+            }
+            let from = scope.namespace().map_or_else(|| positions.values().min(), |name| positions.get(name));
+            let bookmark = Arc::new(from.map(Version::to_string).into());
+            let (changes, handle) = stream::abortable((self.start)(&scope, Arc::clone(&bookmark)));
+            self.running.insert(scope.clone(), (handle, bookmark));
+            self.streams.push(changes.map(move |change| (scope.clone(), change)).boxed());
+        }
+        // A watch that is under way has no gap of its own to report, for the namespaces that are new to it.
+        let under_way = self.running.get(&Scope::Cluster).and_then(|(_, bookmark)| bookmark.lock().clone());
+        let new = Vec::from_iter(next.namespaces.iter().filter(|name| !positions.contains_key(*name)).cloned());
+        if let Some(version) = under_way.filter(|_| !new.is_empty()) {
+            self.due.push_back(Scoped::Gap(new, version.parse().ok()));
+        }
+        self.delivered = if next.cluster_wide { positions } else { HashMap::new() };
+        self.followed = next;
+    }
+
+    fn take(&mut self, scope: &Scope, change: Result<Change, Error>) {
+        let covered = || Vec::from_iter(self.followed.namespaces.iter().filter(|name| scope.contains(name)).cloned());
+        let item = match change {
+            Err(error) => Scoped::Failed(covered(), error),
+            Ok(Change::Gap(version)) => {
+                self.delivered.clear();
+                Scoped::Gap(covered(), version)
+            }
+            Ok(Change::Object(object)) => {
+                let is_repeated =
+                    object.version.is_some() && object.version.as_ref() <= self.delivered.get(&object.namespace);
+                if is_repeated || !self.followed.namespaces.contains(&object.namespace) {
+                    return;
+                }
+                Scoped::Object(object)
+            }
+        };
+        self.due.push_back(item);
+    }
+}
+
+/// Runs one stream for each of the `keys`, for watches that begin with a list and so need no bookmark. When a key
+/// goes, its stream is stopped, and there is a last item from `ended`.
+pub fn each<K: Clone + Eq + Hash + Send, T: Send + 'static>(
+    mut following: Following,
+    keys: fn(&Followed) -> Vec<K>,
+    start: impl Fn(&K) -> BoxStream<'static, T> + Send + Sync,
+    ended: impl Fn(K) -> Option<T> + Send + Sync,
+) -> impl Stream<Item = T> + Send {
+    following.mark_changed();
+    let state = (following, SelectAll::new(), HashMap::<K, AbortHandle>::new(), start, ended);
+    let batches = stream::unfold(state, move |mut state| async move {
+        let (following, streams, running, start, ended) = &mut state;
+        let items = tokio::select! {
+            biased;
+            Ok(()) = following.changed() => {
+                let wanted = keys(&following.borrow_and_update());
+                let gone = running.extract_if(|key, _| !wanted.contains(key));
+                let last = gone.inspect(|(_, handle)| handle.abort()).filter_map(|(key, _)| ended(key)).collect();
+                for key in wanted {
+                    running.entry(key).or_insert_with_key(|key| {
+                        let (stream, handle) = stream::abortable(start(key));
+                        streams.push(stream);
+                        handle
+                    });
+                }
+                last
+            }
+            Some(item) = streams.next() => vec![item],
+            else => return None,
+        };
+        Some((stream::iter(items), state))
+    });
+    batches.flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing::seeded;
+    use futures::FutureExt;
+    use parking_lot::Mutex;
+    use proptest::prelude::*;
+    use std::task::Poll;
+
+    const NAMES: [&str; 3] = ["a", "b", "c"];
+
+    /// The namespace of each write so far. The first has the version 2.
+    type Writes = Arc<Mutex<Vec<&'static str>>>;
+
+    /// A watch of those writes, which delivers nothing while it is `stalled`.
+    fn watch(writes: Writes, stalled: Arc<Mutex<Option<Scope>>>, scope: Scope, bookmark: Bookmark) -> Changes {
+        let next = move || {
+            let (writes, mut bookmark) = (writes.lock(), bookmark.lock());
+            let Some(at) = bookmark.as_ref().map(|at| at.parse::<usize>().unwrap()) else {
+                return Some(Change::Gap(bookmark.insert((writes.len() + 1).to_string()).parse().ok()));
+            };
+            let (namespace, version) = writes
+                .iter()
+                .zip(2..)
+                .find(|(name, version)| *version > at && scope.contains(name))
+                .filter(|_| stalled.lock().as_ref() != Some(&scope))?;
+            let version = bookmark.insert(version.to_string()).parse().ok();
+            let (name, json) = Default::default();
+            Some(Change::Object(Object { namespace: namespace.to_string(), name, version, deleted: false, json }))
+        };
+        stream::poll_fn(move |context| match next() {
+            Some(change) => Poll::Ready(Some(Ok(change))),
+            None => {
+                context.waker().wake_by_ref();
+                Poll::Pending
+            }
+        })
+        .boxed()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn a_namespace_that_stays_followed_gets_one_gap_and_each_later_write_once_and_in_order(
+            steps in prop::collection::vec((0..4, 0..3usize, any::<bool>()), 1..60),
+        ) {
+            let (writes, stalled) = (Writes::default(), Arc::new(Mutex::new(None)));
+            let mut switch = Switch::new(|scope: &Scope, at| watch(writes.clone(), stalled.clone(), scope.clone(), at));
+            let drain = |switch: &mut Switch<_>| {
+                for _ in 0..200 {
+                    if let Some(Some((scope, change))) = switch.streams.next().now_or_never() {
+                        switch.take(&scope, change);
+                    }
+                }
+            };
+            let mut followed = Followed { namespaces: ["a".into(), "b".into()].into(), ..Followed::default() };
+            switch.follow(followed.clone().into());
+            drain(&mut switch);
+            for (action, index, flag) in steps {
+                match action {
+                    0 => writes.lock().push(NAMES[index]),
+                    1 => *stalled.lock() = Some(if flag { Scope::Cluster } else { Scope::Namespace(NAMES[index].into()) }),
+                    2 => followed.cluster_wide = flag,
+                    _ if flag => drop(followed.namespaces.insert("c".into())),
+                    _ => drop(followed.namespaces.remove("c")),
+                }
+                switch.follow(followed.clone().into());
+                drain(&mut switch);
+            }
+            *stalled.lock() = None;
+            drain(&mut switch);
+            for name in ["a", "b"] {
+                let story = switch.due.iter().filter_map(|item| match item {
+                    Scoped::Gap(names, _) if names.iter().any(|other| other == name) => Some("gap".into()),
+                    Scoped::Object(object) if object.namespace == name => object.version.as_ref().map(Version::to_string),
+                    _ => None,
+                });
+                let own = writes.lock().clone().into_iter().zip(2..).filter(|(other, _)| *other == name);
+                let want = ["gap".to_owned()].into_iter().chain(own.map(|(_, version)| version.to_string()));
+                prop_assert_eq!(story.collect::<Vec<_>>(), want.collect::<Vec<_>>());
+            }
+        }
+    }
+}

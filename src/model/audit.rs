@@ -1,0 +1,303 @@
+//! What audit mode would have held, summed up by workload and cause.
+//!
+//! A [`Report`] is stored as JSON, and later releases must read format 1: add fields, and change none.
+
+use crate::model::{Finding, Reason, check::message, needs::origin::Owner, text};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+pub const FORMAT: u32 = 1;
+/// A cause takes about 300 bytes, and 1 kB at most. A ConfigMap holds 1 MiB, so the bytes have a limit too.
+pub const MOST_CAUSES: usize = 1500;
+pub const MOST_NAMESPACES: usize = 1500;
+const MOST_BYTES: usize = 800 << 10;
+const MESSAGE_BYTES: usize = 300;
+/// So that one Pod with a thousand mistakes does not push out everything else.
+const CAUSES_PER_REVIEW: usize = 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Report {
+    pub v: u32,
+    pub namespaces: BTreeMap<String, Namespace>,
+    /// What was left out to stay within the limits, oldest first. It counts causes.
+    pub dropped: Option<Tally>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Namespace {
+    /// The reviews that came to a verdict.
+    pub decided: Option<Tally>,
+    /// Those that ran out of time, or could not read something.
+    pub undecided: Option<Tally>,
+    /// Those that would have been held for longer than a moment. It outlasts the causes that were dropped.
+    pub held: Option<Tally>,
+    /// By workload, and then by reason and object.
+    pub workloads: BTreeMap<String, BTreeMap<String, Cause>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cause {
+    pub reason: String,
+    /// From the latest review.
+    pub message: String,
+    pub tally: Tally,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub count: u64,
+    pub first: Timestamp,
+    pub last: Timestamp,
+}
+
+impl Tally {
+    fn once(at: Timestamp) -> Self {
+        let at = Timestamp::from_second(at.as_second()).unwrap_or(at);
+        Self { count: 1, first: at, last: at }
+    }
+
+    fn and(self, other: Self) -> Self {
+        Self {
+            count: self.count.saturating_add(other.count),
+            first: self.first.min(other.first),
+            last: self.last.max(other.last),
+        }
+    }
+}
+
+fn add(sum: &mut Option<Tally>, more: Option<Tally>) {
+    *sum = sum.iter().copied().chain(more).reduce(Tally::and);
+}
+
+/// Whether a hold for this reason ends within seconds by itself. Such holds are what refgate is for, and no risk.
+pub fn is_momentary(reason: &str) -> bool {
+    [Reason::ApplyInProgress, Reason::CacheBehind].map(Reason::name).contains(&reason)
+}
+
+impl Report {
+    pub fn is_empty(&self) -> bool {
+        self.namespaces.is_empty()
+    }
+
+    /// Takes one review. `findings` is `None` where it came to no verdict, and empty where it would have held nothing.
+    pub fn note(&mut self, namespace: &str, workload: &str, findings: Option<&[Finding]>, now: Timestamp) {
+        let (once, known) = (Tally::once(now), self.namespaces.entry(namespace.into()).or_default());
+        let Some(findings) = findings else { return add(&mut known.undecided, Some(once)) };
+        add(&mut known.decided, Some(once));
+        add(&mut known.held, findings.iter().any(|finding| !is_momentary(finding.reason().name())).then_some(once));
+        let mut causes = BTreeMap::<_, Vec<_>>::new();
+        for finding in findings.iter().take(CAUSES_PER_REVIEW) {
+            causes
+                .entry((text::shorten(&finding.waiver(), MESSAGE_BYTES), finding.reason()))
+                .or_default()
+                .push(finding.clone());
+        }
+        for ((key, reason), findings) in causes {
+            let message = text::shorten(&message::gist(&message::list(&findings)), MESSAGE_BYTES);
+            known.add_cause(workload.into(), key, Cause { reason: reason.name().into(), message, tally: once });
+        }
+    }
+
+    pub fn merge(&mut self, other: Report) {
+        add(&mut self.dropped, other.dropped);
+        for (name, theirs) in other.namespaces {
+            let ours = self.namespaces.entry(name).or_default();
+            add(&mut ours.decided, theirs.decided);
+            add(&mut ours.undecided, theirs.undecided);
+            add(&mut ours.held, theirs.held);
+            for (workload, causes) in theirs.workloads {
+                causes.into_iter().for_each(|(key, cause)| ours.add_cause(workload.clone(), key, cause));
+            }
+        }
+    }
+
+    pub fn causes(&self) -> impl Iterator<Item = (&String, &String, &Cause)> {
+        self.namespaces.iter().flat_map(|(name, namespace)| {
+            namespace
+                .workloads
+                .iter()
+                .flat_map(move |(workload, causes)| causes.values().map(move |cause| (name, workload, cause)))
+        })
+    }
+
+    /// Drops the causes that were last seen longest ago, until `most` are left.
+    pub fn keep_newest(&mut self, most: usize) {
+        let mut times = Vec::from_iter(self.causes().map(|(_, _, cause)| cause.tally.last));
+        let Some(mut excess) = times.len().checked_sub(most).filter(|excess| *excess > 0) else { return };
+        let cut = *times.select_nth_unstable(excess - 1).1;
+        excess -= times.iter().filter(|time| **time < cut).count();
+        for namespace in self.namespaces.values_mut() {
+            namespace.workloads.retain(|_, causes| {
+                causes.retain(|_, cause| {
+                    let is_tied = cause.tally.last == cut && excess > 0;
+                    excess -= usize::from(is_tied);
+                    let is_dropped = is_tied || cause.tally.last < cut;
+                    add(&mut self.dropped, is_dropped.then_some(Tally { count: 1, ..cause.tally }));
+                    !is_dropped
+                });
+                !causes.is_empty()
+            });
+        }
+    }
+
+    /// The JSON to store, after dropping whatever does not fit.
+    pub fn encode(mut self) -> String {
+        self.v = FORMAT;
+        let last_seen =
+            |namespace: &Namespace| namespace.decided.iter().chain(&namespace.undecided).map(|tally| tally.last).max();
+        let mut names =
+            Vec::from_iter(self.namespaces.iter().map(|(name, namespace)| (last_seen(namespace), name.clone())));
+        names.sort();
+        for (last, name) in names.into_iter().rev().skip(MOST_NAMESPACES) {
+            let causes = self
+                .namespaces
+                .remove(&name)
+                .map_or(0, |gone| gone.workloads.values().map(BTreeMap::len).sum::<usize>());
+            add(&mut self.dropped, last.map(|last| Tally { count: causes as u64, ..Tally::once(last) }));
+        }
+        let mut most = MOST_CAUSES;
+        loop {
+            self.keep_newest(most);
+            let json = serde_json::to_string(&self).unwrap_or_default();
+            if json.len() <= MOST_BYTES || most == 0 {
+                return json;
+            }
+            most = most * 3 / 4;
+        }
+    }
+}
+
+impl Namespace {
+    fn add_cause(&mut self, workload: String, key: String, cause: Cause) {
+        let causes = self.workloads.entry(workload).or_default();
+        let merged = match causes.remove(&key) {
+            Some(old) if old.tally.last > cause.tally.last => Cause { tally: old.tally.and(cause.tally), ..old },
+            Some(old) => Cause { tally: old.tally.and(cause.tally), ..cause },
+            None => cause,
+        };
+        causes.insert(key, merged);
+    }
+
+    /// Whether there is evidence since then, and all of it says that enforcing would hold nothing for long.
+    pub fn is_safe(&self, since: Timestamp) -> bool {
+        let lately = |tally: Option<Tally>| tally.filter(|tally| tally.last >= since);
+        // If most checks could not finish, the others say little.
+        let is_mostly_decided =
+            |decided: Tally| lately(self.undecided).is_none_or(|undecided| undecided.count <= decided.count);
+        lately(self.decided).is_some_and(is_mostly_decided) && lately(self.held).is_none()
+    }
+}
+
+/// `KIND/NAME` of what a new Pod or Job belongs to, as far as its metadata tells. A review has no time to look it up.
+pub fn workload(kind: &str, meta: &ObjectMeta) -> String {
+    let own =
+        || meta.generate_name.as_ref().map(|prefix| format!("{prefix}*")).or(meta.name.clone()).unwrap_or_default();
+    let (kind, name) = Owner::of(meta.owner_references.as_deref())
+        .map_or_else(|| (kind.into(), own()), |owner| (owner.kind, owner.name));
+    let hash = crate::model::names::label(meta, "pod-template-hash");
+    let (kind, name) = match (kind.as_str(), name.rsplit_once('-')) {
+        ("ReplicaSet", Some((stem, suffix))) if Some(suffix) == hash => ("Deployment", stem),
+        // A CronJob names each Job after itself and the minutes since 1970.
+        ("Job", Some((stem, suffix)))
+            if suffix.len() == 8
+                && suffix.parse().is_ok_and(|minutes: u32| (28_000_000..60_000_000).contains(&minutes)) =>
+        {
+            ("CronJob", stem)
+        }
+        (kind, _) => (kind, name.as_str()),
+    };
+    text::shorten(&format!("{}/{name}", kind.to_lowercase()), 300)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        Hold,
+        check::finding::{self, Dependency, Problem},
+        testing::{at, from, secret},
+    };
+    use serde_json::json;
+
+    fn missing(name: &str) -> Finding {
+        finding::Cause::Data { data: secret(name), problem: Problem::Absent, places: Vec::new() }.holds(Hold::Timeout)
+    }
+
+    #[test]
+    fn two_replicas_reports_add_up_and_format_1_is_read() {
+        let (mut ours, mut theirs) = (Report::default(), Report::default());
+        ours.note("n", "deployment/web", Some(&[missing("db")]), at(60));
+        theirs.note("n", "deployment/web", Some(&[missing("db")]), at(0));
+        theirs.note("n", "deployment/web", None, at(0));
+        ours.merge(theirs);
+        let tally = |count, last| json!({"count": count, "first": "2023-11-14T22:13:20Z", "last": last});
+        let both = tally(2, "2023-11-14T22:14:20Z");
+        let cause = json!({"reason": "ObjectMissing", "message": "Secret \"db\" does not exist", "tally": both});
+        let workloads = json!({"deployment/web": {"ObjectMissing secret/db": cause}});
+        let stored = json!({"v": 1, "namespaces": {"n": {"decided": both, "undecided": tally(1, "2023-11-14T22:13:20Z"), "held": both, "workloads": workloads}}});
+        assert_eq!(serde_json::from_str::<Report>(&ours.encode()).unwrap(), from(stored));
+    }
+
+    #[test]
+    fn the_oldest_causes_are_dropped_and_counted_and_their_namespace_stays_unsafe() {
+        let mut report = Report::default();
+        report.note("old", "pod/p", Some(&[missing("s")]), at(0));
+        for index in 1..2 * MOST_CAUSES {
+            report.note(
+                "n",
+                &format!("pod/{index}{}", "x".repeat(250)),
+                Some(&[missing(&"s".repeat(250))]),
+                at(index as i64 / 7),
+            );
+        }
+        let json = report.encode();
+        let stored: Report = serde_json::from_str(&json).unwrap();
+        let (kept, dropped) = (stored.causes().count(), stored.dropped.unwrap());
+        assert!(json.len() <= MOST_BYTES && kept > 500 && kept + dropped.count as usize == 2 * MOST_CAUSES);
+        assert!(stored.causes().all(|(_, _, cause)| cause.tally.last >= dropped.last));
+        assert!(stored.namespaces["old"].workloads.is_empty() && !stored.namespaces["old"].is_safe(at(0)));
+    }
+
+    #[test]
+    fn a_namespace_is_safe_on_evidence_and_not_for_the_lack_of_it() {
+        let applying =
+            finding::Cause::MayBeApplied { dependency: Dependency::Data(secret("s")), manager: "kubectl".into() };
+        let (confirmed, brief, lasting) =
+            (Some(vec![]), Some(vec![applying.holds(Hold::Grace)]), Some(vec![missing("s")]));
+        for (reviews, since, want) in [
+            (vec![&confirmed, &brief], 0, true),
+            (vec![&confirmed, &None], 0, true),
+            (vec![&confirmed, &None, &None], 0, false),
+            (vec![&None], 0, false),
+            (vec![&lasting, &confirmed], 0, false),
+            (vec![&lasting, &confirmed], 1, true),
+            (vec![&confirmed], 1, false),
+        ] {
+            let mut report = Report::default();
+            reviews
+                .iter()
+                .zip(0..)
+                .for_each(|(findings, second)| report.note("n", "pod/p", findings.as_deref(), at(second)));
+            assert_eq!(report.namespaces["n"].is_safe(at(since)), want, "{reviews:?} since {since}");
+        }
+    }
+
+    #[test]
+    fn pods_are_counted_under_the_workload_that_people_know() {
+        let owned = |kind, name| json!({"labels": {"pod-template-hash": "5d9c"}, "ownerReferences": [{"kind": kind, "name": name}]});
+        for (meta, want) in [
+            (owned("ReplicaSet", "web-5d9c"), "deployment/web"),
+            (owned("ReplicaSet", "by-hand"), "replicaset/by-hand"),
+            (owned("Job", "backup-29971234"), "cronjob/backup"),
+            (owned("Job", "migrate-20261225"), "job/migrate-20261225"),
+            (json!({"generateName": "runner-"}), "pod/runner-*"),
+            (json!({"name": "p"}), "pod/p"),
+        ] {
+            assert_eq!(workload("Pod", &from(meta)), want);
+        }
+    }
+}
