@@ -13,6 +13,7 @@ fn main() -> Result<()> {
         binary: env!("CARGO_BIN_EXE_refgate").into(),
         logs: Path::new(env!("CARGO_TARGET_TMPDIR")).join("demo"),
         values: &[],
+        balanced: false,
     };
     tokio::runtime::Runtime::new()?.block_on(async {
         let parts =

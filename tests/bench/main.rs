@@ -56,7 +56,7 @@ fn main() -> Result<()> {
     let sandbox = isolate(&[])?;
     ensure!(sandbox.no_nodes.is_none(), "the benchmark cannot run, because {}", sandbox.no_nodes.unwrap_or_default());
     let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench");
-    let options = Options { binary: env!("CARGO_BIN_EXE_refgate").into(), logs, values: &NO_RELAY };
+    let options = Options { binary: env!("CARGO_BIN_EXE_refgate").into(), logs, values: &NO_RELAY, balanced: false };
     tokio::runtime::Runtime::new()?.block_on(async {
         let cluster = &Cluster::start(sandbox, options).await?;
         cluster.install().await?;

@@ -11,12 +11,8 @@ tests! {
         a_supplied_certificate_is_served_and_reloaded_without_a_restart;
 }
 
-fn system(cluster: &Cluster) -> Namespace {
-    Namespace { name: SYSTEM.into(), api: cluster.api.clone() }
-}
-
 /// Whether every replica completes a new handshake with a client that trusts only these CAs.
-async fn all_trusted(replicas: &[Replica], authorities: &[u8]) -> Result<bool> {
+pub async fn all_trusted(replicas: &[Replica], authorities: &[u8]) -> Result<bool> {
     for replica in replicas {
         if replica.webhook(authorities)?.call("GET", "/healthz", &Value::Null).await.is_err() {
             return Ok(false);

@@ -1,6 +1,6 @@
 //! The Helm chart: rendering, upgrading, testing and uninstalling.
 
-use crate::{support::*, upgrade::RELEASED_CHART};
+use crate::{fallback, support::*, upgrade::RELEASED_CHART};
 use anyhow::{Context, Result};
 use harness::{CHART, Cluster, Output, SYSTEM, Via, is_gated, merged, parked, run, tools::Tool, until};
 use serde_json::{Value, json};
@@ -241,6 +241,7 @@ async fn helm_test_passes_only_where_pods_are_really_gated(cluster: &Cluster) ->
 
 /// A Pod with another gate too, a suspended Job, and a Job that is held through its Pod.
 async fn hold_everything(cluster: &Cluster) -> Result<harness::Namespace> {
+    cluster.upgrade(fallback::if_served()?).await?;
     let ns = cluster.gated().await?;
     ns.pod("p", merged(parked("s", Via::Env), json!({"schedulingGates": [{"name": "example.com/other"}]}))).await?;
     for how in ["suspend", "pods"] {
@@ -263,12 +264,13 @@ async fn assert_all_free(ns: &harness::Namespace) -> Result<()> {
 
 async fn the_runbook_frees_everything_with_kubectl_alone(cluster: &Cluster) -> Result<()> {
     let ns = hold_everything(cluster).await?;
-    cluster.scale(0).await?;
+    cluster.upgrade(&[fallback::if_served()?, &["replicaCount=0"]].concat()).await?;
     let runbook = repository_file("docs/runbook.md")?;
     let script =
         runbook.split_once("## Emergency").and_then(|(_, rest)| rest.split("```").nth(1)).context("no script")?;
     shell(cluster, &ns, script.trim_start_matches("sh")).await?.success()?;
     assert!(cluster.configuration().await.is_err());
+    await_gating(&ns, false).await?;
     assert_all_free(&ns).await
 }
 
@@ -290,6 +292,10 @@ async fn traces(cluster: &Cluster) -> Result<Vec<Value>> {
 
 pub async fn uninstall(cluster: &Cluster) -> Result<()> {
     helm(cluster, "uninstall").await?.success()?;
+    await_no_traces(cluster).await
+}
+
+pub async fn await_no_traces(cluster: &Cluster) -> Result<()> {
     until("nothing to be left", async || {
         let left: Vec<_> = traces(cluster)
             .await?

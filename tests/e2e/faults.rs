@@ -29,14 +29,6 @@ async fn with_held_pods(cluster: &Cluster) -> Result<Namespace> {
     Ok(ns)
 }
 
-async fn await_metric(cluster: &Cluster, name: &str, labels: &[&str], want: f64) -> Result<()> {
-    let replicas = cluster.replicas().await?;
-    until(&format!("{name} {labels:?} to be {want}"), async || {
-        Ok((Metrics::of(&replicas).await?.sum(name, labels) == want).then_some(()))
-    })
-    .await
-}
-
 async fn two_replicas_do_not_double_the_writes(cluster: &Cluster) -> Result<()> {
     const PODS: usize = 30;
     let (ns, before) = (cluster.gated().await?, cluster.metrics().await?);

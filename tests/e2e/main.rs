@@ -1,11 +1,11 @@
-//! Tests on one throwaway cluster. Arguments are cargo's usual ones: `cargo test --test e2e -- stale`.
+//! Tests on throwaway clusters. Arguments are cargo's usual ones: `cargo test --test e2e -- stale`.
 
 use anyhow::Result;
 use futures::future::LocalBoxFuture;
-use harness::{Cluster, Options, isolate, tools::Tool};
+use harness::{Cluster, Options, fetch, isolate, tools::Tool};
 use libtest_mimic::{Arguments, Trial};
 use parking_lot::RwLock;
-use std::{path::Path, sync::OnceLock, time::Duration};
+use std::{path::Path, process::ExitCode, sync::OnceLock, time::Duration};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
@@ -15,6 +15,8 @@ enum Tier {
     Api,
     /// Needs root, and disturbs the whole cluster.
     Alone,
+    /// The same, where the API servers share one address.
+    Balanced,
 }
 
 struct Test {
@@ -44,30 +46,39 @@ macro_rules! side_by_side {
     }};
 }
 
+mod access;
 mod admission;
+mod audit;
+mod balancer;
 mod certificates;
 mod chart;
 mod clocks;
 mod commands;
+mod defaults;
+mod developers;
 mod endings;
 mod events;
 mod expectations;
 mod explain;
+mod fallback;
 mod faults;
 mod histories;
 mod holding;
 mod jobs;
 mod kubeconfig;
+mod lanes;
 mod monitoring;
 mod outage;
 mod packages;
 mod placeholders;
+mod platforms;
 mod producers;
 mod races;
 mod recipes;
 mod resources;
 mod rollouts;
 mod scan;
+mod scopes;
 mod security;
 mod servers;
 mod soak;
@@ -90,9 +101,8 @@ static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 /// parking_lot's is fair, so the tests that run alone do so in their order.
 static TURNS: RwLock<()> = RwLock::new(());
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(5);
     let modules = [
         histories::all,
         stale::all,
@@ -114,11 +124,19 @@ fn main() -> Result<()> {
         kubeconfig::all,
         packages::all,
         monitoring::all,
+        defaults::all,
+        developers::all,
+        audit::all,
         races::all,
         security::all,
         faults::all,
         outage::all,
         servers::all,
+        balancer::all,
+        fallback::all,
+        platforms::all,
+        scopes::all,
+        access::all,
         clocks::all,
         certificates::all,
         soak::all,
@@ -128,10 +146,18 @@ fn main() -> Result<()> {
     let mut tests: Vec<_> = modules.iter().flat_map(|module| module()).collect();
     tests.sort_by_key(|test| test.tier);
     let is_wanted = |test: &Test| !arguments.is_filtered_out(&Trial::test(&test.name, || Ok(())));
-    let sandbox = match !arguments.list && tests.iter().any(is_wanted) {
-        true => Some(isolate(&[(Tool::helm_3(), "helm"), (Tool::helm_4(), "helm"), (Tool::promtool(), "promtool")])?),
-        false => None,
-    };
+    let lanes = Vec::from_iter(tests.iter().enumerate().map(|(position, test)| lanes::of(test, position)));
+    let wanted = Vec::from_iter(tests.iter().zip(&lanes).filter(|(test, _)| is_wanted(test)).map(|(_, lane)| *lane));
+    let tools = [(Tool::helm_3(), "helm"), (Tool::helm_4(), "helm"), (Tool::promtool(), "promtool")];
+    let lane = lanes::current();
+    if lane.is_none() && !arguments.list && !wanted.is_empty() {
+        fetch(&tools)?;
+        return lanes::run(&wanted);
+    }
+    let sandbox = lane.as_ref().map(|_| isolate(&tools)).transpose()?;
+    let tests = tests.into_iter().zip(lanes).filter(|(_, own)| lane.as_deref().is_none_or(|lane| lane == *own));
+    // With one thread, a test's name and its result would be printed apart, and mixed with another lane's.
+    arguments.test_threads.get_or_insert(if lane.as_deref() == Some("shared") { 5 } else { 2 });
     let runtime = tokio::runtime::Runtime::new()?;
     let no_nodes = sandbox.as_ref().and_then(|sandbox| sandbox.no_nodes.clone());
     if let Some(sandbox) = sandbox {
@@ -139,9 +165,14 @@ fn main() -> Result<()> {
             anyhow::ensure!(std::env::var_os("CI").is_none(), "in CI every test must run, but {why}");
             println!("The tests on real nodes cannot run and are ignored, because {why}.");
         }
-        let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("e2e");
+        let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("e2e").join(lane.as_deref().unwrap_or_default());
         println!("Starting a cluster; its logs are in {}", logs.display());
-        let options = Options { binary: env!("CARGO_BIN_EXE_refgate").into(), logs, values: VALUES };
+        let options = Options {
+            binary: env!("CARGO_BIN_EXE_refgate").into(),
+            logs,
+            values: VALUES,
+            balanced: lane.as_deref() == Some("balanced"),
+        };
         let cluster = runtime.block_on(Cluster::start(sandbox, options))?;
         runtime.block_on(CLUSTER.get_or_init(|| cluster).install())?;
     }
@@ -153,24 +184,31 @@ fn main() -> Result<()> {
         })
         .with_ignored_flag(ignored)
     };
-    libtest_mimic::run(&arguments, tests.into_iter().map(trial).collect()).exit()
+    libtest_mimic::run(&arguments, tests.map(|(test, _)| trial(test)).collect()).exit()
 }
 
 fn run(test: &Test, runtime: &tokio::runtime::Handle) -> Result<()> {
     let cluster = CLUSTER.get().expect("a cluster is started whenever a test is chosen");
-    if test.tier != Tier::Alone {
+    if test.tier < Tier::Alone {
         let _shared = TURNS.read();
         return runtime.block_on((test.run)(cluster));
     }
     let _alone = TURNS.write();
     // Beforehand, so that a test that has failed half-way does not take the others with it.
     runtime.block_on(restore(cluster))?;
-    runtime.block_on((test.run)(cluster))
+    let began = std::time::Instant::now();
+    let result = runtime.block_on((test.run)(cluster));
+    if std::env::var_os("E2E_TIMES").is_some() {
+        eprintln!("{:4} s  {}", began.elapsed().as_secs(), test.name);
+    }
+    result
 }
 
 async fn restore(cluster: &Cluster) -> Result<()> {
     cluster.set_lag(Duration::ZERO);
     cluster.route_service(0, false);
+    cluster.balancer.set_turns(&[0, 1]);
+    cluster.balancer.end_tls(false);
     cluster.stop_api_server(2, harness::Signal::SIGTERM).await?;
     support::clear_namespaces(cluster).await?;
     cluster.upgrade(&[]).await

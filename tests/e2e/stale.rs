@@ -34,12 +34,16 @@ async fn recreate(ns: &Namespace, immutable: bool) -> Result<Value> {
 }
 
 /// A namespace in which node-0 holds the old copy of Secret `s`.
-async fn with_stale_node(cluster: &Cluster, immutable: bool) -> Result<Namespace> {
+pub async fn with_stale_node(cluster: &Cluster, immutable: bool) -> Result<Namespace> {
     let ns = cluster.gated().await?;
-    immutable_secret(&ns, "s", "old").await?;
-    run_holder(&ns, json!({})).await?;
-    recreate(&ns, immutable).await?;
+    make_node_0_stale(&ns, immutable).await?;
     Ok(ns)
+}
+
+pub async fn make_node_0_stale(ns: &Namespace, immutable: bool) -> Result<()> {
+    immutable_secret(ns, "s", "old").await?;
+    run_holder(ns, json!({})).await?;
+    recreate(ns, immutable).await.map(drop)
 }
 
 fn preferring_node_0() -> Value {

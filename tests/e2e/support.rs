@@ -49,6 +49,42 @@ pub async fn next_second() -> Result<()> {
     until("the next second", async || Ok((Timestamp::now().as_second() > second).then_some(()))).await
 }
 
+/// Waits until the sum of a metric over the replicas is as wanted.
+pub async fn await_metric(cluster: &Cluster, name: &str, labels: &[&str], want: f64) -> Result<()> {
+    let replicas = cluster.replicas().await?;
+    until(&format!("{name} {labels:?} to be {want}"), async || {
+        Ok((harness::Metrics::of(&replicas).await?.sum(name, labels) == want).then_some(()))
+    })
+    .await
+}
+
+/// Waits until `doctor` says all of this.
+pub async fn doctor_says(cluster: &Cluster, arguments: &str, parts: &[&str]) -> Result<()> {
+    until(&format!("doctor to say {parts:?}"), async || {
+        let said = cluster.refgate(&format!("doctor {arguments}")).await?;
+        anyhow::ensure!(parts.iter().all(|part| said.stdout.contains(part)), "{}{}", said.stdout, said.stderr);
+        Ok(Some(()))
+    })
+    .await
+}
+
+pub async fn set_label(namespace: &Namespace, value: Option<&str>) -> Result<Value> {
+    set_metadata(namespace, json!({"labels": {"refgate.dev/enabled": value}})).await
+}
+
+pub async fn set_metadata(namespace: &Namespace, metadata: Value) -> Result<Value> {
+    namespace.api.patch(&format!("/api/v1/namespaces/{}", namespace.name), json!({"metadata": metadata})).await
+}
+
+/// Waits until the API server gates a Pod that lacks its Secret, or no longer does.
+pub async fn await_gating(namespace: &Namespace, is_gating: bool) -> Result<()> {
+    until(&format!("gating in {} to be {is_gating}", namespace.name), async || {
+        let pod = namespace.dry_run(json!({"spec": parked("absent", Via::Env)})).await?.json()?;
+        Ok((harness::is_gated(&pod) == is_gating).then_some(()))
+    })
+    .await
+}
+
 /// Waits until every replica is past its first 10 s, in which it may hold a Pod with an immutable object because it
 /// cannot know who has just left a node.
 pub async fn warmed_up(cluster: &Cluster) -> Result<()> {
@@ -59,6 +95,11 @@ pub async fn warmed_up(cluster: &Cluster) -> Result<()> {
         since.is_some_and(|since| Timestamp::now().duration_since(since).as_secs() > 10)
     };
     until("the replicas to warm up", async || Ok(cluster.replica_pods().await?.iter().all(is_warm).then_some(()))).await
+}
+
+/// refgate's own namespace.
+pub fn system(cluster: &Cluster) -> Namespace {
+    Namespace { name: harness::SYSTEM.into(), api: cluster.api.clone() }
 }
 
 pub fn repository_file(path: &str) -> Result<String> {

@@ -2,6 +2,7 @@
 
 use crate::{
     Client, Sandbox,
+    balancer::Balancer,
     process::run,
     relay::{self, Route},
     tools::{self, Runtime, Tool},
@@ -20,6 +21,10 @@ use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Stdio,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 use tokio::{
@@ -31,10 +36,11 @@ use tokio::{
 /// These addresses exist only in the cluster's own network namespace.
 pub(crate) const GATEWAY: &str = "10.88.0.1";
 const SERVICE_IP: &str = "10.96.0.1";
+pub const BALANCER: &str = "10.88.0.9";
 /// The third is started only by tests of a server that joins.
 const MOST_SERVERS: usize = 3;
 
-fn server_address(index: usize) -> SocketAddr {
+pub(crate) fn server_address(index: usize) -> SocketAddr {
     ([10, 88, 0, 10 + index as u8], 6443).into()
 }
 
@@ -45,6 +51,8 @@ pub struct Options {
     pub logs: PathBuf,
     /// Chart values, as for `--set`.
     pub values: &'static [&'static str],
+    /// Whether the API servers show only the balancer's address.
+    pub balanced: bool,
 }
 
 pub struct Cluster {
@@ -52,6 +60,9 @@ pub struct Cluster {
     pub options: Options,
     /// As an administrator, on the API server that never lags.
     pub api: Client,
+    pub balancer: Arc<Balancer>,
+    /// What an API server that starts now goes by.
+    is_balanced: AtomicBool,
     pub(crate) runtime: Option<Runtime>,
     /// Bearer token of the administrator. Without root the port is open to the machine's other users.
     token: String,
@@ -82,8 +93,21 @@ impl Cluster {
         let relay = TcpListener::bind("127.0.0.1:0").await?;
         let (etcd, lagging_etcd) = (free_port()?, relay.local_addr()?);
         let (lag, route) = Default::default();
-        let cluster =
-            Self { sandbox, options, api, runtime, token, etcd, lagging_etcd, lag, route, processes: Mutex::default() };
+        let (balancer, is_balanced) = (Arc::default(), options.balanced.into());
+        let cluster = Self {
+            sandbox,
+            options,
+            api,
+            balancer,
+            is_balanced,
+            runtime,
+            token,
+            etcd,
+            lagging_etcd,
+            lag,
+            route,
+            processes: Mutex::default(),
+        };
         tokio::spawn(relay::lagging_etcd(relay, etcd, cluster.lag.subscribe()));
         cluster
             .start_control_plane()
@@ -91,6 +115,8 @@ impl Cluster {
             .with_context(|| format!("the logs are in {}", cluster.options.logs.display()))?;
         if cluster.has_nodes() {
             let service = TcpListener::bind((SERVICE_IP, 443)).await?;
+            cluster.balancer.set_turns(&[0, 1]);
+            tokio::spawn(cluster.balancer.clone().run(TcpListener::bind((BALANCER, 6443)).await?, cluster.proxy()?));
             tokio::spawn(relay::service(service, server_address, cluster.route.subscribe()));
             cluster
                 .start_nodes()
@@ -151,15 +177,22 @@ impl Cluster {
             // A loopback address cannot be an endpoint.
             command.arg("--endpoint-reconciler-type=none");
         }
+        if let Some(version) = mutating_policy_version() {
+            command.arg("--feature-gates=MutatingAdmissionPolicy=true");
+            command.arg(format!("--runtime-config=admissionregistration.k8s.io/{version}=true"));
+        }
+        let is_balanced = self.has_nodes() && self.is_balanced.load(Ordering::Relaxed);
+        let advertised = if is_balanced { BALANCER.into() } else { ip.to_string() };
         if index > 0 {
             command
                 .arg(format!("--etcd-servers-overrides=/secrets#http://{0},/configmaps#http://{0}", self.lagging_etcd));
         }
         let flags = format!(
-            "--etcd-servers=http://{} --bind-address={ip} --advertise-address={ip} --secure-port={port} \
+            "--etcd-servers=http://{} --bind-address={ip} --advertise-address={advertised} --secure-port={port} \
              --service-cluster-ip-range=10.96.0.0/16 --token-auth-file=tokens.csv --authorization-mode=Node,RBAC \
              --tls-cert-file=api.crt --tls-private-key-file=api.key --service-account-key-file=sa.pub \
              --service-account-signing-key-file=sa.key --service-account-issuer=https://kubernetes.default.svc \
+             --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
              --enable-aggregator-routing --kubelet-preferred-address-types=InternalIP",
             self.etcd
         );
@@ -168,6 +201,16 @@ impl Cluster {
             Ok((client.call("GET", "/readyz", &Value::Null).await?.status == 200).then_some(()))
         })
         .await
+    }
+
+    /// Restarts the first two API servers, behind the balancer or with addresses of their own.
+    pub async fn set_balanced(&self, is_balanced: bool) -> Result<()> {
+        self.is_balanced.store(is_balanced, Ordering::Relaxed);
+        for index in 0..2 {
+            self.stop_api_server(index, Signal::SIGTERM).await?;
+            self.start_api_server(index).await?;
+        }
+        Ok(())
     }
 
     pub fn server(&self, index: usize) -> Client {
@@ -269,10 +312,23 @@ impl Cluster {
     }
 }
 
+/// `None` before Kubernetes 1.32.
+pub fn mutating_policy_version() -> Option<&'static str> {
+    let program = Tool::kubernetes().program("kube-apiserver").ok()?;
+    let version = std::process::Command::new(program).arg("--version").output().ok()?.stdout;
+    match String::from_utf8_lossy(&version).split('.').nth(1)?.parse().ok()? {
+        ..32u32 => None,
+        32 | 33 => Some("v1alpha1"),
+        34 | 35 => Some("v1beta1"),
+        _ => Some("v1"),
+    }
+}
+
 async fn create_network(busybox: &Path) -> Result<()> {
     // The first is the source of the kubelets' probes, which must go on when a Pod is cut off from a server.
-    let addresses =
-        [GATEWAY.into()].into_iter().chain((0..MOST_SERVERS).map(|index| server_address(index).ip().to_string()));
+    let addresses = [GATEWAY.into(), BALANCER.into()]
+        .into_iter()
+        .chain((0..MOST_SERVERS).map(|index| server_address(index).ip().to_string()));
     let mut commands =
         ["link set lo up", "link add br0 type bridge", "link set br0 address 02:00:00:00:00:01", "link set br0 up"]
             .map(String::from)

@@ -121,8 +121,11 @@ impl Cluster {
             entry["clientConfig"] = json!({"url": format!("https://{webhook}{path}")});
         }
         self.api.post("/api/v1/namespaces", json!({"metadata": {"name": SYSTEM}})).await?;
-        let ledger = json!({"metadata": {"name": "refgate-ledger"}});
-        self.api.post(&format!("/api/v1/namespaces/{SYSTEM}/configmaps"), ledger).await?;
+        for name in ["refgate-ledger", "refgate-audit"] {
+            self.api
+                .post(&format!("/api/v1/namespaces/{SYSTEM}/configmaps"), json!({"metadata": {"name": name}}))
+                .await?;
+        }
         self.api.post(CONFIGURATIONS, configuration).await?;
         let flags = format!(
             "serve -n {SYSTEM} --budget 2s --address 127.0.0.1 --tls-host 127.0.0.1 --port {} --metrics-port {}",
@@ -179,6 +182,14 @@ impl Cluster {
 
     pub async fn scale(&self, replicas: usize) -> Result<Vec<Replica>> {
         self.upgrade_with(self.helm()?, &[&format!("replicaCount={replicas}")]).await?;
+        self.replicas().await
+    }
+
+    /// Replaces every replica at once, which is quicker than an upgrade.
+    pub async fn restart_replicas(&self) -> Result<Vec<Replica>> {
+        self.api
+            .delete(&format!("/api/v1/namespaces/{SYSTEM}/pods?labelSelector=app.kubernetes.io/component=server"))
+            .await?;
         self.replicas().await
     }
 
@@ -240,6 +251,13 @@ impl Replica {
         let kib =
             status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
         Ok(kib.context("no such field")?.parse::<f64>()? / 1024.0)
+    }
+
+    /// The bytes that have arrived at its Pod so far.
+    pub fn received(&self) -> Result<u64> {
+        let table = fs::read_to_string(format!("/proc/{}/net/dev", self.pid))?;
+        let bytes = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")?.split_whitespace().next());
+        Ok(bytes.context("it has no eth0")?.parse()?)
     }
 
     /// Drops, or stops dropping, what it sends to a network such as `10.88.0.11/32`.

@@ -48,7 +48,8 @@ pub fn isolate(more: &[(Tool, &str)]) -> Result<Sandbox> {
     }
 }
 
-fn supervise(more: &[(Tool, &str)]) -> Result<i32> {
+/// Fetches the tools that are missing. Returns etcd, and why there can be no kubelets where there cannot.
+pub fn fetch(more: &[(Tool, &str)]) -> Result<(PathBuf, Option<String>)> {
     anyhow::ensure!(cfg!(target_os = "linux"), "the cluster needs Linux");
     for (tool, program) in [(Tool::kubernetes(), "kubectl"), (Tool::helm(), "helm")].iter().chain(more) {
         tool.program(program)?;
@@ -63,6 +64,11 @@ fn supervise(more: &[(Tool, &str)]) -> Result<i32> {
     } else {
         tools::runtime().err().map(|error| format!("{error:#}"))
     };
+    Ok((etcd, no_nodes))
+}
+
+fn supervise(more: &[(Tool, &str)]) -> Result<i32> {
+    let (etcd, no_nodes) = fetch(more)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let [interrupt, terminate, hang_up] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);

@@ -2,8 +2,10 @@
 //!
 //! As root it has etcd, two API servers, the scheduler, the controller manager and two kubelets on containerd, in
 //! network, mount and PID namespaces of its own. The kubelets use the second API server, whose Secret and ConfigMap
-//! cache can be made to lag. Without root it is a control plane on loopback, with refgate as a local process.
+//! cache can be made to lag. The API servers can be put behind a balancer.
+//! Without root it is a control plane on loopback, with refgate as a local process.
 
+mod balancer;
 mod client;
 mod cluster;
 mod image;
@@ -20,9 +22,9 @@ mod wait;
 mod webhook;
 
 pub use client::{Client, Response};
-pub use cluster::{Cluster, Options};
+pub use cluster::{BALANCER, Cluster, Options, mutating_policy_version};
 pub use install::{CHART, Metrics, Replica, SYSTEM};
-pub use isolate::{Sandbox, isolate};
+pub use isolate::{Sandbox, fetch, isolate};
 pub use namespace::{BUSYBOX, GATE, Namespace, Via, condition, gates, is_gated, keeper, merged, on, parked, reader};
 pub use nix::sys::signal::Signal;
 pub use process::{Output, run};

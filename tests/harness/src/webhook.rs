@@ -26,6 +26,8 @@ pub enum Answer {
     /// Says nothing until it is given another answer, or the API server gives up and ignores it.
     Hang,
     Refuse(&'static str),
+    /// Refuses with 429, and a `Retry-After` of this many seconds.
+    Throttle(u8),
     /// Turns the new object into a JSON Patch.
     Mutate(fn(&Value) -> Value),
 }
@@ -101,6 +103,9 @@ impl State {
         match answer {
             Answer::Allow | Answer::Hang => Ok(json!({})),
             Answer::Refuse(message) => Ok(json!({"allowed": false, "status": {"code": 403, "message": message}})),
+            Answer::Throttle(seconds) => {
+                Ok(json!({"allowed": false, "status": {"code": 429, "details": {"retryAfterSeconds": seconds}}}))
+            }
             Answer::Mutate(patch) => patching(&patch(&request["object"])),
         }
     }
