@@ -15,9 +15,9 @@ lint:
 	.ci/actionlint .github/workflows/*.yml
 	deploy/dist crate
 
-# Needs root. Redraws docs/performance.svg.
+# Needs root. Redraws docs/performance.svg. LONG=1 adds the sections with many thousands of objects.
 bench:
-	cargo bench --locked --profile dist --bench bench
+	cargo bench --locked --profile dist --bench bench -- $(if $(LONG),--long)
 
 # The packaged chart, an image archive and the binary, in dist/. STEP chooses one step of a release instead.
 dist:

@@ -19,17 +19,10 @@ pub struct Options {
     /// Name of the Job that runs this
     #[arg(long)]
     job: String,
-    #[command(flatten)]
-    what: What,
-}
-
-#[derive(clap::Args)]
-#[group(required = true, multiple = false)]
-struct What {
-    /// Stop gating, and release everything
+    /// Stop gating first
     #[arg(long)]
     uninstall: bool,
-    /// Release everything in these namespaces
+    /// Release only what is in these namespaces [default: all that the installed release has access to]
     #[arg(long, value_delimiter = ',')]
     leaving: Vec<String>,
     /// Release everything but what is in these namespaces
@@ -37,7 +30,10 @@ struct What {
     staying: Vec<String>,
 }
 
-pub async fn run(Options { name, job, what }: Options, Session { api, namespace, .. }: Session) -> anyhow::Result<()> {
+pub async fn run(
+    Options { name, job, uninstall, leaving, staying }: Options,
+    Session { api, namespace, .. }: Session,
+) -> anyhow::Result<()> {
     let job = inspect::metadata(&api, Path::new("/apis/batch/v1", Some(&namespace), "jobs").join(&job))
         .await
         .context("cannot read its own Job")?;
@@ -47,18 +43,17 @@ pub async fn run(Options { name, job, what }: Options, Session { api, namespace,
         output::print(&format!("Nothing was changed, because {why}.\n"))?;
         return Ok(());
     }
-    let granted = match deployment {
-        Some(_) => {
+    let namespaces = match leaving.is_empty() && !uninstall {
+        true => {
             Place { namespace, name: name.clone() }
                 .settings(&api)
                 .await
                 .context("cannot read refgate's settings")?
                 .namespaces
         }
-        None => Vec::new(),
+        false => leaving,
     };
-    let namespaces = if what.leaving.is_empty() { granted } else { what.leaving };
-    if what.uninstall {
+    if uninstall {
         release::stop_gating(&api, &name, false).await?;
     }
     let held = async || {
@@ -77,22 +72,28 @@ pub async fn run(Options { name, job, what }: Options, Session { api, namespace,
                 found => held.extend(found?),
             }
         }
-        held.retain(|workload| !what.staying.contains(&workload.id.namespace));
+        held.retain(|workload| !staying.contains(&workload.id.namespace));
         Ok(held)
     };
     release::sweep(&api, held, false).await
 }
 
+fn managers(meta: &ObjectMeta) -> impl Iterator<Item = &str> {
+    let writes = meta.managed_fields.iter().flatten().filter(|entry| entry.subresource.is_none());
+    writes.filter_map(|entry| entry.manager.as_deref()).filter(|manager| *manager != "kube-controller-manager")
+}
+
 /// Why this Job must not act, if there is a reason.
 fn objection(job: &ObjectMeta, deployment: Option<&ObjectMeta>) -> Option<&'static str> {
-    let writes = job.managed_fields.iter().flatten().filter(|entry| entry.subresource.is_none());
-    let creator = writes
-        .min_by_key(|entry| entry.time.as_ref().map(|time| time.0))
-        .and_then(|entry| entry.manager.as_deref())
-        .unwrap_or_default();
-    // Helm's library marks what it installs, under whatever name it runs. Argo CD renders, and runs the hooks itself.
-    let is_helms = deployment.is_none_or(|meta| names::annotation(meta, "meta.helm.sh/release-name").is_some());
-    if creator.starts_with("kubectl") || !(is_helms || creator.contains("argocd")) {
+    let creator = managers(job).next().unwrap_or_default();
+    // Other tools run Helm's library under their own names. It marks what it installs, and is then its only writer.
+    let is_helms = |deployment: &ObjectMeta| {
+        let mut others = managers(deployment).filter(|manager| !manager.starts_with("kubectl")).peekable();
+        names::annotation(deployment, "meta.helm.sh/release-name").is_some()
+            && others.peek().is_some()
+            && others.all(|manager| manager == creator)
+    };
+    if !(creator.contains("helm") || creator.contains("argocd") || deployment.is_some_and(is_helms)) {
         return Some(
             "this Job was applied as an ordinary object, and not run as a hook; render the chart with --no-hooks",
         );
@@ -109,18 +110,21 @@ mod tests {
 
     #[test]
     fn only_a_job_that_an_installer_runs_as_a_hook_of_this_installation_acts() {
-        for (creator, is_helms, installed, acts) in [
-            ("helm", true, 0, true),
-            ("terraform-provider-helm", true, 0, true),
-            ("argocd-controller", false, 0, true),
-            ("kubectl-client-side-apply", false, 0, false),
-            ("kubectl", true, 0, false),
-            ("kustomize-controller", false, 0, false),
-            ("helm", true, 20, false),
+        for (creator, installers, is_marked, installed, acts) in [
+            ("helm", "helm", true, 0, true),
+            ("fleetagent", "fleetagent kubectl-rollout", true, 0, true),
+            ("argocd-controller", "argocd-controller", false, 0, true),
+            ("kubectl-client-side-apply", "kubectl-client-side-apply", false, 0, false),
+            ("kubectl", "helm kubectl", true, 0, false),
+            ("kustomize-controller", "kustomize-controller", false, 0, false),
+            ("kustomize-controller", "helm kustomize-controller", true, 0, false),
+            ("helm", "helm", true, 20, false),
         ] {
             let job: ObjectMeta = from(json!({"creationTimestamp": at(10), "managedFields": [{"manager": creator}]}));
-            let annotations = is_helms.then(|| json!({"meta.helm.sh/release-name": "refgate"}));
-            let deployment = from(json!({"creationTimestamp": at(installed), "annotations": annotations}));
+            let annotations = is_marked.then(|| json!({"meta.helm.sh/release-name": "refgate"}));
+            let writes = Vec::from_iter(installers.split(' ').map(|manager| json!({"manager": manager})));
+            let deployment =
+                from(json!({"creationTimestamp": at(installed), "annotations": annotations, "managedFields": writes}));
             assert_eq!(objection(&job, Some(&deployment)).is_none(), acts, "{creator} {installed}");
         }
     }

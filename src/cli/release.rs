@@ -98,10 +98,16 @@ pub async fn stop_gating(api: &Api, name: &str, dry_run: bool) -> anyhow::Result
         match gating::delete(api, Path::served(&served, None), name, dry_run).await {
             Ok(true) => drop(say(&kind, "deleted")?),
             Ok(false) => {}
-            Err(error) if error.is(StatusCode::FORBIDDEN) => output::complain(
-                "warning",
-                &format!("you may not delete {kind}/{name}; if it exists, it goes on gating new Pods"),
-            ),
+            // Someone who could always stop gating must not need new rights on a cluster that has no such policy.
+            Err(error)
+                if error.is(StatusCode::FORBIDDEN)
+                    && !gating::exists(api, Path::served(&served, None), name).await.unwrap_or(false) =>
+            {
+                output::complain(
+                    "warning",
+                    &format!("you may not delete {kind}/{name}; if it exists, it goes on gating new Pods"),
+                )
+            }
             Err(error) => return Err(error).context("cannot delete the fallback policy"),
         }
     }

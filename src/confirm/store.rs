@@ -5,7 +5,10 @@
 
 use super::{Check, Checker};
 use crate::{
-    cluster::{client::barrier::ReadBarrier, read::resources::is_beyond_reach},
+    cluster::{
+        client::barrier::ReadBarrier,
+        read::resources::{Producers, is_beyond_reach},
+    },
     model::{
         ResourceRef,
         check::{
@@ -27,7 +30,8 @@ impl Checker {
     /// them, which saves the usual Pod a round trip.
     pub(super) async fn pin(&self, check: &mut Check<'_>, case: Case<'_>, evidence: &mut Evidence) {
         let Check { namespace, needs, .. } = *check;
-        let mut known = self.resources.producers(namespace, needs).await;
+        let Producers { found: mut known, failure } = self.resources.producers(namespace, needs).await;
+        evidence.producers_unlisted = failure.map(|error| error.to_string());
         known.retain(|producer| !evidence.resources.contains_key(&producer.name));
         let names = known.iter().map(|producer| &producer.name).chain(evidence.progress.generations.keys());
         let names = names.filter(|name| !evidence.resources.contains_key(name)).cloned().collect::<BTreeSet<_>>();

@@ -185,9 +185,10 @@ impl Namespace {
     /// Whether there is evidence since then, and all of it says that enforcing would hold nothing for long.
     pub fn is_safe(&self, since: Timestamp) -> bool {
         let lately = |tally: Option<Tally>| tally.filter(|tally| tally.last >= since);
-        // If most checks could not finish, the others say little.
-        let is_mostly_decided =
-            |decided: Tally| lately(self.undecided).is_none_or(|undecided| undecided.count <= decided.count);
+        // If most checks could not finish, the others say little. Counts from before `since` cannot show that they did.
+        let is_mostly_decided = |decided: Tally| {
+            lately(self.undecided).is_none_or(|undecided| undecided.count <= decided.count && decided.first >= since)
+        };
         lately(self.decided).is_some_and(is_mostly_decided) && lately(self.held).is_none()
     }
 }
@@ -276,6 +277,7 @@ mod tests {
             (vec![&lasting, &confirmed], 0, false),
             (vec![&lasting, &confirmed], 1, true),
             (vec![&confirmed], 1, false),
+            (vec![&confirmed, &confirmed, &None, &confirmed], 2, false),
         ] {
             let mut report = Report::default();
             reviews

@@ -16,9 +16,9 @@ use std::{
 
 /// A namespace with a webhook that writes an annotation, as refgate writes its record. With `reads` it first reads
 /// each Secret from the store, side by side, which is the least that could keep the promise.
-async fn annotating(cluster: &Cluster, reads: bool) -> Result<Namespace> {
+pub async fn annotating(cluster: &Cluster, reads: bool, api: Client) -> Result<Namespace> {
     let ns = cluster.plain().await?;
-    let own = ns.clone();
+    let own = Namespace { api, ..ns.clone() };
     let patch = move |pod: Value| {
         let ns = own.clone();
         async move {
@@ -69,20 +69,24 @@ pub async fn in_turns(spaces: &[(&Namespace, Value)], prefix: &str) -> Result<Tu
 pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let (gated, plain, idle) = (cluster.gated().await?, cluster.plain().await?, cluster.plain().await?);
     cluster.add_webhook(&idle, |_| json!([])).await?;
-    let (writing, reading) = (annotating(cluster, false).await?, annotating(cluster, true).await?);
-    let spaces = [&gated, &plain, &idle, &writing, &reading];
+    let (reading, with_token) = (
+        annotating(cluster, true, cluster.api.clone()).await?,
+        annotating(cluster, true, as_refgate(cluster).await?).await?,
+    );
+    let spaces = [&gated, &plain, &idle, &reading, &with_token];
+    // With the target for a Pod that has references, and for one that has none.
     let baselines = [
-        "plain",
-        "a webhook that does nothing",
-        "a webhook that adds an annotation",
-        "a webhook that reads the Secrets and adds an annotation",
+        ("plain", None, None),
+        ("a webhook that does nothing", None, Some(1.08)),
+        ("a webhook that only reads the 3 and patches", Some(1.03), None),
+        ("the same with refgate's token", None, None),
     ];
     for ns in spaces {
         each(0..3, 1, async |index| ns.secret(&format!("s{index}"), "value").await).await?;
     }
     let replicas = cluster.replicas().await?;
     for (secrets, work, spaces) in
-        [(3, "Create a Pod with 3 ready Secrets", &spaces[..]), (0, "Create a Pod with no references", &spaces[..4])]
+        [(3, "Create a Pod with 3 ready Secrets", &spaces[..]), (0, "Create a Pod with no references", &spaces[..3])]
     {
         let before = Metrics::of(&replicas).await?;
         let turns = Vec::from_iter(spaces.iter().map(|ns| (*ns, json!({"spec": inert(names(0..secrets))}))));
@@ -91,8 +95,8 @@ pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
         let confirmed = |metrics: &Metrics| metrics.sum("refgate_admissions_total", &["decision=\"confirmed\""]);
         let (confirmed, timed) = (confirmed(&after) - confirmed(&before), times[0].0.len());
         ensure!(confirmed >= timed as f64, "refgate confirmed only {confirmed} Pods, and {timed} were timed");
-        for (name, baseline) in baselines.into_iter().zip(&times[1..]) {
-            report.times(work, &times[0], (name, baseline), (secrets > 0 && name == "plain").then_some(1.6));
+        for ((name, with, without), baseline) in baselines.into_iter().zip(&times[1..]) {
+            report.times(work, &times[0], (name, baseline), if secrets > 0 { with } else { without });
         }
         let made = |operation| requests(&after, operation) - requests(&before, operation);
         let discovery = made("discovery");
@@ -143,10 +147,20 @@ pub async fn crowded(cluster: &Cluster, report: &mut Report) -> Result<()> {
 
 /// The chart's admission policy cannot select by user, so the API server looks at every update of a Pod for it.
 pub async fn update(cluster: &Cluster, report: &mut Report) -> Result<()> {
+    let listed = cluster.plain().await?;
+    update_with(cluster, report, &listed, "Update any Pod, as anyone else").await?;
+    cluster.upgrade(&[&format!("rbac.namespaces={{{}}}", listed.name)]).await?;
+    update_with(cluster, report, &listed, "The same, outside rbac.namespaces").await?;
+    cluster.upgrade(&[]).await
+}
+
+/// `guarded` is a namespace in which the policy shows whether it is in force.
+async fn update_with(cluster: &Cluster, report: &mut Report, guarded: &Namespace, work: &str) -> Result<()> {
     const BINDINGS: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
     let ns = cluster.plain().await?;
     ns.pod("p", inert(names(0..3))).await?;
-    let path = ns.path("pods", "p");
+    let (path, probe) = (ns.path("pods", "p"), guarded.path("pods", &ns.name));
+    guarded.pod(&ns.name, inert([])).await?;
     let refgate = cluster.api.with_header("impersonate-user", &format!("system:serviceaccount:{SYSTEM}:refgate"));
     let change = |turn: usize, round: usize| json!({"metadata": {"labels": {"round": format!("{turn}-{round}")}}});
     let mut binding = cluster.api.get(&format!("{BINDINGS}/refgate")).await?;
@@ -155,12 +169,12 @@ pub async fn update(cluster: &Cluster, report: &mut Report) -> Result<()> {
     for turn in 0..20 {
         let bound = turn % 2 == 1;
         if bound {
-            cluster.api.post(BINDINGS, binding.clone()).await?;
+            cluster.api.post(&format!("{BINDINGS}?fieldManager=helm"), binding.clone()).await?;
         } else {
             cluster.api.delete(&format!("{BINDINGS}/refgate")).await?;
         }
         until("the API server to notice", async || {
-            let response = refgate.call("PATCH", &format!("{path}?dryRun=All"), &change(turn, 0)).await?;
+            let response = refgate.call("PATCH", &format!("{probe}?dryRun=All"), &change(turn, 0)).await?;
             Ok((bound == (response.status != 200)).then_some(()))
         })
         .await?;
@@ -170,7 +184,7 @@ pub async fn update(cluster: &Cluster, report: &mut Report) -> Result<()> {
             times[usize::from(bound)].0.push(began.elapsed());
         }
     }
-    report.times("Update any Pod, as anyone else", &times[1], ("without the admission policy", &times[0]), None);
+    report.times(work, &times[1], ("without the admission policy", &times[0]), None);
     Ok(())
 }
 

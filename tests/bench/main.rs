@@ -1,14 +1,16 @@
 //! `make bench`: measures refgate beside its floors, on the throwaway cluster with the chart installed.
 //!
-//! Arguments choose sections: `cargo bench --bench bench -- create wake`.
+//! Arguments choose sections: `cargo bench --profile dist --bench bench -- create wake`. `--long` runs them all.
 
 mod admission;
 mod memory;
 mod nodes;
+mod platforms;
 mod producers;
 mod release;
 mod report;
 mod scan;
+mod scopes;
 mod support;
 
 use anyhow::{Result, bail, ensure};
@@ -17,26 +19,22 @@ use report::Report;
 use std::path::Path;
 
 /// Those that leave the most behind in the cluster come last.
-const SECTIONS: [&str; 15] = [
+const USUAL: [&str; 13] = [
+    "outside",
     "create",
-    "update",
     "wake",
+    "mass",
+    "update",
     "shared",
     "frozen",
     "throughput",
     "late",
-    "authorizer",
     "crowded",
-    "mass",
+    "fallback",
     "producers",
-    "index",
-    "held",
-    "secrets",
-    "scan",
+    "balancer",
 ];
-
-/// A run that includes all of these redraws the chart.
-const CHARTED: [&str; 7] = ["create", "wake", "throughput", "late", "crowded", "mass", "producers"];
+const LONG: [&str; 8] = ["authorizer", "mass-5000", "index", "scan", "held", "secrets", "namespaces", "running"];
 
 /// kube-proxy gets a packet from the Service's address to an API server inside the kernel. The test cluster has a relay
 /// process for that, whose delay the baselines would not share, so refgate is given the server's own address.
@@ -50,8 +48,9 @@ const NO_RELAY: [&str; 4] = [
 
 fn main() -> Result<()> {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    if let Some(unknown) = chosen.iter().find(|name| !SECTIONS.contains(&name.as_str())) {
-        bail!("{unknown} is not one of {}", SECTIONS.join(", "));
+    let (all, is_long) = ([&USUAL[..], &LONG].concat(), std::env::args().any(|argument| argument == "--long"));
+    if let Some(unknown) = chosen.iter().find(|name| !all.contains(&name.as_str())) {
+        bail!("{unknown} is not one of {}", all.join(", "));
     }
     let sandbox = isolate(&[])?;
     ensure!(sandbox.no_nodes.is_none(), "the benchmark cannot run, because {}", sandbox.no_nodes.unwrap_or_default());
@@ -63,8 +62,10 @@ fn main() -> Result<()> {
         let version = cluster.api.get("/version").await?["gitVersion"].take();
         println!("Kubernetes {version}, {} cores shared by the whole cluster\n", std::thread::available_parallelism()?);
         let report = &mut Report::start();
-        let is_chosen = |section: &&str| chosen.is_empty() || chosen.iter().any(|name| name == section);
-        for section in SECTIONS.into_iter().filter(is_chosen) {
+        let is_chosen = |section: &&str| {
+            chosen.iter().any(|name| name == section) || (chosen.is_empty() && (is_long || USUAL.contains(section)))
+        };
+        for section in all.into_iter().filter(is_chosen) {
             match section {
                 "create" => admission::create(cluster, report).await?,
                 "update" => admission::update(cluster, report).await?,
@@ -73,7 +74,13 @@ fn main() -> Result<()> {
                 "throughput" => admission::throughput(cluster, report).await?,
                 "wake" => release::wake(cluster, report).await?,
                 "frozen" => release::frozen(cluster, report).await?,
-                "mass" => release::mass(cluster, report).await?,
+                "mass" => release::mass(cluster, report, 500, 7).await?,
+                "mass-5000" => release::mass(cluster, report, 5000, 3).await?,
+                "outside" => scopes::outside(cluster, report).await?,
+                "namespaces" => scopes::many_namespaces(cluster, report).await?,
+                "running" => scopes::running_pods(cluster, report).await?,
+                "fallback" => platforms::fallback(cluster, report).await?,
+                "balancer" => platforms::balancer(cluster, report).await?,
                 "late" => nodes::late_secret(cluster, report).await?,
                 "authorizer" => nodes::authorizer(cluster, report).await?,
                 "producers" => producers::all(cluster, report).await?,
@@ -83,7 +90,7 @@ fn main() -> Result<()> {
                 _ => memory::secrets(cluster, report).await?,
             }
         }
-        if CHARTED.iter().all(is_chosen) {
+        if USUAL.iter().all(is_chosen) {
             std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.svg"), report.chart())?;
         }
         Ok(())

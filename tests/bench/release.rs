@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 /// So that neither refgate nor the baseline is timed while the API server is still busy with the other.
 pub const PAUSE: Duration = Duration::from_millis(60);
 
+const BY_HAND: &str = "example.com/held";
+
 /// Holds a Pod for a Secret of its own name, until refgate has said why.
 async fn hold(ns: &Namespace, name: &str) -> Result<()> {
     ns.pod(name, inert([name.to_owned()])).await?;
@@ -25,19 +27,27 @@ async fn time_release(ns: &Namespace, name: &str) -> Result<Duration> {
     Ok(began.elapsed())
 }
 
+/// Two plain namespaces, each with the client that releases its Pods by hand: the administrator, and refgate's token.
+async fn baselines(cluster: &Cluster) -> Result<[(Namespace, Namespace); 2]> {
+    let (first, second) = (cluster.plain().await?, cluster.plain().await?);
+    Ok([(first.clone(), first), (second.clone(), Namespace { api: as_refgate(cluster).await?, ..second })])
+}
+
 pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
-    const BATCHES: usize = 3;
-    const ROUNDS: usize = 150;
-    let (mut ours, mut floor) = (Samples::default(), Samples::default());
+    const BATCHES: usize = 2;
+    const ROUNDS: usize = 100;
+    let (mut ours, mut floors) = (Samples::default(), <[Samples; 2]>::default());
     for _ in 0..BATCHES {
-        let (gated, plain) = (cluster.gated().await?, cluster.plain().await?);
+        let (gated, baselines) = (cluster.gated().await?, baselines(cluster).await?);
         for name in names(0..ROUNDS) {
             gated.pod(&name, inert([name.clone()])).await?;
-            gated_by_hand(&plain, &name, inert([name.clone()])).await?;
+            for (plain, _) in &baselines {
+                gated_by_hand(plain, &name, inert([name.clone()])).await?;
+            }
         }
         settled(&cluster.replicas().await?).await?;
-        let (mut by_refgate, mut by_hand) =
-            (releases(&gated, HELD).await?, releases(&plain, "example.com/held").await?);
+        let mut by_refgate = releases(&gated, HELD).await?;
+        let mut by_hand = [releases(&baselines[0].0, BY_HAND).await?, releases(&baselines[1].0, BY_HAND).await?];
         for name in names(0..ROUNDS) {
             tokio::time::sleep(PAUSE).await;
             let began = Instant::now();
@@ -45,19 +55,18 @@ pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
             take(&mut by_refgate, 1).await?;
             ours.0.push(began.elapsed());
 
-            tokio::time::sleep(PAUSE).await;
-            let began = Instant::now();
-            plain.secret(&name, "value").await?;
-            let seen = async { take(&mut by_hand, 1).await.map(|()| began.elapsed()) };
-            floor.0.push(tokio::try_join!(ungate_by_hand(&plain, &name), seen)?.1);
+            for (index, (plain, releaser)) in baselines.iter().enumerate() {
+                tokio::time::sleep(PAUSE).await;
+                let began = Instant::now();
+                plain.secret(&name, "value").await?;
+                let seen = async { take(&mut by_hand[index], 1).await.map(|()| began.elapsed()) };
+                floors[index].0.push(tokio::try_join!(ungate_by_hand(releaser, &name), seen)?.1);
+            }
         }
     }
-    report.times(
-        "From creating a Secret to seeing the gate gone",
-        &ours,
-        ("its creator patches at once", &floor),
-        Some(1.5),
-    );
+    let work = "From creating a Secret to seeing the gate gone";
+    report.times(work, &ours, ("its creator patches at once", &floors[0]), Some(1.3));
+    report.times(work, &ours, ("the same with refgate's token", &floors[1]), None);
     Ok(())
 }
 
@@ -81,55 +90,41 @@ pub async fn frozen(cluster: &Cluster, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub async fn mass(cluster: &Cluster, report: &mut Report) -> Result<()> {
+pub async fn mass(cluster: &Cluster, report: &mut Report, count: usize, rounds: usize) -> Result<()> {
     let (replicas, elsewhere) = (cluster.replicas().await?, cluster.gated().await?);
-    let mut per_pod = Vec::new();
-    for count in [500, 5000] {
-        let (mut ours, mut floor, mut bystander) = <(Samples, Samples, Samples)>::default();
-        for round in 0..3 {
-            let (gated, plain, other) = (cluster.gated().await?, cluster.plain().await?, format!("s{count}-{round}"));
-            each(0..count, 16, async |index| gated.pod(&format!("p{index}"), inert(names(0..1))).await).await?;
-            each(0..count, 16, async |index| gated_by_hand(&plain, &format!("p{index}"), inert(names(0..1))).await)
+    let (mut ours, mut floors, mut bystander) = <(Samples, [Samples; 2], Samples)>::default();
+    let (gated, baselines) = (cluster.gated().await?, baselines(cluster).await?);
+    for secret in names(0..rounds) {
+        for ((plain, releaser), floor) in baselines.iter().zip(&mut floors) {
+            each(0..count, 16, async |index| gated_by_hand(plain, &format!("p{index}"), inert([secret.clone()])).await)
                 .await?;
-            hold(&elsewhere, &other).await?;
-            settled(&replicas).await?;
-
-            let (mut seen, began) = (releases(&plain, "example.com/held").await?, Instant::now());
-            plain.secret("s0", "value").await?;
+            let (mut seen, began) = (releases(plain, BY_HAND).await?, Instant::now());
+            plain.secret(&secret, "value").await?;
             tokio::try_join!(
-                each(0..count, 16, async |index| ungate_by_hand(&plain, &format!("p{index}")).await),
+                each(0..count, 16, async |index| ungate_by_hand(releaser, &format!("p{index}")).await),
                 take(&mut seen, count)
             )?;
             floor.0.push(began.elapsed());
-
-            let (mut seen, began) = (releases(&gated, HELD).await?, Instant::now());
-            gated.secret("s0", "value").await?;
-            take(&mut seen, count / 10).await?;
-            let rest = async { take(&mut seen, count - count / 10).await.map(|()| began.elapsed()) };
-            let (all, one) = tokio::try_join!(rest, time_release(&elsewhere, &other))?;
-            ours.0.push(all);
-            bystander.0.push(one);
-            settled(&replicas).await?;
-            // So that each round finds the cluster as the first did.
-            for ns in [&gated, &plain] {
-                delete_pods(ns, count).await?;
-            }
+            // So that each turn finds the cluster as the first did.
+            delete_pods(plain, count).await?;
         }
-        report.times(
-            &format!("Release {count} Pods held for one Secret"),
-            &ours,
-            ("16 connections patching", &floor),
-            Some(1.5),
-        );
-        report.row("Meanwhile, one Pod in another namespace", &bystander, "", "", None);
-        per_pod.push(ours.median() / count as f64);
+
+        each(0..count, 16, async |index| gated.pod(&format!("p{index}"), inert([secret.clone()])).await).await?;
+        hold(&elsewhere, &secret).await?;
+        settled(&replicas).await?;
+        let (mut seen, began) = (releases(&gated, HELD).await?, Instant::now());
+        gated.secret(&secret, "value").await?;
+        take(&mut seen, count / 10).await?;
+        let rest = async { take(&mut seen, count - count / 10).await.map(|()| began.elapsed()) };
+        let (all, one) = tokio::try_join!(rest, time_release(&elsewhere, &secret))?;
+        ours.0.push(all);
+        bystander.0.push(one);
+        settled(&replicas).await?;
+        delete_pods(&gated, count).await?;
     }
-    report.ratio(
-        "Time for each Pod at 5000",
-        &format!("{:.1} ms", per_pod[1] * 1e3),
-        &format!("at 500: {:.1} ms", per_pod[0] * 1e3),
-        per_pod[1] / per_pod[0],
-        None,
-    );
+    let work = format!("Release {count} Pods held for one Secret");
+    report.times(&work, &ours, ("16 connections patching", &floors[0]), Some(1.3));
+    report.times(&work, &ours, ("the same with refgate's token", &floors[1]), None);
+    report.row("Meanwhile, one Pod in another namespace", &bystander, "", "", None);
     Ok(())
 }

@@ -15,13 +15,13 @@ const PODS_PER_SECRET: usize = 10;
 /// One Secret in so many is rewritten under its Pods.
 const REWRITTEN: usize = 10;
 
-/// `SCAN_PODS` chooses another number of Pods. They are left behind, so this section comes last.
+/// `SCAN_PODS` chooses another number of Pods.
 pub async fn scan(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let pods = std::env::var("SCAN_PODS").map_or(Ok(10_000), |count| count.parse::<usize>())?;
     let secrets = pods.div_ceil(PODS_PER_SECRET);
     // The namespace has not opted in and the Pods name their node, so neither refgate nor a scheduler is at work.
     let ns = cluster.plain().await?;
-    HollowNode::add(cluster, "scan").await?;
+    let node = HollowNode::add(cluster, "scan").await?;
     ns.create("configmaps", "settings", json!({"data": {"K": "value"}})).await?;
     each(0..secrets, 16, async |index| ns.secret(&format!("s{index}"), "old").await).await?;
     let quiet = ns.api.with_header("accept", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
@@ -54,7 +54,8 @@ pub async fn scan(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let work = format!("A scan of {pods} running Pods with {secrets} Secrets");
     report.row(&work, format!("{took:.2} s"), "", "10 s or less", Some(took <= 10.0));
     report.row("Its peak memory", format!("{memory:.1} MiB"), "", "100 MiB or less", Some(memory <= 100.0));
-    Ok(())
+    delete_pods(&ns, pods).await?;
+    node.remove().await
 }
 
 /// The seconds that it took, its peak memory in MiB, and its report.

@@ -1,6 +1,6 @@
 use anyhow::{Context, Result, ensure};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use harness::{BUSYBOX, Cluster, Metrics, Namespace, Replica, is_gated, merged, until, within};
+use harness::{BUSYBOX, Client, Cluster, GATE, Metrics, Namespace, Replica, SYSTEM, is_gated, merged, until, within};
 use serde_json::{Value, json};
 use std::{ops::Range, time::Duration};
 
@@ -69,9 +69,18 @@ pub async fn each(range: Range<usize>, at_once: usize, work: impl AsyncFn(usize)
     stream::iter(range).map(|index| work(index)).buffer_unordered(at_once).try_for_each(async |_| Ok(())).await
 }
 
-/// The baseline's Pod: gated and labelled as refgate would, but by a gate that it does not know.
+/// A client with refgate's own token. Unlike the administrator's, its requests go through token validation, RBAC,
+/// queueing and the admission policy.
+pub async fn as_refgate(cluster: &Cluster) -> Result<Client> {
+    let request = json!({"spec": {"expirationSeconds": 7200}});
+    let issued =
+        cluster.api.post(&format!("/api/v1/namespaces/{SYSTEM}/serviceaccounts/refgate/token"), request).await?;
+    Ok(cluster.api.with_token(issued["status"]["token"].as_str().context("no token")?))
+}
+
+/// The baseline's Pod. It has another label than refgate's, so refgate does not see it in a plain namespace.
 pub async fn gated_by_hand(ns: &Namespace, name: &str, spec: Value) -> Result<Value> {
-    let spec = merged(spec, json!({"schedulingGates": [{"name": "example.com/gate"}]}));
+    let spec = merged(spec, json!({"schedulingGates": [{"name": GATE}]}));
     ns.create("pods", name, json!({"metadata": {"labels": {"example.com/held": "true"}}, "spec": spec})).await
 }
 
@@ -105,7 +114,7 @@ pub fn requests(metrics: &Metrics, operation: &str) -> f64 {
     // The whole label is matched, because `read` is also the beginning of other operations' names.
     let count = |operation: &str| sum(&[&format!("operation=\"{operation}\"")]);
     match operation {
-        "" => sum(&[]) - count("ping") - count("certificate") - count("discovery"),
+        "" => sum(&[]) - count("ping") - count("identify") - count("certificate") - count("discovery"),
         _ => count(operation),
     }
 }

@@ -71,9 +71,12 @@ async fn coverage_is_partial_and_holds_nothing_where_servers_cannot_be_found(clu
 
     cluster.balancer.set_turns(&[0]);
     assert_partial(cluster, &ns, "affinity", "reduced coverage").await?;
-    // At the pace of its first seconds, the search would have opened 25 more.
-    let connections = cluster.balancer.connections();
-    stays("the search has slowed down", async || Ok(cluster.balancer.connections() < connections + 12)).await?;
+    // At the pace of their first seconds, the two searches would open 25 connections in that time.
+    until("the search to slow down", async || {
+        let connections = cluster.balancer.connections();
+        Ok(stays("there are few connections", async || Ok(cluster.balancer.connections() < connections + 8)).await.ok())
+    })
+    .await?;
     cluster.balancer.set_turns(&[1]);
     await_covered(cluster, 2).await?;
     cluster.balancer.set_turns(&[0, 1]);

@@ -13,7 +13,7 @@ use std::{
 
 const VARIABLE: &str = "REFGATE_E2E_LANE";
 /// The lanes of one row run one after the other, and the rows side by side.
-const ROWS: [&[&str]; 3] = [&["shared", "balanced"], &["alone-1"], &["alone-2"]];
+const ROWS: [&[&str]; 3] = [&["shared", "balanced", "alone-3"], &["alone-1"], &["alone-2"]];
 
 /// `None` in the first process.
 pub fn current() -> Option<String> {
@@ -25,7 +25,7 @@ pub fn of(test: &Test, position: usize) -> &'static str {
     match test.tier {
         Tier::Nodes | Tier::Api => "shared",
         Tier::Balanced => "balanced",
-        Tier::Alone => ["alone-1", "alone-2"][position % 2],
+        Tier::Alone => ["alone-1", "alone-2", "alone-1", "alone-2", "alone-3"][position % 5],
     }
 }
 

@@ -198,6 +198,12 @@ fn run(test: &Test, runtime: &tokio::runtime::Handle) -> Result<()> {
     runtime.block_on(restore(cluster))?;
     let began = std::time::Instant::now();
     let result = runtime.block_on((test.run)(cluster));
+    // The next test replaces the replicas, and their logs go with them.
+    if result.is_err()
+        && let Ok(logs) = runtime.block_on(cluster.refgate_logs())
+    {
+        std::fs::write(cluster.options.logs.join(format!("{}.log", test.name.replace("::", "-"))), logs)?;
+    }
     if std::env::var_os("E2E_TIMES").is_some() {
         eprintln!("{:4} s  {}", began.elapsed().as_secs(), test.name);
     }

@@ -56,9 +56,13 @@ async fn the_metrics_follow_what_happens_and_are_all_that_the_dashboard_and_aler
         .await?;
     ns.pod("unseen", parked("s", Via::OptionalVolume)).await?;
     assert_has(ns.event("unseen", "Unchecked").await?, &["without refgate's review"]);
-    ns.pod("gated-by-hand", merged(parked("s", Via::OptionalVolume), json!({"schedulingGates": [{"name": GATE}]})))
-        .await?;
-    ns.released("gated-by-hand").await?;
+    // The controller releases this one at its first look, which is no race.
+    let (elsewhere, spec) = (
+        cluster.plain().await?,
+        merged(parked("s", Via::OptionalVolume), json!({"schedulingGates": [{"name": GATE}]})),
+    );
+    elsewhere.create("pods", "gated-by-hand", json!({"metadata": {"labels": {HELD: "true"}}, "spec": spec})).await?;
+    elsewhere.released("gated-by-hand").await?;
 
     let expected: [(&str, &[&str], f64); 6] = [
         ("refgate_admissions_total", &["would_hold"], 1.0),

@@ -101,7 +101,9 @@ async fn on_openshift_a_pod_that_has_its_creators_scc_is_released(cluster: &Clus
         "restricted-v2"
     );
 
-    // The test cluster enforces permissions for owner references, as OpenShift does. A restore loses the owner.
+    // OpenShift enforces permissions for owner references, and a restore loses the certificate's owner.
+    cluster.start_api_server_with(2, &["--enable-admission-plugins=OwnerReferencesPermissionEnforcement"]).await?;
+    cluster.route_service(2, false);
     let lost = json!({"metadata": {"ownerReferences": null}, "data": {"ca.crt": null}});
     system(cluster).patch("secrets", "refgate-tls", lost).await?;
     until("a renewal", async || {

@@ -43,12 +43,7 @@ pub(super) async fn fallback(api: &Api, place: &Place) -> Result<Verdict, Error>
     };
     Ok(match gating::exists(api, Path::served(bindings, None), &place.name).await? {
         true => ok("while no replica answers, the fallback policy gates new Pods".into()),
-        false => Verdict {
-            remedy: Some(
-                "to have new Pods wait while no replica answers, set fallbackPolicy.enabled in the chart".into(),
-            ),
-            ..ok("the fallback policy is off, although this cluster could have it".into())
-        },
+        false => ok("it is off; to have new Pods wait while no replica answers, set fallbackPolicy.enabled".into()),
     })
 }
 

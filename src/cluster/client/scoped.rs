@@ -137,30 +137,34 @@ impl<Start: Fn(&Scope, Bookmark) -> Changes> Switch<Start> {
 }
 
 /// Runs one stream for each of the `keys`, for watches that begin with a list and so need no bookmark. When a key
-/// goes, its stream is stopped, and there is a last item from `ended`.
+/// goes, its stream is stopped, and there is a last item from `ended`. It starts with the keys at the time of the call.
 pub fn each<K: Clone + Eq + Hash + Send, T: Send + 'static>(
     mut following: Following,
     keys: fn(&Followed) -> Vec<K>,
     start: impl Fn(&K) -> BoxStream<'static, T> + Send + Sync,
     ended: impl Fn(K) -> Option<T> + Send + Sync,
 ) -> impl Stream<Item = T> + Send {
-    following.mark_changed();
-    let state = (following, SelectAll::new(), HashMap::<K, AbortHandle>::new(), start, ended);
+    let (mut streams, mut running) = (SelectAll::new(), HashMap::new());
+    let add = move |wanted: Vec<K>, streams: &mut SelectAll<_>, running: &mut HashMap<K, AbortHandle>| {
+        for key in wanted {
+            running.entry(key).or_insert_with_key(|key| {
+                let (stream, handle) = stream::abortable(start(key));
+                streams.push(stream);
+                handle
+            });
+        }
+    };
+    add(keys(&following.borrow_and_update()), &mut streams, &mut running);
+    let state = (following, streams, running, add, ended);
     let batches = stream::unfold(state, move |mut state| async move {
-        let (following, streams, running, start, ended) = &mut state;
+        let (following, streams, running, add, ended) = &mut state;
         let items = tokio::select! {
             biased;
             Ok(()) = following.changed() => {
                 let wanted = keys(&following.borrow_and_update());
                 let gone = running.extract_if(|key, _| !wanted.contains(key));
                 let last = gone.inspect(|(_, handle)| handle.abort()).filter_map(|(key, _)| ended(key)).collect();
-                for key in wanted {
-                    running.entry(key).or_insert_with_key(|key| {
-                        let (stream, handle) = stream::abortable(start(key));
-                        streams.push(stream);
-                        handle
-                    });
-                }
+                add(wanted, streams, running);
                 last
             }
             Some(item) = streams.next() => vec![item],

@@ -43,7 +43,7 @@ impl Nodes {
         Ok(Fitting {
             nodes: placement.candidates(&nodes, &volumes),
             may_be_fewer: placement.competes,
-            is_tied: placement.is_tied(&volumes),
+            is_tied: placement.is_tied(&volumes) || label.is_some_and(|label| placement.selects_by(label)),
             labels: label.map(|label| own_values(&nodes, label)).unwrap_or_default(),
             has_karpenter: nodes.iter().any(|node| node.labels.contains_key(KARPENTER)),
         })

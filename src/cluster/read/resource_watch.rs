@@ -36,11 +36,15 @@ use std::{
 use tokio::{
     sync::{mpsc, watch},
     task::{AbortHandle, JoinSet},
-    time::{MissedTickBehavior, interval, sleep},
+    time::{Instant, MissedTickBehavior, interval, sleep},
 };
 use tracing::{debug, warn};
 
 const DISCOVERY_PERIOD: Duration = Duration::from_secs(3);
+
+/// Until a kind has been listed, each check lists it for itself. If that keeps failing, as when its conversion webhook
+/// is down, it must not go on slowing every Pod.
+const LONGEST_START: Duration = Duration::from_secs(15);
 
 pub enum Notice {
     /// The namespace is empty for an object that has none.
@@ -80,8 +84,14 @@ impl Resources {
                 }
                 let following = if served.of.namespaced { following.clone() } else { no_namespace.subscribe() };
                 let (resources, notices) = (self.clone(), notices.clone());
-                let watch =
-                    KindWatch { resources, notices, served: served.clone(), producer, failing: BTreeSet::new() };
+                let watch = KindWatch {
+                    resources,
+                    notices,
+                    served: served.clone(),
+                    producer,
+                    failing: BTreeSet::new(),
+                    failing_since: None,
+                };
                 running.insert(served.of.clone(), (served.clone(), tasks.spawn(watch.run(following))));
             }
             let is_settled = answer.as_ref().err().is_none_or(|error| error.is(StatusCode::FORBIDDEN));
@@ -110,6 +120,7 @@ struct KindWatch {
     producer: Option<&'static ProducerKind>,
     /// The namespaces in which it could not be listed or watched. Their lists are tried again.
     failing: BTreeSet<String>,
+    failing_since: Option<Instant>,
 }
 
 impl KindWatch {
@@ -139,14 +150,7 @@ impl KindWatch {
         match change {
             Scoped::Gap(namespaces, _) => self.list(&namespaces).await,
             Scoped::Object(object) => self.changed(object).await,
-            Scoped::Failed(namespaces, error) if error.is(StatusCode::FORBIDDEN) => self.failed(&namespaces, &error),
-            Scoped::Failed(namespaces, error) => {
-                warn!(resource = %self.served.of, %error, "a watch failed, and will be tried again");
-                // If it has not even started, a list of each check's own would only fail in the same way.
-                if !error.is_unanswered() && error.retry_after().is_none() {
-                    self.resources.index.lock().cover(&self.served.of, &namespaces);
-                }
-            }
+            Scoped::Failed(namespaces, error) => self.failed(&namespaces, &error, Instant::now()),
             Scoped::Ended(namespace) => {
                 self.resources.index.lock().uncover(&self.served.of, &namespace);
                 self.failing.remove(&namespace);
@@ -154,27 +158,34 @@ impl KindWatch {
         }
     }
 
-    /// A kind that cannot be read, as when its conversion webhook is down, must not slow every check.
-    fn failed(&mut self, namespaces: &[String], error: &Error) {
+    fn failed(&mut self, namespaces: &[String], error: &Error, began: Instant) {
         let (mut index, of) = (self.resources.index.lock(), &self.served.of);
-        match error.is(StatusCode::FORBIDDEN) {
-            true => index.replace(of, namespaces, Vec::new()),
-            false => index.cover(of, namespaces),
+        if error.is(StatusCode::FORBIDDEN) {
+            index.replace(of, namespaces, Vec::new());
+        } else if self.failing_since.get_or_insert(began).elapsed() >= LONGEST_START {
+            index.cover(of, namespaces);
+        } else if namespaces.iter().all(|namespace| index.covers(of, namespace)) {
+            // The watch goes on from where it was, or says that it cannot.
+            self.failing_since = None;
+            return warn!(resource = %of, %error, "a watch failed, and will be tried again");
         }
         // An administrator may have left a kind out on purpose, so this is said once.
         if self.failing.is_empty() {
-            warn!(resource = %of, %error, "this resource cannot be watched, and will be tried again");
+            warn!(resource = %of, namespace = namespaces.first(), %error, "this resource cannot be watched, and will be tried again");
         }
         self.failing.extend(namespaces.iter().cloned());
     }
 
     async fn list(&mut self, namespaces: &[String]) {
-        let scope = Scope::covering(namespaces);
+        let (scope, began) = (Scope::covering(namespaces), Instant::now());
         if let Some(kind) = self.producer {
             let listed = match list_kind(&self.resources.api, kind, Path::served(&self.served, scope.namespace())).await
             {
                 Ok(listed) => listed,
-                Err(error) => return self.failed(namespaces, &error),
+                Err(error) => {
+                    self.failed(namespaces, &error, began);
+                    return self.failing.extend(namespaces.iter().cloned());
+                }
             };
             debug!(resource = %self.served.of, ?scope, count = listed.len(), "following producers");
             self.resources.index.lock().replace(&self.served.of, namespaces, listed);
@@ -182,6 +193,7 @@ impl KindWatch {
         for namespace in namespaces {
             self.failing.remove(namespace);
         }
+        self.failing_since.take_if(|_| self.failing.is_empty());
         let _ = self.notices.send(Notice::Gap(scope)).await;
     }
 

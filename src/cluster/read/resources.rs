@@ -34,7 +34,15 @@ pub(super) const RESOURCE_BYTES: usize = 2 << 20;
 /// Each costs a read, and a tenant can point any number at one Secret.
 const MOST_PRODUCERS_PER_OBJECT: usize = 32;
 
+type Listed = Result<Arc<Vec<Sighting>>, Error>;
 pub type Read = Result<Option<Arc<Resource>>, Error>;
+
+#[derive(Default)]
+pub struct Producers {
+    pub found: Vec<Sighting>,
+    /// Why some kind could not be listed this time, so that there may be more.
+    pub failure: Option<Error>,
+}
 
 pub struct Resources {
     pub(super) api: Api,
@@ -47,7 +55,7 @@ pub struct Resources {
     /// The kinds that some Pod has waited for. Others are not watched, unless they are producers.
     pub(super) awaited: watch::Sender<BTreeSet<ResourceType>>,
     reads: SharedReads<(String, ResourceRef), Read>,
-    lists: SharedReads<(String, ResourceType), Arc<Vec<Sighting>>>,
+    lists: SharedReads<(String, ResourceType), Listed>,
 }
 
 impl Resources {
@@ -102,33 +110,35 @@ impl Resources {
 
     /// The producers that are known to write any of the Pod's objects. Where the index does not cover the namespace, as
     /// in a command or just after an opt-in, they are listed.
-    pub async fn producers(&self, namespace: &str, needs: &Needs) -> Vec<Sighting> {
-        let mut found = self.list(namespace, needs, |of| !self.index.lock().covers(of, namespace)).await;
+    pub async fn producers(&self, namespace: &str, needs: &Needs) -> Producers {
+        let mut producers = self.list(namespace, needs, |of| !self.index.lock().covers(of, namespace)).await;
         let index = self.index.lock();
         let writing =
             needs.objects.iter().map(|need| index.writing(namespace, &need.object).take(MOST_PRODUCERS_PER_OBJECT));
-        found.extend(writing.flatten().cloned());
-        found
+        producers.found.extend(writing.flatten().cloned());
+        producers
     }
 
     /// The same from the store, which has those too that no watch has brought yet. A list that fails adds none.
     pub async fn list_producers(&self, namespace: &str, needs: &Needs) -> Vec<Sighting> {
-        self.list(namespace, needs, |_| true).await
+        self.list(namespace, needs, |_| true).await.found
     }
 
-    async fn list(&self, namespace: &str, needs: &Needs, wanted: impl Fn(&ResourceType) -> bool) -> Vec<Sighting> {
+    async fn list(&self, namespace: &str, needs: &Needs, wanted: impl Fn(&ResourceType) -> bool) -> Producers {
         let (catalog, barrier) = (self.catalog(), ReadBarrier::now());
         let list = |served: &Served| {
             let kind = ProducerKind::find(&served.of)
                 .filter(|_| self.waits_for_producers && !needs.objects.is_empty() && wanted(&served.of))?;
             let (api, path) = (self.api.clone(), Path::served(served, Some(namespace)));
-            let list = move || async move { Arc::new(list_kind(&api, kind, path).await.unwrap_or_default()) };
+            let list = move || async move { list_kind(&api, kind, path).await.map(Arc::new) };
             Some(self.lists.get((namespace.to_owned(), served.of.clone()), barrier, list))
         };
         let lists = join_all(Vec::from_iter(catalog.served.iter().filter_map(list))).await;
         let is_relevant = |sighting: &&Sighting| sighting.targets.iter().any(|target| needs.names(target));
-        let relevant = lists.iter().flat_map(|list| list.iter()).filter(is_relevant);
-        relevant.take(MOST_PRODUCERS_PER_OBJECT * needs.objects.len()).cloned().collect()
+        let mut failures = lists.iter().filter_map(|list| list.as_ref().err());
+        let failure = failures.find(|error| !is_beyond_reach(error) && !matches!(error, Error::NotServed)).cloned();
+        let relevant = lists.iter().flatten().flat_map(|list| list.iter()).filter(is_relevant);
+        Producers { found: relevant.take(MOST_PRODUCERS_PER_OBJECT * needs.objects.len()).cloned().collect(), failure }
     }
 
     /// The object as it was at some moment after the barrier. One of a kind that is not served is absent.

@@ -24,7 +24,10 @@ use std::{
     },
     time::Duration,
 };
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 /// Why a server has not confirmed a version.
 #[derive(Clone, Debug)]
@@ -63,6 +66,8 @@ pub struct Server {
 struct Cache {
     position: Position,
     is_probed: bool,
+    /// Told of each new request.
+    asked: Arc<Notify>,
 }
 
 impl Server {
@@ -130,7 +135,9 @@ impl Server {
     pub fn request(self: &Arc<Self>, namespace: &str, object: &DataRef, version: &Version) -> Instant {
         let mut behind_since = None;
         self.cache(object.kind).send_if_modified(|cache| {
-            cache.position.request(namespace, &object.name, version);
+            if cache.position.request(namespace, &object.name, version) {
+                cache.asked.notify_waiters();
+            }
             behind_since = cache.position.behind_since();
             if !std::mem::replace(&mut cache.is_probed, true) {
                 tokio::spawn(self.clone().probe_loop(object.kind));
@@ -174,7 +181,17 @@ impl Server {
                 Err(_) if began.elapsed() > Duration::from_secs(2) => {}
                 Err(error) => {
                     tracing::debug!(server = self.name, %error, "a probe failed");
-                    tokio::time::sleep(retry.next_delay().max(error.retry_after().unwrap_or_default())).await;
+                    let (delay, asked) = (
+                        retry.next_delay().max(error.retry_after().unwrap_or_default()),
+                        self.cache(kind).borrow().asked.clone(),
+                    );
+                    let has_others = self.cache(kind).borrow().position.behind_since().is_some();
+                    // A missing grant in one namespace is no reason to keep the others waiting.
+                    match error.is(http::StatusCode::FORBIDDEN) {
+                        true if has_others => {}
+                        true => drop(tokio::time::timeout(delay, asked.notified()).await),
+                        false => tokio::time::sleep(delay).await,
+                    }
                 }
             }
         }

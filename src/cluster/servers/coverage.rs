@@ -6,6 +6,8 @@ use std::time::Duration;
 /// At most 5 connections a second.
 pub const PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// It is gentle, because a balancer admits a new server only some time after that has its Lease.
+const GROWTH: f32 = 1.15;
 /// How long Pods wait for a search. Its 25 connections miss one of three servers about once in 25,000 times.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A server with an address of its own has a Lease before it has the address, and for up to 35 s afterwards.
@@ -70,7 +72,8 @@ impl Search {
     /// Returns whether another connection is due, when the last was opened this long ago.
     pub fn is_due(&mut self, census: &Census, since_last: Duration) -> bool {
         let missing = census.missing();
-        self.was_direct |= census.is_direct();
+        // One server at one address may just as well be behind a balancer.
+        self.was_direct |= census.is_direct() && census.addresses > 1;
         if missing <= self.given_up_on {
             (self.given_up_on, self.spent) = (missing, Duration::ZERO);
         } else {
@@ -94,7 +97,7 @@ impl Search {
     }
 
     pub fn note_connection(&mut self) {
-        self.pause = (self.pause * 2).clamp(PAUSE, LONGEST_PAUSE);
+        self.pause = self.pause.mul_f32(GROWTH).clamp(PAUSE, LONGEST_PAUSE);
     }
 
     pub fn give_up(&mut self, census: &Census) {
@@ -140,7 +143,7 @@ mod tests {
     fn a_server_that_cannot_be_found_holds_pods_once_and_is_then_looked_for_ever_more_rarely() {
         let mut search = Search::default();
         let (connections, waited) = play(&mut search, balanced(2, 1), 600);
-        assert!((30..60).contains(&connections), "{connections}");
+        assert!((40..90).contains(&connections), "{connections}");
         assert_eq!((waited, search.coverage(&balanced(2, 1))), (PATIENCE, Coverage::Partial));
         assert_eq!(play(&mut search, balanced(2, 2), 600), (0, Duration::ZERO));
         assert_eq!(search.coverage(&balanced(2, 2)), Coverage::Full);
@@ -173,6 +176,14 @@ mod tests {
             assert_eq!(play(&mut search, census, 60).1, PATIENCE);
             assert_eq!(search.coverage(&census), Coverage::Partial);
         }
+    }
+
+    #[test]
+    fn a_second_server_is_waited_for_where_there_has_been_one_address() {
+        let mut search = Search::default();
+        play(&mut search, direct(1, 1), 60);
+        assert_eq!(play(&mut search, balanced(2, 1), 10).1, PATIENCE);
+        assert_eq!(search.coverage(&balanced(2, 1)), Coverage::Partial);
     }
 
     #[test]

@@ -35,7 +35,7 @@ const SERVICE_NAME: &str = "kubernetes.default.svc";
 
 pub struct Servers {
     pub(super) config: Config,
-    leave_out_after: Duration,
+    pub(super) leave_out_after: Duration,
     /// The address that everything else is sent to. It may lead to any server.
     pub(super) service: Arc<Server>,
     state: Mutex<State>,
@@ -186,14 +186,10 @@ impl Servers {
 
     fn count(&self, news: News) {
         let mut state = self.state.lock();
-        if let News::Failed(error) = &news {
-            // Only a lasting refusal is an answer. Without one, a replica that is starting would cover too little.
-            if error.is_unanswered() || error.retry_after().is_some() {
-                return;
-            }
-            if state.leases.as_ref().is_none_or(|leases| leases.live().is_some()) {
-                warn!(%error, "cannot read the API servers' identity Leases");
-            }
+        if let News::Refused(error) = &news
+            && state.leases.as_ref().is_none_or(|leases| leases.live().is_some())
+        {
+            warn!(%error, "cannot read the API servers' identity Leases");
         }
         if state.leases.get_or_insert_default().take(news, self.service.api.clock.now()) {
             state.search.start_afresh();
@@ -257,14 +253,22 @@ impl Servers {
         servers.iter().zip(pings).filter_map(|(server, ping)| Some((server.name.clone(), ping.err()?))).collect()
     }
 
-    /// A server that drains has a connection and no Lease. It must not stand in for the one that replaces it.
+    /// A server that drains, or has lost etcd, has a connection and no Lease. It must not stand in for the one that
+    /// replaces it. And it is waited for no longer than one that has left the EndpointSlice.
     async fn count_draining(&self) {
-        let (lapsed, found) =
-            self.edit(|state, _| (state.leases.as_ref().map_or(0, Leases::lapsed), state.found.clone()));
-        let answers =
-            Vec::from_iter(found.iter().filter(|_| lapsed > 0).map(|found| identity::is_draining(&found.server.api)));
-        let draining = join_all(answers).await.into_iter().filter(|is_draining| *is_draining).count();
-        self.state.lock().draining = draining.min(lapsed);
+        let (without_lease, found) = self.edit(|state, _| {
+            let (live, lapsed) = state.leases.as_ref().map_or((None, 0), |leases| (leases.live(), leases.lapsed()));
+            (lapsed.max(live.map_or(0, |live| state.found.len().saturating_sub(live))), state.found.clone())
+        });
+        let mut draining = 0;
+        for Found { server, .. } in found {
+            let is_draining = without_lease > 0 && identity::is_draining(&server.api).await;
+            server.health.lock().note_listed(!is_draining);
+            draining += usize::from(is_draining);
+        }
+        let mut state = self.state.lock();
+        let gone = state.found.extract_if(.., |found| found.server.health.lock().has_gone()).count();
+        state.draining = draining.min(without_lease).saturating_sub(gone);
     }
 
     async fn monitor(&self) {

@@ -43,7 +43,7 @@ pub async fn is_steady(api: &Api) -> Result<bool, Error> {
 /// Whether the server says that it is not ready, as it does while it shuts down.
 pub async fn is_draining(api: &Api) -> bool {
     let answer = api.send(Call::get("identify", Path::root("/readyz")).accept("*/*")).await;
-    answer.is_err_and(|error| error.is(http::StatusCode::INTERNAL_SERVER_ERROR))
+    answer.is_err_and(|error| error.is(http::StatusCode::INTERNAL_SERVER_ERROR) || matches!(error, Error::TimedOut))
 }
 
 /// Has the server make one health check, and returns its count afterwards.

@@ -4,18 +4,21 @@ use crate::cluster::{
     Api, Error,
     client::{
         api::{self, JSON, Path},
+        retry::Retry,
         watch::{self, Bookmark, Change},
     },
 };
 use futures::{Stream, StreamExt};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 /// A Lease lasts an hour, but a server that is alive renews it every 10 s.
 const LAPSES_AFTER: SignedDuration = SignedDuration::from_secs(25);
 /// A server that is shutting down may stop renewing its Lease this long before it stops serving.
 const LONGEST_DRAIN: SignedDuration = SignedDuration::from_secs(180);
+
+const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
 pub struct Leases(HashMap<String, Renewal>);
@@ -34,7 +37,7 @@ pub enum News {
     Listed(Vec<Lease>),
     Renewed(Box<Lease>),
     Deleted(String),
-    Failed(Error),
+    Refused(Error),
 }
 
 impl Leases {
@@ -56,8 +59,7 @@ impl Leases {
             }
             News::Renewed(lease) => self.0.extend(renewal(*lease, now)),
             News::Deleted(name) => drop(self.0.remove(&name)),
-            News::Failed(error) if error.is(http::StatusCode::FORBIDDEN) => self.0.clear(),
-            News::Failed(_) => {}
+            News::Refused(_) => self.0.clear(),
         }
         self.0.iter().any(|(name, renewal)| before.0.get(name).is_none_or(|known| known.holder != renewal.holder))
     }
@@ -90,19 +92,43 @@ fn path() -> Path {
 }
 
 pub async fn list(api: &Api) -> News {
-    api.list("list_leases", path(), JSON, Some).await.map_or_else(News::Failed, News::Listed)
+    api.list("list_leases", path(), JSON, Some).await.map_or_else(News::Refused, News::Listed)
 }
 
-/// A list that fails is made up for by the renewals of the next 10 s.
+/// Renewals come only after a whole list, because one Lease alone would pass for a cluster with one server. The only
+/// failure that is reported is a refusal.
 pub fn watch(api: &Api) -> impl Stream<Item = News> + Send + '_ {
-    watch::try_changes(api.clone(), path(), None, JSON, Bookmark::default()).then(move |change| async move {
-        match change {
-            Ok(Change::Gap(_)) => list(api).await,
-            Ok(Change::Object(object)) if object.deleted => News::Deleted(object.name),
-            Ok(Change::Object(object)) => api::parse(&object.json).map_or_else(News::Failed, News::Renewed),
-            Err(error) => News::Failed(error),
+    let bookmark = Bookmark::default();
+    watch::try_changes(api.clone(), path(), None, JSON, bookmark.clone()).filter_map(move |change| {
+        let bookmark = bookmark.clone();
+        async move {
+            let news = match change {
+                Ok(Change::Gap(_)) => list_until_answered(api).await,
+                Ok(Change::Object(object)) if object.deleted => News::Deleted(object.name),
+                Ok(Change::Object(object)) => News::Renewed(api::parse(&object.json).ok()?),
+                Err(error) => News::Refused(Some(error).filter(is_refusal)?),
+            };
+            if matches!(news, News::Refused(_)) {
+                *bookmark.lock() = None;
+                tokio::time::sleep(REFUSAL_PAUSE).await;
+            }
+            Some(news)
         }
     })
+}
+
+fn is_refusal(error: &Error) -> bool {
+    error.is(http::StatusCode::FORBIDDEN) || matches!(error, Error::NotServed)
+}
+
+async fn list_until_answered(api: &Api) -> News {
+    let mut retry = Retry::default();
+    loop {
+        match list(api).await {
+            News::Refused(error) if !is_refusal(&error) => retry.wait().await,
+            news => return news,
+        }
+    }
 }
 
 #[cfg(test)]
@@ -134,10 +160,10 @@ mod tests {
         let mut leases = Leases::default();
         leases.take(News::Listed(vec![lease("a", "1", 0)]), at(0));
         assert!(leases.take(News::Renewed(lease("a", "2", 5).into()), at(5)));
-        leases.take(News::Failed(Error::TimedOut), at(6));
+
         assert_eq!(leases.live(), Some(1));
         leases.take(
-            News::Failed(Error::Refused { code: http::StatusCode::FORBIDDEN, message: None, retry_after: None }),
+            News::Refused(Error::Refused { code: http::StatusCode::FORBIDDEN, message: None, retry_after: None }),
             at(7),
         );
         assert_eq!(leases.live(), None);

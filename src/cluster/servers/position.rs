@@ -54,17 +54,21 @@ impl Position {
         self.reached.as_ref().map(|(position, _)| position)
     }
 
-    pub fn request(&mut self, namespace: &str, name: &str, version: &Version) {
+    /// Returns whether no check has asked for it before.
+    pub fn request(&mut self, namespace: &str, name: &str, version: &Version) -> bool {
+        let is_new = !self.requests.contains_key(version);
         let now = Instant::now();
         let new = || Request { namespace: namespace.into(), name: name.into(), since: now, asked: now, refusals: 0 };
         self.requests.entry(version.clone()).or_insert_with(new).asked = now;
         if self.requests.len() > MOST_REQUESTS {
             self.requests.pop_last();
         }
+        is_new
     }
 
+    /// A probe that is refused in one namespace says nothing about the cache.
     pub fn behind_since(&self) -> Option<Instant> {
-        self.requests.values().map(|request| request.since).min()
+        self.requests.values().filter(|request| request.refusals == 0).map(|request| request.since).min()
     }
 
     /// The lowest version that is waited for. One whose namespace refuses the probe goes last, and blocks no other.
@@ -136,7 +140,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_lowest_version_is_probed_until_it_is_reached_or_nobody_asks_for_it() {
         let (mut position, began) = (Position::default(), Instant::now());
-        [30, 10, 20].into_iter().for_each(|number| position.request("n", "s", &version(number)));
+        [30, 10, 20].into_iter().for_each(|number| assert!(position.request("n", "s", &version(number))));
         position.probed(&version(10), began, refused(StatusCode::GATEWAY_TIMEOUT));
         assert_eq!((next(&mut position), position.failure.is_some()), (Some(version(10)), false));
         position.probed(&version(10), began, Ok(version(25)));

@@ -72,7 +72,7 @@ impl Servers {
         let known = self.edit(|state, _| Vec::from_iter(state.found.iter().map(|found| found.server.api.clone())));
         Ok(if !identity::is_another(&new, &known).await? {
             Attempt::Known
-        } else if identity::is_steady(&new).await? {
+        } else if self.edit(|state, _| state.shared.as_ref() == Some(entrance)) || identity::is_steady(&new).await? {
             Attempt::Another(link)
         } else {
             Attempt::Unsteady
@@ -102,7 +102,10 @@ impl Servers {
                     Some("requests on one connection reach several servers, as through a proxy that ends TLS".into())
                 }
                 Err(error) if error.is(http::StatusCode::FORBIDDEN) || matches!(error, Error::NotServed) => {
-                    state.search.give_up(census);
+                    // A server that is starting refuses everyone for a moment, so only a command takes this as final.
+                    if self.leave_out_after.is_zero() {
+                        state.search.give_up(census);
+                    }
                     Some(format!("/metrics/slis cannot be read: {error}"))
                 }
                 Err(error) => {

@@ -92,6 +92,8 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
         Ok(findings) => findings,
         Err(stage) => return Step::Gather(stage),
     };
+    let unlisted = evidence.producers_unlisted.clone().map(Cause::ProducersUnlisted);
+    findings.extend(unlisted.map(|cause| cause.holds(evidence.progress.hold_on_error())));
     if is_held(case, &findings) {
         return hold(case, evidence, findings);
     }
@@ -188,6 +190,7 @@ fn wakes(cause: &Cause) -> Vec<Wake> {
         | Cause::HelmUnread => Vec::new(),
         Cause::HelmPending { record, .. } => vec![Wake::Data(record.clone())],
         Cause::ResourceUnreadable { .. }
+        | Cause::ProducersUnlisted(_)
         | Cause::RolloutUnreadable(_)
         | Cause::Unreadable { .. }
         | Cause::ServersUnknown(_)
@@ -430,5 +433,15 @@ mod tests {
             };
             assert_eq!(recorded, partial, "{coverage:?}");
         }
+    }
+
+    #[test]
+    fn producers_that_cannot_be_listed_hold_for_the_grace_period_and_nothing_is_called_confirmed() {
+        let needs = Needs::of(&annotated(&[]), &from(mounting(json!({"secret": {"secretName": "s"}}))));
+        let evidence =
+            Evidence { producers_unlisted: Some("429".into()), rollout: Observed::Absent, ..scene(|_| {}).answers };
+        let after = |seconds| decide(Case { age: Duration::from_secs(seconds), ..case(&needs) }, &evidence);
+        assert!(matches!(after(9), Step::Done(Verdict::Hold { wake, .. }) if wake.contains(&Wake::Retry)));
+        assert!(matches!(after(10), Step::Done(Verdict::Release(clearance)) if clearance.record.incomplete));
     }
 }

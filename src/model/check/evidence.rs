@@ -160,6 +160,8 @@ pub struct Evidence {
     pub resources: BTreeMap<ResourceRef, Observed<Arc<Resource>>>,
     /// Read only where a producer that has no namespace is among the resources.
     pub namespace_labels: Option<BTreeMap<String, String>>,
+    /// Why there may be producers that are not among the resources.
+    pub producers_unlisted: Option<String>,
     pub pins: Pins,
     pub rollout: Observed<Rollout>,
     pub helm: Observed<HelmRelease>,

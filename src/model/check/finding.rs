@@ -96,6 +96,7 @@ pub enum Cause {
     },
     Resource(Box<Shortfall>),
     Producer(Box<Unsynced>),
+    ProducersUnlisted(String),
     RolloutUnreadable(String),
     MayBeApplied {
         dependency: Dependency,
@@ -195,7 +196,9 @@ impl Finding {
     pub fn reason(&self) -> Reason {
         match &self.cause {
             Cause::InvalidAnnotation(_) | Cause::Unlisted(_) | Cause::AwaitsOwner(_) => Reason::InvalidAnnotation,
-            Cause::ResourceUnreadable { .. } | Cause::RolloutUnreadable(_) => Reason::ApiError,
+            Cause::ResourceUnreadable { .. } | Cause::ProducersUnlisted(_) | Cause::RolloutUnreadable(_) => {
+                Reason::ApiError
+            }
             Cause::NotServed(_) => Reason::ObjectMissing,
             Cause::Resource(shortfall) => match shortfall.problem {
                 ResourceProblem::Absent | ResourceProblem::Deleting => Reason::ObjectMissing,

@@ -109,6 +109,7 @@ impl fmt::Display for Finding {
             Cause::ResourceUnreadable { resource, error } => write!(f, "{resource} cannot be read: {error}"),
             Cause::Resource(shortfall) => shortfall.fmt(f),
             Cause::Producer(unsynced) => unsynced.fmt(f),
+            Cause::ProducersUnlisted(error) => write!(f, "the producers in this namespace cannot be listed: {error}"),
             Cause::RolloutUnreadable(error) => write!(f, "the workload that it belongs to cannot be read: {error}"),
             Cause::MayBeApplied { dependency, manager } => {
                 let installer =

@@ -115,13 +115,19 @@ impl Placement {
     }
 
     pub fn is_tied(&self, volumes: &[VolumeFacts]) -> bool {
+        // Each driver of local volumes has a label of its own for the node. Others name a zone or a region.
+        let is_local = |key: &str| !key.ends_with("zone") && !key.ends_with("region");
         let volume_is_tied = |volume: &VolumeFacts| {
             volume.selected_node.is_some()
-                || volume.affinity.iter().any(|affinity| names_nodes(&affinity.node_selector_terms))
+                || volume.affinity.iter().any(|affinity| lists(&affinity.node_selector_terms, is_local))
         };
-        self.selector.iter().any(|(key, _)| key == HOSTNAME)
-            || names_nodes(&self.terms)
-            || volumes.iter().any(volume_is_tied)
+        self.selects_by(HOSTNAME) || volumes.iter().any(volume_is_tied)
+    }
+
+    /// Whether the Pod lists its nodes, by name or by this label.
+    pub fn selects_by(&self, label: &str) -> bool {
+        self.selector.iter().any(|(key, _)| key == label)
+            || lists(&self.terms, |key| [label, "metadata.name"].contains(&key))
     }
 
     /// Whether the affinity rules out a node by name, as steering does.
@@ -153,12 +159,11 @@ impl VolumeFacts {
     }
 }
 
-/// Whether every term lists its nodes, by name or by host name.
-fn names_nodes(terms: &[NodeSelectorTerm]) -> bool {
+/// Whether every term lists the values of some key that `names_a_node`.
+fn lists(terms: &[NodeSelectorTerm], names_a_node: impl Fn(&str) -> bool) -> bool {
     let lists_nodes = |term: &NodeSelectorTerm| {
         let mut rules = term.match_expressions.iter().chain(&term.match_fields).flatten();
-        is_empty(term)
-            || rules.any(|rule| rule.operator == "In" && [HOSTNAME, "metadata.name"].contains(&rule.key.as_str()))
+        is_empty(term) || rules.any(|rule| rule.operator == "In" && names_a_node(&rule.key))
     };
     !terms.is_empty() && terms.iter().all(lists_nodes)
 }
@@ -300,5 +305,14 @@ mod tests {
         ];
         assert_eq!(Placement::default().candidates(&nodes, &[]), ["free".into()].into());
         assert_eq!(Placement::default().candidates(&nodes[..2], &[]), ["cordoned".into()].into());
+    }
+
+    #[test]
+    fn a_volume_ties_the_pod_unless_it_names_only_a_zone() {
+        for (key, want) in [("topology.topolvm.io/node", true), ("topology.ebs.csi.aws.com/zone", false)] {
+            let term = json!({"matchExpressions": [{"key": key, "operator": "In", "values": ["a"]}]});
+            let volume = VolumeFacts { affinity: from(json!({"nodeSelectorTerms": [term]})), ..VolumeFacts::default() };
+            assert_eq!(Placement::default().is_tied(&[volume]), want, "{key}");
+        }
     }
 }

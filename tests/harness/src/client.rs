@@ -76,6 +76,11 @@ impl Client {
         client
     }
 
+    /// The same server, as someone else.
+    pub fn with_token(&self, token: &str) -> Self {
+        Self { headers: Vec::new(), ..self.reconnected() }.with_header("authorization", &format!("Bearer {token}"))
+    }
+
     /// The same client, without its open connections.
     pub fn reconnected(&self) -> Self {
         Self { idle: Arc::default(), ..self.clone() }

@@ -192,7 +192,6 @@ impl Cluster {
              --service-cluster-ip-range=10.96.0.0/16 --token-auth-file=tokens.csv --authorization-mode=Node,RBAC \
              --tls-cert-file=api.crt --tls-private-key-file=api.key --service-account-key-file=sa.pub \
              --service-account-signing-key-file=sa.key --service-account-issuer=https://kubernetes.default.svc \
-             --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
              --enable-aggregator-routing --kubelet-preferred-address-types=InternalIP",
             self.etcd
         );

@@ -79,9 +79,8 @@ spec:
         && (variables.open || !{{ include "refgate.isWaiting" "new" }}))
     - message: refgate may change no metadata but labels, annotations and finalizers, and may remove no finalizer
       expression: >-
-        (
         {{ include "refgate.unchanged" (dict "path" "?metadata" "free" "k in ['labels', 'annotations', 'finalizers', 'managedFields', 'generation']") }}
-        && variables.old.metadata.?finalizers.orValue([]).all(f, f in variables.new.metadata.?finalizers.orValue([])))
+        && variables.old.metadata.?finalizers.orValue([]).all(f, f in variables.new.metadata.?finalizers.orValue([]))
     - message: >-
         refgate may not make this change to the metadata of a Pod or Job that it does not hold; if another webhook
         makes it, list the label or annotation in the chart's admissionPolicy.toleratedKeys

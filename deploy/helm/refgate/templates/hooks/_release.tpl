@@ -8,7 +8,7 @@ annotations:
   helm.sh/hook-output-log-policy: hook-failed
 {{- end }}
 
-{{/* A Job that releases what is held. Takes the root context, a name suffix, the event and what to release. */}}
+{{/* A Job that releases what is held. Takes the root context, a name suffix, the event and more flags. */}}
 {{- define "refgate.releaseJob" -}}
 {{- $name := include "refgate.name" .root -}}
 apiVersion: batch/v1
@@ -31,5 +31,5 @@ spec:
       {{- include "refgate.podSpec" .root | nindent 6 }}
       containers:
         - {{- include "refgate.container" .root | nindent 10 }}
-          args: [hook, --name={{ $name }}, --job={{ $name }}{{ .suffix }}, {{ quote .what }}]
+          args: [hook, --name={{ $name }}, --job={{ $name }}{{ .suffix }}, {{ toJson .flags | trimAll "[]" }}]
 {{- end }}

@@ -1,4 +1,6 @@
 {{- include "refgate.defaults" . -}}
 {{- if .Values.hooks.uninstall }}
-{{ include "refgate.releaseJob" (dict "root" . "suffix" "-uninstall" "event" "pre-delete" "what" "--uninstall") }}
+{{- $flags := list "--uninstall" }}
+{{- with include "refgate.listed" . | fromJsonArray }}{{ $flags = append $flags (printf "--leaving=%s" (join "," .)) }}{{ end }}
+{{ include "refgate.releaseJob" (dict "root" . "suffix" "-uninstall" "event" "pre-delete" "flags" $flags) }}
 {{- end }}
