@@ -62,6 +62,7 @@ mod expectations;
 mod explain;
 mod fallback;
 mod faults;
+mod guide;
 mod histories;
 mod holding;
 mod jobs;
@@ -142,6 +143,7 @@ fn main() -> Result<ExitCode> {
         soak::all,
         upgrade::all,
         chart::all,
+        guide::all,
     ];
     let mut tests: Vec<_> = modules.iter().flat_map(|module| module()).collect();
     tests.sort_by_key(|test| test.tier);
