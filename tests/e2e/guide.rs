@@ -49,7 +49,10 @@ impl<'a> Page<'a> {
         // What the pages' examples of output are taken from.
         let transcript = self.cluster.options.logs.join("guide.log");
         let before = fs::read_to_string(&transcript).unwrap_or_default();
-        fs::write(transcript, format!("{before}# {}\n{script}\n{}{}\n", Timestamp::now(), output.stdout, output.stderr))?;
+        fs::write(
+            transcript,
+            format!("{before}# {}\n{script}\n{}{}\n", Timestamp::now(), output.stdout, output.stderr),
+        )?;
         Ok(output)
     }
 
@@ -130,11 +133,12 @@ async fn set_the_scene(cluster: &Cluster) -> Result<[Namespace; 2]> {
     for name in NAMESPACES {
         cluster.api.post("/api/v1/namespaces", json!({"metadata": {"name": name}})).await?;
     }
-    let container = json!({"name": "report", "image": BUSYBOX, "command": ["true"], "envFrom": [{"secretRef": {"name": "smtp"}}]});
+    let container =
+        json!({"name": "report", "image": BUSYBOX, "command": ["true"], "envFrom": [{"secretRef": {"name": "smtp"}}]});
     let job = json!({"spec": {"template": {"spec": {"restartPolicy": "Never", "containers": [container]}}}});
     billing.create("cronjobs", "report", json!({"spec": {"schedule": "0 0 29 2 *", "jobTemplate": job}})).await?;
     let db = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db"}});
-    let db = |value: &str| merged(db.clone(), json!({"stringData": {"password": value}}));
+    let db = |value: &str| merged(db.clone(), json!({"data": {"password": k8s_openapi::ByteString(value.into())}}));
     shop.apply("rotator", &db("old")).await?;
     shop.create("deployments", "web", web(None)).await?;
     all_print(&shop, 1, "old").await?;
@@ -169,7 +173,7 @@ async fn walk_the_guide(cluster: &Cluster) -> Result<()> {
 
     let found = [
         "cronjob/report in billing\n  would be held (certain): Secret \"smtp\" does not exist",
-        "deployment/web in shop\n  old value (certain): Secret \"db\" was rewritten by \"rotator\"",
+        "deployment/web in shop\n  old value (likely): Secret \"db\" was rewritten by \"rotator\"",
         "likely a lost race",
         "next: kubectl rollout restart deployment/web -n shop",
     ];
@@ -215,7 +219,8 @@ async fn be_the_developer(mut page: Page<'_>, shop: &Namespace) -> Result<()> {
     let cluster = page.cluster;
     let held = stall(cluster, shop, "payments").await?;
     shop.event("web", "PodsHeld").await?;
-    let event = "refgate holds its new Pods: Secret \"payments\" does not exist. Run: refgate explain deployment/web -n shop";
+    let event =
+        "refgate holds its new Pods: Secret \"payments\" does not exist. Run: refgate explain deployment/web -n shop";
     assert_has(page.next("Find out why", 0).await?, &["SchedulingGated", "Running", "Warning  PodsHeld", event]);
     assert_has(page.next("Find out why", 0).await?, &["revision", &held, "secret/payments", "next"]);
     page.next("Fix the cause", 0).await?;
@@ -233,6 +238,7 @@ async fn be_the_developer(mut page: Page<'_>, shop: &Namespace) -> Result<()> {
     assert_has(page.next("Catch it earlier", 1).await?, &["Secret \"paymnets\" does not exist"]);
     // On a busy machine a review can run out of time, and then says nothing.
     let apply = format!("kubectl apply --dry-run=server -f {}", page.directory.join("web.yaml").display());
-    until("a warning", async || Ok(shell(cluster, shop, &apply).await?.stderr.contains("paymnets").then_some(()))).await?;
+    until("a warning", async || Ok(shell(cluster, shop, &apply).await?.stderr.contains("paymnets").then_some(())))
+        .await?;
     page.finish()
 }
