@@ -53,7 +53,7 @@ struct Hold {
     workload: String,
     reason: String,
     message: String,
-    /// It would have ended by itself within seconds.
+    /// It would have ended by itself, usually within seconds.
     momentary: bool,
     #[serde(flatten)]
     tally: Tally,
@@ -131,7 +131,7 @@ fn render(audit: &Audit, wide: bool, now: Timestamp) -> String {
         output::table(&[vec![header.iter().map(ToString::to_string).collect()], rows].concat())
     };
     let hold = |Hold { namespace, workload, reason, message, momentary, tally }: &Hold| {
-        let why = format!("{message}{}", if *momentary { " (a few seconds)" } else { "" });
+        let why = format!("{message}{}", if *momentary { " (ends by itself)" } else { "" });
         vec![
             namespace.clone(),
             workload.clone(),
@@ -143,6 +143,9 @@ fn render(audit: &Audit, wide: bool, now: Timestamp) -> String {
         ]
     };
     let mut text = match audit.holds.as_slice() {
+        [] if audit.namespaces.iter().any(|namespace| namespace.held > 0) => {
+            "Nothing would have been held in that time. The counts below are for the whole audit.\n".into()
+        }
         [] => "Nothing would have been held.\n".into(),
         holds => table(
             &["NAMESPACE", "WORKLOAD", "COUNT", "FIRST", "LAST", "REASON", "WOULD WAIT BECAUSE"],
@@ -178,6 +181,9 @@ fn render(audit: &Audit, wide: bool, now: Timestamp) -> String {
         audit.namespaces.iter().map(namespace).collect(),
     );
     let verdict = match audit.safe_to_enforce.as_slice() {
+        [] if audit.holds.iter().all(|hold| hold.momentary) => {
+            paint(PLAIN, "Safe to enforce: none yet. Too few new Pods have been checked.")
+        }
         [] => paint(PLAIN, "Safe to enforce: none yet. Put right what would be held, and look again with --since."),
         safe => paint(GOOD, &format!("Safe to enforce: {}", text::some_of(safe, usize::MAX, ", "))),
     };

@@ -73,9 +73,9 @@ fn add(sum: &mut Option<Tally>, more: Option<Tally>) {
     *sum = sum.iter().copied().chain(more).reduce(Tally::and);
 }
 
-/// Whether a hold for this reason ends within seconds by itself. Such holds are what refgate is for, and no risk.
+/// Whether a hold for this reason ends by itself, usually within seconds. Such holds are what refgate is for, and no risk.
 pub fn is_momentary(reason: &str) -> bool {
-    [Reason::ApplyInProgress, Reason::CacheBehind].map(Reason::name).contains(&reason)
+    [Reason::ProducerPending, Reason::ApplyInProgress, Reason::CacheBehind].map(Reason::name).contains(&reason)
 }
 
 impl Report {

@@ -155,16 +155,19 @@ async fn the_commands_go_by_the_installed_settings(cluster: &Cluster) -> Result<
     spec["containers"][0]["volumeMounts"][0]["subPath"] = json!("absent");
     ns.secret("s", "value").await?;
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}).to_string();
-    let check = async || {
+    let check_of = async |pod: &str| {
         anyhow::Ok(
             run(cluster.command(&cluster.options.binary).args(["check", "-n", &ns.name, "-f", "-"]), pod.as_bytes())
                 .await?
                 .code,
         )
     };
+    let check = async || check_of(&pod).await;
     assert_eq!(check().await?, Some(0));
-    cluster.upgrade(&["gate.onTimeout=hold"]).await?;
-    assert_eq!(check().await?, Some(1));
+    let waiting = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p", "annotations": {WAIT_FOR: "svc/db"}}, "spec": parked("s", Via::Env)}).to_string();
+    assert_eq!(check_of(&waiting).await?, Some(1));
+    cluster.upgrade(&["gate.onTimeout=hold", "waitFor.resources={services}"]).await?;
+    assert_eq!((check().await?, check_of(&waiting).await?), (Some(1), Some(0)));
     set_metadata(&ns, json!({"annotations": {ON_TIMEOUT: "safe"}})).await?;
     assert_eq!(check().await?, Some(0));
     Ok(())

@@ -83,7 +83,15 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
     };
     let namespace = session.as_ref().map(|session| session.namespace.as_str()).or(connection.namespace.as_deref());
     let mut report = Report::default();
-    let (bundle, reads) = load(input, Builder::new(namespace, !options.offline, &options.expect), &mut report)?;
+    let (mut bundle, reads) = load(input, Builder::new(namespace, !options.offline, &options.expect), &mut report)?;
+    if let Some(checker) = &checker
+        && checker.resources.discover().await.is_ok()
+    {
+        // The input may bring the CRD of a producer that the cluster does not serve yet.
+        let installed = checker.resources.catalog();
+        bundle.catalog.listed = installed.listed.clone();
+        bundle.catalog.served.splice(..0, installed.served.iter().cloned());
+    }
     let barrier = ReadBarrier::now();
     let now = session.as_ref().map_or_else(Timestamp::now, |session| session.api.clock.now());
     for (workload, Read { file, line, warnings }) in bundle.workloads().zip(reads) {

@@ -109,7 +109,7 @@ impl<'a> Advisor<'a> {
         if explanation.state == State::Held {
             if findings.iter().any(|finding| finding.problem() == Some(&Problem::Absent)) {
                 next.push(format!(
-                    "if a missing object is made only once the Pod has a node or an address, the hold prevents that: list it in {}, \
+                    "rarely, an object is made only once the Pod has a node or an address, which the hold prevents; then list it in {}, \
                      on the Pod or on the namespace, with * for a generated part",
                     names::IGNORE
                 ));

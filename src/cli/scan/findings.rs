@@ -60,7 +60,7 @@ fn message(rewrite: &Rewrite<'_>, producer: Option<&str>) -> String {
         Some(delay) if delay.is_zero() => "in the second in which the container started".into(),
         Some(delay) => format!("{} after the container started", output::age(delay)),
     };
-    let race = if rewrite.is_likely_race() { ", which is likely a lost race" } else { "" };
+    let race = if rewrite.is_likely_race() { ", which looks like a lost race" } else { "" };
     let first = format!("{} was {verb}{by} {when}{race}.", rewrite.input.object.titled());
     let producer = producer.map(|producer| format!("Its producer is {producer}."));
     let sentences = [Some(first), producer, rewrite.basis.doubt().map(Into::into)];

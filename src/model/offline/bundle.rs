@@ -51,7 +51,8 @@ pub struct Bundle {
     input: Builder,
     names: HashMap<Kind, Names>,
     pub(super) makers: Makers,
-    pub(super) catalog: Catalog,
+    /// The chart's defaults, unless the installed settings are put here.
+    pub catalog: Catalog,
 }
 
 pub struct Workload {
