@@ -184,7 +184,7 @@ async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
             let began = Instant::now();
             twin.report(&twins_object, true).await?;
             let seen = async { take(&mut by_hand, 1).await.map(|()| began.elapsed()) };
-            floor.0.push(tokio::try_join!(ungate_by_hand(&plain, name), seen)?.1);
+            floor.0.push(tokio::try_join!(ungate_by_hand(&plain, name, false), seen)?.1);
         }
     }
     let work = "From a producer's status to seeing the gate gone";

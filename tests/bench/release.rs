@@ -5,7 +5,9 @@ use crate::{
     support::*,
 };
 use anyhow::Result;
+use futures::Stream;
 use harness::{Cluster, Namespace, Signal};
+use serde_json::Value;
 use std::time::{Duration, Instant};
 
 /// So that neither refgate nor the baseline is timed while the API server is still busy with the other.
@@ -19,11 +21,10 @@ async fn hold(ns: &Namespace, name: &str) -> Result<()> {
     ns.event(name, "Held").await.map(drop)
 }
 
-async fn time_release(ns: &Namespace, name: &str) -> Result<Duration> {
-    let mut seen = releases(ns, HELD).await?;
+async fn time_release(ns: &Namespace, name: &str, seen: &mut (impl Stream<Item = Value> + Unpin)) -> Result<Duration> {
     let began = Instant::now();
     ns.secret(name, "value").await?;
-    take(&mut seen, 1).await?;
+    take(seen, 1).await?;
     Ok(began.elapsed())
 }
 
@@ -44,8 +45,10 @@ pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
             for (plain, _) in &baselines {
                 gated_by_hand(plain, &name, inert([name.clone()])).await?;
             }
+            explain_by_hand(&baselines[1].0, &name).await?;
         }
         settled(&cluster.replicas().await?).await?;
+        let mut secrets = changes(&baselines[1].1, "secrets", "").await?;
         let mut by_refgate = releases(&gated, HELD).await?;
         let mut by_hand = [releases(&baselines[0].0, BY_HAND).await?, releases(&baselines[1].0, BY_HAND).await?];
         for name in names(0..ROUNDS) {
@@ -60,13 +63,26 @@ pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
                 let began = Instant::now();
                 plain.secret(&name, "value").await?;
                 let seen = async { take(&mut by_hand[index], 1).await.map(|()| began.elapsed()) };
-                floors[index].0.push(tokio::try_join!(ungate_by_hand(releaser, &name), seen)?.1);
+                // The second is the least that a controller could do: hear of the Secret, read it, and patch.
+                let release = async {
+                    if index == 1 {
+                        take(&mut secrets, 1).await?;
+                        releaser.get("secrets", &name).await?;
+                    }
+                    ungate_by_hand(releaser, &name, index == 1).await
+                };
+                floors[index].0.push(tokio::try_join!(release, seen)?.1);
             }
         }
     }
     let work = "From creating a Secret to seeing the gate gone";
     report.times(work, &ours, ("its creator patches at once", &floors[0]), Some(1.3));
-    report.times(work, &ours, ("the same with refgate's token", &floors[1]), None);
+    report.times(
+        work,
+        &ours,
+        ("a bare controller with refgate's token, which watches, reads and patches", &floors[1]),
+        None,
+    );
     Ok(())
 }
 
@@ -78,8 +94,9 @@ pub async fn frozen(cluster: &Cluster, report: &mut Report) -> Result<()> {
         for (index, replica) in replicas.iter().enumerate() {
             let name = format!("s{round}-{index}");
             hold(&ns, &name).await?;
+            let mut seen = releases(&ns, HELD).await?;
             replica.signal(Signal::SIGSTOP)?;
-            let time = time_release(&ns, &name).await;
+            let time = time_release(&ns, &name, &mut seen).await;
             replica.signal(Signal::SIGCONT)?;
             slower = slower.max(time?);
         }
@@ -95,13 +112,17 @@ pub async fn mass(cluster: &Cluster, report: &mut Report, count: usize, rounds: 
     let (mut ours, mut floors, mut bystander) = <(Samples, [Samples; 2], Samples)>::default();
     let (gated, baselines) = (cluster.gated().await?, baselines(cluster).await?);
     for secret in names(0..rounds) {
-        for ((plain, releaser), floor) in baselines.iter().zip(&mut floors) {
+        for (((plain, releaser), floor), is_alike) in baselines.iter().zip(&mut floors).zip([false, true]) {
             each(0..count, 16, async |index| gated_by_hand(plain, &format!("p{index}"), inert([secret.clone()])).await)
                 .await?;
+            each(0..if is_alike { count } else { 0 }, 16, async |index| {
+                explain_by_hand(plain, &format!("p{index}")).await
+            })
+            .await?;
             let (mut seen, began) = (releases(plain, BY_HAND).await?, Instant::now());
             plain.secret(&secret, "value").await?;
             tokio::try_join!(
-                each(0..count, 16, async |index| ungate_by_hand(releaser, &format!("p{index}")).await),
+                each(0..count, 16, async |index| ungate_by_hand(releaser, &format!("p{index}"), is_alike).await),
                 take(&mut seen, count)
             )?;
             floor.0.push(began.elapsed());
@@ -112,11 +133,12 @@ pub async fn mass(cluster: &Cluster, report: &mut Report, count: usize, rounds: 
         each(0..count, 16, async |index| gated.pod(&format!("p{index}"), inert([secret.clone()])).await).await?;
         hold(&elsewhere, &secret).await?;
         settled(&replicas).await?;
-        let (mut seen, began) = (releases(&gated, HELD).await?, Instant::now());
+        let (mut seen, mut seen_elsewhere) = (releases(&gated, HELD).await?, releases(&elsewhere, HELD).await?);
+        let began = Instant::now();
         gated.secret(&secret, "value").await?;
         take(&mut seen, count / 10).await?;
         let rest = async { take(&mut seen, count - count / 10).await.map(|()| began.elapsed()) };
-        let (all, one) = tokio::try_join!(rest, time_release(&elsewhere, &secret))?;
+        let (all, one) = tokio::try_join!(rest, time_release(&elsewhere, &secret, &mut seen_elsewhere))?;
         ours.0.push(all);
         bystander.0.push(one);
         settled(&replicas).await?;
@@ -124,7 +146,7 @@ pub async fn mass(cluster: &Cluster, report: &mut Report, count: usize, rounds: 
     }
     let work = format!("Release {count} Pods held for one Secret");
     report.times(&work, &ours, ("16 connections patching", &floors[0]), Some(1.3));
-    report.times(&work, &ours, ("the same with refgate's token", &floors[1]), None);
+    report.times(&work, &ours, ("the same with refgate's token, a condition and a record", &floors[1]), None);
     report.row("Meanwhile, one Pod in another namespace", &bystander, "", "", None);
     Ok(())
 }

@@ -84,21 +84,58 @@ pub async fn gated_by_hand(ns: &Namespace, name: &str, spec: Value) -> Result<Va
     ns.create("pods", name, json!({"metadata": {"labels": {"example.com/held": "true"}}, "spec": spec})).await
 }
 
-pub async fn ungate_by_hand(ns: &Namespace, name: &str) -> Result<Value> {
-    let patch = json!([{"op": "remove", "path": "/spec/schedulingGates/0"}, {"op": "remove", "path": "/metadata/labels/example.com~1held"}]);
+/// Gives the baseline's Pod a condition of the size that a held Pod has.
+pub async fn explain_by_hand(ns: &Namespace, name: &str) -> Result<Value> {
+    let message = "Secret \"s0\" does not exist (volume \"s0\")";
+    let condition = json!({"type": "example.com/ReferencesReady", "status": "False", "reason": "ObjectMissing", "message": message});
+    let patch = json!([{"op": "add", "path": "/status/conditions/-", "value": condition}]);
+    ns.api.patch(&(ns.path("pods", name) + "/status"), patch).await
+}
+
+/// With `records`, it also writes an annotation of the size of refgate's record.
+pub async fn ungate_by_hand(ns: &Namespace, name: &str, records: bool) -> Result<Value> {
+    let mut patch = vec![
+        json!({"op": "remove", "path": "/spec/schedulingGates/0"}),
+        json!({"op": "remove", "path": "/metadata/labels/example.com~1held"}),
+    ];
+    patch.extend(records.then(
+        || json!({"op": "add", "path": "/metadata/annotations", "value": {"example.com/confirmed": "x".repeat(90)}}),
+    ));
     let metadata_only = ns.api.with_header("accept", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
-    metadata_only.patch(&ns.path("pods", name), patch).await
+    metadata_only.patch(&ns.path("pods", name), patch.into()).await
 }
 
 /// An item for each Pod that loses this label from now on. It goes in the same write as the gate.
 pub async fn releases(ns: &Namespace, label: &str) -> Result<impl Stream<Item = Value> + Unpin + use<>> {
-    let path = ns.path("pods", "");
+    let events = changes(ns, "pods", label).await?;
+    Ok(events.filter(|event| std::future::ready(event["type"] == "DELETED")))
+}
+
+/// The changes from now on. An API server that is saturated ends a watch that falls behind, so it is taken up again.
+pub async fn changes(
+    ns: &Namespace,
+    plural: &str,
+    selector: &str,
+) -> Result<impl Stream<Item = Value> + Unpin + use<>> {
+    let (path, selector) = (ns.path(plural, ""), selector.to_owned());
     let now = ns.api.get(&format!("{path}?limit=1")).await?["metadata"]["resourceVersion"].take();
     let api = ns.api.with_header("accept", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
-    let events = api
-        .watch(&format!("{path}?watch=1&labelSelector={label}&resourceVersion={}", now.as_str().unwrap_or_default()))
-        .await?;
-    Ok(events.filter(|event| std::future::ready(event["type"] == "DELETED")))
+    let from = move |version: &Value| {
+        format!("{path}?watch=1&labelSelector={selector}&resourceVersion={}", version.as_str().unwrap_or_default())
+    };
+    let first = api.watch(&from(&now)).await?;
+    Ok(Box::pin(stream::unfold((api, from, first, now), async |(api, from, mut events, version)| {
+        loop {
+            match events.next().await {
+                Some(event) if event["type"] == "ERROR" => return None,
+                Some(event) => {
+                    let version = event["object"]["metadata"]["resourceVersion"].clone();
+                    return Some((event, (api, from, events, version)));
+                }
+                None => events = api.watch(&from(&version)).await.ok()?,
+            }
+        }
+    })))
 }
 
 pub async fn take(releases: &mut (impl Stream<Item = Value> + Unpin), count: usize) -> Result<()> {

@@ -217,7 +217,19 @@ impl Holders {
             (now, namespace.has_gap || namespace.listed.is_none(), namespace.gaps)
         });
         let path = Path::core(Some(name), "pods").query("fieldSelector", RUNNING);
-        let listed = self.api.list("list_pods", path, JSON, |pod: Pod| Holder::of(&pod)).await;
+        // The whole list is in memory at once, and a copy of each name for each Pod would be a quarter of it.
+        let mut names = HashSet::new();
+        let holder = |pod: Pod| {
+            let mut holder = Holder::of(&pod)?;
+            for (data, _) in &mut holder.traces {
+                match names.get(data) {
+                    Some(shared) => *data = Arc::clone(shared),
+                    None => names.extend([data.clone()]),
+                }
+            }
+            Some(holder)
+        };
+        let listed = self.api.list("list_pods", path, JSON, holder).await;
 
         let state = self.state.lock();
         let stored = state.ledger.iter().filter(|((namespace, _), _)| after_gap && namespace == name);
