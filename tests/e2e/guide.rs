@@ -174,7 +174,7 @@ async fn walk_the_guide(cluster: &Cluster) -> Result<()> {
     let found = [
         "cronjob/report in billing\n  would be held (certain): Secret \"smtp\" does not exist",
         "deployment/web in shop\n  old value (likely): Secret \"db\" was rewritten by \"rotator\"",
-        "likely a lost race",
+        "which looks like a lost race",
         "next: kubectl rollout restart deployment/web -n shop",
     ];
     assert_has(guide.next("Scan", 1).await?, &found);

@@ -176,7 +176,12 @@ fn main() -> Result<ExitCode> {
             balanced: lane.as_deref() == Some("balanced"),
         };
         let cluster = runtime.block_on(Cluster::start(sandbox, options))?;
-        runtime.block_on(CLUSTER.get_or_init(|| cluster).install())?;
+        let cluster = CLUSTER.get_or_init(|| cluster);
+        runtime.block_on(cluster.install())?;
+        if lane.as_deref() == Some("shared") {
+            // New CRDs keep the API servers busy for seconds, which would push other tests' reviews past their budget.
+            runtime.block_on(producers::install(cluster))?;
+        }
     }
     let trial = |test: Test| {
         let (handle, ignored) = (runtime.handle().clone(), no_nodes.is_some() && test.tier != Tier::Api);

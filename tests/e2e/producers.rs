@@ -32,10 +32,15 @@ tests! {
 pub const PENDING: &str = "which has not synced its latest change yet";
 pub const FAILED: &str = "which has failed to sync its latest change";
 
+/// Installs every kind of producer, unless an earlier call has.
+pub async fn install(cluster: &Cluster) -> Result<()> {
+    static INSTALLED: OnceCell<()> = OnceCell::const_new();
+    INSTALLED.get_or_try_init(|| cluster.install_producers()).await.copied()
+}
+
 /// A gated namespace, in a cluster where refgate follows every kind of producer.
 pub async fn covered(cluster: &Cluster) -> Result<Namespace> {
-    static INSTALLED: OnceCell<()> = OnceCell::const_new();
-    INSTALLED.get_or_try_init(|| cluster.install_producers()).await?;
+    install(cluster).await?;
     cluster.gated().await
 }
 
