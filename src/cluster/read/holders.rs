@@ -253,6 +253,12 @@ impl Holders {
             return Ok(());
         };
         let facts = self.store.read(name, data, Vec::new(), ReadBarrier::now()).await?;
+        // A read that is ahead of the watch would leave the predecessor to guesswork, although the watch is about to
+        // show it. Its next event settles the name too.
+        let is_ahead = |watches: &Watches| !watches.have_reported(&(data, facts.as_deref()));
+        if self.watches.borrow().get(name).is_some_and(is_ahead) {
+            return Ok(());
+        }
         self.edit(name, |namespace, now| {
             if namespace.gaps == gaps {
                 namespace.copies.object_read(data, Stored::of(facts.as_deref()), now);

@@ -76,8 +76,9 @@ impl Copies {
     pub fn import(&mut self, data: &DataRef, stored: History, now: Timestamp) {
         let is_news = |(uid, lingering): &(Uid, Lingering)| lingering.until > now && !self.pods.contains_key(uid);
         let lingering: Vec<_> = stored.lingering.into_iter().filter(is_news).collect();
-        // No Pod in the list tells of an object that only a force-deleted Pod uses.
-        if !lingering.is_empty() && self.names.get(data).is_none_or(|name| name.history.latest.is_none()) {
+        // No Pod in the list tells of an object that only Pods that have gone were using.
+        let has_evidence = !lingering.is_empty() || !stored.marks.is_empty();
+        if has_evidence && self.names.get(data).is_none_or(|name| name.history.latest.is_none()) {
             self.unsettled.insert(data.clone());
         }
         let (is_unsettled, was_changed) = (self.unsettled.contains(data), self.changed.contains(data));

@@ -95,6 +95,9 @@ impl Copies {
         for (data, trace) in &holder.traces {
             if is_new {
                 self.lift_marks(data, now);
+                if trace.vouches_for(self.latest_object(data)) {
+                    self.lift_mark_early(data, &holder, now);
+                }
                 self.arrived(&holder, data, trace);
                 let users = self.users.entry(data.clone()).or_insert_with(|| Vec::with_capacity(1));
                 users.insert(users.partition_point(|other| *other < holder.uid), holder.uid);
@@ -254,9 +257,7 @@ impl Copies {
                 nodes.get_mut(&*holder.node).map(|node| node.pods.insert(holder.name.to_string()));
             }
             for (name, node) in &mut nodes {
-                let lasts =
-                    |lingering: &Lingering| lingering.node == *name && lingering.until > now + FORCE_DELETED_LINGERS;
-                node.is_letting_go = node.pods.is_empty() && !self.lingering(data).any(lasts);
+                node.is_letting_go = node.pods.is_empty() && !self.lingers_long(data, name, now);
             }
         }
         let mut objects = pin.object().into_iter().chain(name.and_then(|name| Some(&name.deletion.as_ref()?.object)));
@@ -331,6 +332,26 @@ impl Copies {
             self.note_change(data, now);
         }
     }
+
+    /// For a Pod whose own check found its node clean. Each replica counts a kubelet's last seconds from when it saw
+    /// the last Pod go, so the one that released this Pod may have been done before this one. If the Pod inherited
+    /// the mark for that, the node would be avoided for as long as the Pod ran.
+    fn lift_mark_early(&mut self, data: &DataRef, arrival: &Holder, now: Timestamp) {
+        let node = &*arrival.node;
+        let is_there = |(other, _): (&Holder, &Trace)| *other.node == *node && !self.departed.contains_key(&other.uid);
+        let is_marked = self.names.get(data).is_some_and(|name| name.history.marks.contains_key(node));
+        if is_marked && (self.holders(data).any(is_there) || self.lingers_long(data, node, now)) {
+            return;
+        }
+        let name = self.name(data);
+        if let Some(mark) = name.history.marks.remove(node) {
+            name.lifted.insert(node.into(), (mark, now));
+            name.needs_list_after = Some(now);
+        }
+        if let Some((_, when)) = name.lifted.get_mut(node) {
+            *when = arrival.bound.min(*when);
+        }
+    }
 }
 
 impl Copies {
@@ -341,6 +362,11 @@ impl Copies {
 
     fn lingering(&self, data: &DataRef) -> impl Iterator<Item = &Lingering> {
         self.names.get(data).into_iter().flat_map(|name| name.history.lingering.values())
+    }
+
+    /// Whether a Pod that has left the API may run on that node for more than a few seconds yet.
+    fn lingers_long(&self, data: &DataRef, node: &str, now: Timestamp) -> bool {
+        self.lingering(data).any(|lingering| lingering.node == node && lingering.until > now + FORCE_DELETED_LINGERS)
     }
 
     fn is_occupied(&self, data: &DataRef, node: &str) -> bool {
