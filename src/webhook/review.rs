@@ -101,25 +101,23 @@ impl Review {
         let as_pod = request::<Request<PodSpec>>(from_str(body))?;
         let GroupVersionKind { group, version, kind } = &as_pod.kind;
         match (group.as_str(), version.as_str(), kind.as_str()) {
-            ("", "v1", "Pod") => as_pod.into_review(Spec::Pod),
+            ("", "v1", "Pod") => as_pod.into_review(&["CREATE"], Spec::Pod),
             ("batch", "v1", "Job") => {
                 drop(as_pod);
-                request::<Request<JobSpec>>(from_str(body))?.into_review(Spec::Job)
+                request::<Request<JobSpec>>(from_str(body))?.into_review(&["CREATE"], Spec::Job)
             }
             ("apps", "v1", "Deployment" | "StatefulSet" | "DaemonSet") | ("batch", "v1", "CronJob") => {
                 drop(as_pod);
-                request::<Request<WorkloadSpec>>(from_str(body))?.into_review(Spec::Workload)
+                request::<Request<WorkloadSpec>>(from_str(body))?.into_review(&["CREATE", "UPDATE"], Spec::Workload)
             }
-            _ => Err(format!("its kind {} is not a v1 Pod or Job", text::quote(kind))),
+            _ => Err(format!("its kind {} is not one that refgate reviews", text::quote(kind))),
         }
     }
 }
 
 impl<S> Request<S> {
-    fn into_review(self, spec: fn(Box<S>) -> Spec) -> Result<Review, String> {
-        let is_workload = !matches!(self.kind.kind.as_str(), "Pod" | "Job");
-        let is_expected = self.operation == "CREATE" || (is_workload && self.operation == "UPDATE");
-        if !is_expected || self.sub_resource.is_some_and(|name| !name.is_empty()) {
+    fn into_review(self, operations: &[&str], spec: fn(Box<S>) -> Spec) -> Result<Review, String> {
+        if !operations.contains(&self.operation.as_str()) || self.sub_resource.is_some_and(|name| !name.is_empty()) {
             return Err("it is not a creation".into());
         }
         if !is_object_name(&self.namespace) {
@@ -213,7 +211,7 @@ mod tests {
     #[test]
     fn a_review_that_is_not_understood_can_still_be_answered() {
         for (pointer, value, why) in [
-            ("/request/kind/kind", json!("Service"), "not a v1 Pod or Job"),
+            ("/request/kind/kind", json!("Service"), "not one that refgate reviews"),
             ("/request/operation", json!("UPDATE"), "not a creation"),
             ("/request/namespace", json!("../x"), "not a valid name"),
             ("/request/object", json!(null), "no object"),

@@ -8,7 +8,7 @@ use crate::{
 use anyhow::{Context, Result};
 use harness::{Cluster, Metrics, Replica, merged, until};
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::json;
 use std::time::{Duration, Instant};
 
 fn received(replicas: &[Replica]) -> Result<f64> {
@@ -41,20 +41,6 @@ pub async fn outside(cluster: &Cluster, report: &mut Report) -> Result<()> {
     delete_pods(&outside, 200).await
 }
 
-async fn opt_all_out(cluster: &Cluster) -> Result<()> {
-    for namespace in cluster.api.list("/api/v1/namespaces?labelSelector=refgate.dev/enabled").await? {
-        let name = namespace["metadata"]["name"].as_str().context("no name")?;
-        cluster
-            .api
-            .patch(
-                &format!("/api/v1/namespaces/{name}"),
-                json!({"metadata": {"labels": {"refgate.dev/enabled": null}}}),
-            )
-            .await?;
-    }
-    Ok(())
-}
-
 /// The longest time from a replica's first log line to the one that says that it is ready.
 async fn start_time(cluster: &Cluster) -> Result<f64> {
     let logs = cluster.refgate_logs().await?;
@@ -67,7 +53,7 @@ async fn start_time(cluster: &Cluster) -> Result<f64> {
 }
 
 pub async fn many_namespaces(cluster: &Cluster, report: &mut Report) -> Result<()> {
-    opt_all_out(cluster).await?;
+    cluster.opt_all_out().await?;
     cluster.install_producers().await?;
     let mut made = 0;
     for count in [0, 32, 1000] {
@@ -98,13 +84,13 @@ pub async fn many_namespaces(cluster: &Cluster, report: &mut Report) -> Result<(
         let ours = format!("ready in {seconds:.1} s, {memory:.1} MiB, {traffic:.1} kB a second");
         report.row(&work, ours, "", "10 s and 64 MiB or less", Some(seconds <= 10.0 && memory <= 64.0));
     }
-    opt_all_out(cluster).await
+    cluster.opt_all_out().await
 }
 
 /// It leaves its Pods behind, so it comes last.
 pub async fn running_pods(cluster: &Cluster, report: &mut Report) -> Result<()> {
     const PODS: usize = 50_000;
-    opt_all_out(cluster).await?;
+    cluster.opt_all_out().await?;
     let (_other, ns, _node) =
         (cluster.gated().await?, cluster.plain().await?, HollowNode::add(cluster, "running").await?);
     let mut pins = serde_json::Map::new();
@@ -119,14 +105,8 @@ pub async fn running_pods(cluster: &Cluster, report: &mut Report) -> Result<()> 
     let pod = |index| json!({"metadata": {"name": format!("web-5d9c7b6f4d-{index:05}"), "annotations": annotations}, "spec": spec});
     each(0..PODS, 16, async |index| quiet.post(&ns.path("pods", ""), pod(index)).await).await?;
 
-    for (label, place, most) in [(Value::Null, "outside", 20.0), (json!("true"), "in", 64.0)] {
-        cluster
-            .api
-            .patch(
-                &format!("/api/v1/namespaces/{}", ns.name),
-                json!({"metadata": {"labels": {"refgate.dev/enabled": label}}}),
-            )
-            .await?;
+    for (label, place, most) in [(None, "outside", 20.0), (Some("true"), "in", 64.0)] {
+        ns.set_label(label).await?;
         let replicas = restart(cluster, place).await?;
         let mut last = -1.0;
         harness::within(Duration::from_secs(600), "the lists to end", async || {

@@ -48,7 +48,7 @@ async fn with_roles_alone_everything_works_in_the_listed_namespaces_and_nothing_
             assert!(!may(cluster, verb, resource, outside).await?, "{verb} {resource} in {outside:?}");
         }
     }
-    assert!(!cluster.refgate_logs().await?.contains("WARN"), "{}", cluster.refgate_logs().await?);
+    ensure_no_warnings(cluster).await?;
     let response = unlisted.dry_run(json!({"spec": parked("s", Via::Env)})).await?;
     assert!(!is_gated(&response.json()?) && response.warnings.is_empty());
     doctor_says(cluster, "", &["not in rbac.namespaces", "ok       permissions", "ok       coverage"]).await?;

@@ -357,7 +357,7 @@ async fn a_repeated_upgrade_changes_nothing_on_helm_3_and_4(cluster: &Cluster) -
             "{:?}",
             state().await?.iter().filter(|item| !before.contains(item)).map(|item| &item[0]).collect::<Vec<_>>()
         );
-        assert!(!cluster.refgate_logs().await?.contains("WARN"), "{}", cluster.refgate_logs().await?);
+        ensure_no_warnings(cluster).await?;
         // Nor is the evidence lost when Helm has something to change in the ledger itself.
         let labelled = ["commonLabels.team=a", "replicaCount=1"];
         cluster.upgrade_with(cluster.command(tool.program("helm")?), &labelled).await?;

@@ -39,17 +39,17 @@ async fn a_change_to_the_namespace_takes_effect_on_held_pods_at_once(cluster: &C
     let explain = async |name: &str| cluster.refgate(&format!("explain pod/{name} -n {}", ns.name)).await?.success();
     assert_has(explain("peers0").await?, &["only once the Pod has a node or an address", IGNORE]);
 
-    set_metadata(&ns, json!({"annotations": {IGNORE: "secret/peers*"}})).await?;
+    ns.set_metadata(json!({"annotations": {IGNORE: "secret/peers*"}})).await?;
     ns.released("peers0").await?;
     assert!(!explain("peers0").await?.contains("does not exist"));
     ns.stays_held("late").await?;
 
-    set_metadata(&ns, json!({"annotations": {TIMEOUT: "1s"}})).await?;
+    ns.set_metadata(json!({"annotations": {TIMEOUT: "1s"}})).await?;
     assert_has(ns.event("late", "TimedOut").await?, &["after the timeout of 1s"]);
     ns.stays_held("patient").await?;
 
     // What it holds goes on by its rules after it has opted out.
-    set_label(&ns, None).await?;
+    ns.set_label(None).await?;
     await_gating(&ns, false).await?;
     ns.patch("pods", "patient", json!({"metadata": {"annotations": {TIMEOUT: null}}})).await?;
     ns.released("patient").await.map(drop)
@@ -57,7 +57,7 @@ async fn a_change_to_the_namespace_takes_effect_on_held_pods_at_once(cluster: &C
 
 async fn a_namespace_can_suspend_its_jobs(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
-    set_metadata(&ns, json!({"annotations": {JOB_HOLD: "suspend"}})).await?;
+    ns.set_metadata(json!({"annotations": {JOB_HOLD: "suspend"}})).await?;
     let is_suspended = async |annotations| {
         let job = json!({"metadata": {"name": "j", "annotations": annotations}, "spec": {"template": {"spec": parked("s", Via::Env)}}});
         anyhow::Ok(ns.api.post(&format!("{}?dryRun=All", ns.path("jobs", "")), job).await?["spec"]["suspend"] == true)
@@ -70,9 +70,9 @@ async fn a_namespace_can_suspend_its_jobs(cluster: &Cluster) -> Result<()> {
 async fn a_namespace_annotation_that_is_not_understood_holds_nothing_and_is_reported(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
     ns.secret("s", "value").await?;
-    set_metadata(&ns, json!({"annotations": {TIMEOUT: "soon"}})).await?;
+    ns.set_metadata(json!({"annotations": {TIMEOUT: "soon"}})).await?;
     assert_has(ns.event(&ns.name, "InvalidAnnotation").await?, &["Warning", "Namespace", "soon", "write a duration"]);
     assert!(!is_gated(&ns.pod("p", parked("s", Via::Env)).await?));
     doctor_says(cluster, "", &["warning  defaults", &format!("{}: refgate.dev/timeout", ns.name)]).await?;
-    set_metadata(&ns, json!({"annotations": null})).await.map(drop)
+    ns.set_metadata(json!({"annotations": null})).await.map(drop)
 }

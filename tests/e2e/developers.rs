@@ -168,7 +168,7 @@ async fn the_commands_go_by_the_installed_settings(cluster: &Cluster) -> Result<
     assert_eq!(check_of(&waiting).await?, Some(1));
     cluster.upgrade(&["gate.onTimeout=hold", "waitFor.resources={services}"]).await?;
     assert_eq!((check().await?, check_of(&waiting).await?), (Some(1), Some(0)));
-    set_metadata(&ns, json!({"annotations": {ON_TIMEOUT: "safe"}})).await?;
+    ns.set_metadata(json!({"annotations": {ON_TIMEOUT: "safe"}})).await?;
     assert_eq!(check().await?, Some(0));
     Ok(())
 }

@@ -36,7 +36,7 @@ use Review::{Reviewed, Skipped};
 
 impl History {
     async fn new(cluster: &Cluster) -> Result<Self> {
-        Ok(Self { ns: cluster.gated().await?, plural: "secrets", optional: false })
+        Ok(Self { ns: watched(cluster).await?, plural: "secrets", optional: false })
     }
 
     /// Begins with the immutable Secret, and the reviewed Pod `first` that has read it on node-0.
@@ -169,8 +169,7 @@ impl History {
     }
 
     async fn newcomer_is_left_alone(&self) -> Result<()> {
-        let pod = self.create("newcomer", Reviewed, self.pinned_reader()).await?;
-        ensure!(!is_gated(&pod) && pod["spec"]["affinity"].is_null(), "the newcomer was gated or steered");
+        left_alone(&self.ns, "newcomer", self.pinned_reader()).await?;
         self.expect("newcomer", "new").await
     }
 }

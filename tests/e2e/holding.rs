@@ -119,13 +119,7 @@ async fn a_pod_that_loses_its_label_and_annotations_is_still_looked_after(cluste
 async fn pods_held_when_their_namespace_opts_out_are_still_looked_after(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
     hold(&ns, "p").await?;
-    cluster
-        .api
-        .patch(
-            &format!("/api/v1/namespaces/{}", ns.name),
-            json!({"metadata": {"labels": {"refgate.dev/enabled": null}}}),
-        )
-        .await?;
+    ns.set_label(None).await?;
     ns.stays_held("p").await?;
     satisfy(&ns, "p").await.map(drop)
 }

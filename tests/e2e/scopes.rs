@@ -16,21 +16,13 @@ tests! {
 
 const FOLLOWED: &str = "refgate_followed_namespaces";
 
-async fn opt_all_out(cluster: &Cluster) -> Result<()> {
-    for namespace in cluster.api.list("/api/v1/namespaces?labelSelector=refgate.dev/enabled").await? {
-        set_label(&Namespace { name: text(&namespace["metadata"]["name"]).into(), api: cluster.api.clone() }, None)
-            .await?;
-    }
-    await_metric(cluster, FOLLOWED, &[], 0.0).await
-}
-
 async fn a_namespace_that_opts_in_is_gated_from_its_first_pod(cluster: &Cluster) -> Result<()> {
     producers::covered(cluster).await?;
     let ns = cluster.plain().await?;
     // Its target does not exist and is optional, so only a look at the namespace's producers can hold the Pod.
     let producer = Producer::new(Kind::ALL[0], &ns, "s");
     producer.apply("new").await?;
-    set_label(&ns, Some("true")).await?;
+    ns.set_label(Some("true")).await?;
     let spec = parked("s", Via::OptionalVolume);
     let mut count = 0;
     let first = until("the first Pod that is reviewed", async || {
@@ -65,7 +57,7 @@ async fn assert_unwatched(cluster: &Cluster, ns: &Namespace) -> Result<()> {
 }
 
 async fn work_outside_sends_nothing_and_an_opt_out_strands_nothing(cluster: &Cluster) -> Result<()> {
-    opt_all_out(cluster).await?;
+    await_metric(cluster, FOLLOWED, &[], 0.0).await?;
     let (ns, bare, outside) = (cluster.gated().await?, cluster.gated().await?, cluster.plain().await?);
     for (ns, name) in [(&ns, "before"), (&ns, "after"), (&bare, "p")] {
         hold(ns, name).await?;
@@ -75,7 +67,7 @@ async fn work_outside_sends_nothing_and_an_opt_out_strands_nothing(cluster: &Clu
     ensure!(assert_unwatched(cluster, &inside).await.is_err(), "a namespace that is watched passes too");
     cluster.api.delete(&format!("/api/v1/namespaces/{}", inside.name)).await?;
 
-    tokio::try_join!(set_label(&ns, None), set_label(&bare, None))?;
+    tokio::try_join!(ns.set_label(None), bare.set_label(None))?;
     await_gating(&ns, false).await?;
     ns.stays_held("before").await?;
     satisfy(&ns, "before").await?;
@@ -89,7 +81,7 @@ async fn work_outside_sends_nothing_and_an_opt_out_strands_nothing(cluster: &Clu
 }
 
 async fn the_change_to_cluster_wide_watches_and_back_has_no_gap(cluster: &Cluster) -> Result<()> {
-    opt_all_out(cluster).await?;
+    await_metric(cluster, FOLLOWED, &[], 0.0).await?;
     cluster
         .upgrade(&["extraArgs={--shutdown-delay=2s,--resync=0,--most-watched=2}", "strategy.rollingUpdate.maxSurge=2"])
         .await?;
@@ -113,7 +105,7 @@ async fn the_change_to_cluster_wide_watches_and_back_has_no_gap(cluster: &Cluste
     goes_on("up").await?;
     hold(&others[1], "new").await?;
     satisfy(&others[1], "new").await?;
-    set_label(&others[1], None).await?;
+    others[1].set_label(None).await?;
     await_metric(cluster, FOLLOWED, &["namespace\"}"], 4.0).await?;
     goes_on("down").await?;
     assert_eq!(gaps().await?, before);

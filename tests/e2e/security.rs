@@ -210,11 +210,6 @@ async fn refgates_token_can_clear_its_marks_from_pods_that_run_or_have_finished(
     Ok(())
 }
 
-fn review(namespace: &str, spec: Value) -> Value {
-    let kind = json!({"group": "", "version": "v1", "kind": "Pod"});
-    json!({"kind": "AdmissionReview", "request": {"uid": "u", "kind": kind, "operation": "CREATE", "namespace": namespace, "object": {"spec": spec}}})
-}
-
 async fn the_webhook_reads_nothing_in_a_namespace_that_has_not_opted_in(cluster: &Cluster) -> Result<()> {
     let ns = cluster.plain().await?;
     let webhook = cluster.replicas().await?[0].webhook(&cluster.ca_bundle().await?)?;

@@ -196,25 +196,25 @@ async fn a_steered_pod_that_stays_unschedulable_is_told_why(cluster: &Cluster) -
 async fn nothing_is_steered_where_no_node_is_stale(cluster: &Cluster) -> Result<()> {
     warmed_up(cluster).await?;
     let is_left_alone = async |ns: &Namespace| {
-        let pod = ns.pod("p", on("node-0", reader("s", Via::Volume))).await?;
-        assert!(!is_gated(&pod) && pod["spec"]["affinity"].is_null(), "{pod}");
-        ns.saw("p").await
+        left_alone(ns, "p", on("node-0", reader("s", Via::Volume))).await?;
+        assert_eq!(ns.saw("p").await?, "new");
+        anyhow::Ok(())
     };
     let unchanged = async {
-        let ns = cluster.gated().await?;
+        let ns = watched(cluster).await?;
         immutable_secret(&ns, "s", "new").await?;
         run_holder(&ns, json!({SKIP: "true"})).await?;
         is_left_alone(&ns).await
     };
     let was_mutable = async {
-        let ns = cluster.gated().await?;
+        let ns = watched(cluster).await?;
         ns.secret("s", "old").await?;
         run_holder(&ns, json!({SKIP: "true"})).await?;
         recreate(&ns, true).await?;
         is_left_alone(&ns).await
     };
     let finished = async {
-        let ns = cluster.gated().await?;
+        let ns = watched(cluster).await?;
         immutable_secret(&ns, "s", "old").await?;
         ns.pod("done", on("node-0", reader("s", Via::Volume))).await?;
         ns.await_pod("done", "it to finish", |pod| (pod["status"]["phase"] == "Succeeded").then_some(())).await?;
@@ -224,8 +224,7 @@ async fn nothing_is_steered_where_no_node_is_stale(cluster: &Cluster) -> Result<
         assert_eq!(ns.saw("at-once").await?, "new");
         is_left_alone(&ns).await
     };
-    assert_eq!(<[String; 3]>::from(tokio::try_join!(unchanged, was_mutable, finished)?), ["new"; 3]);
-    Ok(())
+    side_by_side![unchanged, was_mutable, finished]
 }
 
 async fn pods_that_predate_refgate_count_after_a_restart(cluster: &Cluster) -> Result<()> {

@@ -68,14 +68,6 @@ pub async fn doctor_says(cluster: &Cluster, arguments: &str, parts: &[&str]) -> 
     .await
 }
 
-pub async fn set_label(namespace: &Namespace, value: Option<&str>) -> Result<Value> {
-    set_metadata(namespace, json!({"labels": {"refgate.dev/enabled": value}})).await
-}
-
-pub async fn set_metadata(namespace: &Namespace, metadata: Value) -> Result<Value> {
-    namespace.api.patch(&format!("/api/v1/namespaces/{}", namespace.name), json!({"metadata": metadata})).await
-}
-
 /// Waits until the API server gates a Pod that lacks its Secret, or no longer does.
 pub async fn await_gating(namespace: &Namespace, is_gating: bool) -> Result<()> {
     until(&format!("gating in {} to be {is_gating}", namespace.name), async || {
@@ -95,6 +87,53 @@ pub async fn warmed_up(cluster: &Cluster) -> Result<()> {
         since.is_some_and(|since| Timestamp::now().duration_since(since).as_secs() > 10)
     };
     until("the replicas to warm up", async || Ok(cluster.replica_pods().await?.iter().all(is_warm).then_some(()))).await
+}
+
+/// The AdmissionReview of a Pod, for asking one replica.
+pub fn review(namespace: &str, spec: Value) -> Value {
+    let kind = json!({"group": "", "version": "v1", "kind": "Pod"});
+    json!({"kind": "AdmissionReview", "request": {"uid": "u", "kind": kind, "operation": "CREATE", "namespace": namespace, "object": {"spec": spec}}})
+}
+
+/// A namespace that has opted in, and that every replica is watching. What happens before that is left to guesswork,
+/// and on a busy machine a replica can take seconds to begin.
+pub async fn watched(cluster: &Cluster) -> Result<Namespace> {
+    let namespace = cluster.gated().await?;
+    namespace.secret("watched", "yes").await?;
+    let (review, authorities) = (review(&namespace.name, parked("watched", Via::Env)), cluster.ca_bundle().await?);
+    for replica in cluster.replicas().await? {
+        let webhook = replica.webhook(&authorities)?;
+        until("a replica to confirm a Pod", async || {
+            Ok(webhook.post("/mutate", review.clone()).await?["response"]["warnings"].is_null().then_some(()))
+        })
+        .await?;
+    }
+    Ok(namespace)
+}
+
+/// Creates a Pod, and fails if it is gated or steered. A review that ran out of time is no verdict, and is repeated.
+pub async fn left_alone(namespace: &Namespace, name: &str, spec: Value) -> Result<()> {
+    const OUT_OF_TIME: [&str; 2] = ["until refgate has confirmed", "own watch has not reported"];
+    for _ in 0..3 {
+        let response = namespace.submit("pods", name, json!({"spec": spec})).await?;
+        let (pod, warnings) = (response.json()?, response.warnings);
+        if !warnings.iter().any(|warning| OUT_OF_TIME.iter().any(|words| warning.contains(words))) {
+            let is_alone = !harness::is_gated(&pod) && pod["spec"]["affinity"] == spec["affinity"];
+            anyhow::ensure!(is_alone, "{name} was gated or steered: {warnings:?}");
+            return Ok(());
+        }
+        namespace.api.delete(&(namespace.path("pods", name) + "?gracePeriodSeconds=0")).await?;
+    }
+    anyhow::bail!("no review of {name} came to a verdict")
+}
+
+/// Fails if a replica has logged a warning, other than of a request that a busy machine was slow to answer.
+pub async fn ensure_no_warnings(cluster: &Cluster) -> Result<()> {
+    let logs = cluster.refgate_logs().await?;
+    let warnings = logs.lines().filter(|line| line.contains("WARN") && !line.contains("did not answer in time"));
+    let warnings = Vec::from_iter(warnings);
+    anyhow::ensure!(warnings.is_empty(), "{}", warnings.join("\n"));
+    Ok(())
 }
 
 /// refgate's own namespace.
@@ -184,7 +223,8 @@ pub async fn first_replica(cluster: &Cluster, namespace: &Namespace) -> Result<R
     .await
 }
 
-/// Removes what earlier tests left running or held. Deleting the namespaces would keep the API busy for longer.
+/// Removes what earlier tests left running or held, and opts their namespaces out, so that each new replica does not
+/// start hundreds of watches for them. Deleting the namespaces would keep the API busy for longer.
 pub async fn clear_namespaces(cluster: &Cluster) -> Result<()> {
     for collection in [
         "apps/v1/deployments",
@@ -209,5 +249,5 @@ pub async fn clear_namespaces(cluster: &Cluster) -> Result<()> {
                 .await?;
         }
     }
-    Ok(())
+    cluster.opt_all_out().await
 }

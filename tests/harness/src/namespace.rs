@@ -1,7 +1,7 @@
 //! A namespace to play in, and builders for what goes into it.
 
 use crate::{Client, Cluster, Response, stays, until};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use std::iter;
 
@@ -38,6 +38,14 @@ impl Cluster {
         Ok(namespace)
     }
 
+    pub async fn opt_all_out(&self) -> Result<()> {
+        for namespace in self.api.list("/api/v1/namespaces?labelSelector=refgate.dev/enabled").await? {
+            let name = namespace["metadata"]["name"].as_str().context("no name")?.into();
+            Namespace { name, api: self.api.clone() }.set_label(None).await?;
+        }
+        Ok(())
+    }
+
     /// Waits until the kubelets' API server has the stored version of an object in its cache.
     pub async fn cached(&self, path: &str) -> Result<()> {
         let theirs = self.server(usize::from(self.has_nodes()));
@@ -58,6 +66,15 @@ impl Namespace {
             _ => "api/v1",
         };
         format!("/{group}/namespaces/{}/{plural}/{name}", self.name).trim_end_matches('/').into()
+    }
+
+    /// Sets or removes the label by which it opts in.
+    pub async fn set_label(&self, value: Option<&str>) -> Result<Value> {
+        self.set_metadata(json!({"labels": {"refgate.dev/enabled": value}})).await
+    }
+
+    pub async fn set_metadata(&self, metadata: Value) -> Result<Value> {
+        self.api.patch(&format!("/api/v1/namespaces/{}", self.name), json!({"metadata": metadata})).await
     }
 
     /// The whole response, with its warnings. `fields` may add to the metadata.
