@@ -156,11 +156,11 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     let webhook = tokio::spawn(listen::serve(webhook_listener, Some(resolver.acceptor()?), routes, drained));
     let mut ended = Ok(());
     tokio::select! {
-    // The last batch of audit mode is written once no review can add to it.
-    () = audit.run(async { ended = webhook.await }) => Ok(ended?),
-           // A replica that gates but no longer releases would strand Pods, so it is better restarted.
-           _ = parts.join_next() => bail!("a part of refgate has stopped"),
-       }
+        // The last batch of audit mode is written once no review can add to it.
+        () = audit.run(async { ended = webhook.await }) => Ok(ended?),
+        // A replica that gates but no longer releases would strand Pods, so it is better restarted.
+        _ = parts.join_next() => bail!("a part of refgate has stopped"),
+    }
 }
 
 async fn bind(address: Option<IpAddr>, port: u16) -> anyhow::Result<TcpListener> {

@@ -120,7 +120,7 @@ impl Checker {
     pub async fn check(&self, check: Check<'_>) -> Checked {
         let defaults = match check.depth {
             Depth::Admission | Depth::Preview if check.needs.is_empty() => {
-                Ok(self.namespaces.get(check.namespace).map(|known| known.defaults).unwrap_or_default())
+                Ok(self.namespaces.get(check.namespace).map(|known| known.defaults.clone()).unwrap_or_default())
             }
             _ => self.namespaces.defaults(check.namespace, check.barrier).await,
         };

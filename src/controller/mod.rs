@@ -96,7 +96,7 @@ impl Controller {
                     namespaces.keep_following(busy.into_iter().cloned().collect());
                     changes.take(namespaces, now).into_iter().for_each(|input| schedule.take(input, now));
                 }
-                                () = self.checker.resources.started(), if !self.checker.resources.has_started() => {}
+                () = self.checker.resources.started(), if !self.checker.resources.has_started() => {}
                 () = watches.one_has_ended() => return,
             }
         }

@@ -27,7 +27,7 @@ impl NamespaceChanges {
         let (mut before, mut inputs) = (std::mem::take(&mut self.0), Vec::new());
         for (name, known) in namespaces.all() {
             let missing = namespaces.grants.as_ref().and_then(|grants| grants.missing(&name)).unwrap_or_default();
-            let mut seen = Seen { defaults: known.defaults, missing, reported: now };
+            let mut seen = Seen { defaults: known.defaults.clone(), missing, reported: now };
             let old = before.remove(&name);
             if old.as_ref().map_or(*seen.defaults != Defaults::default(), |old| old.defaults != seen.defaults) {
                 inputs
@@ -43,7 +43,7 @@ impl NamespaceChanges {
                         kind: "Namespace",
                         namespace: name.clone(),
                         name: name.clone(),
-                        uid: known.uid,
+                        uid: known.uid.clone(),
                     };
                     inputs.extend(seen.events(&about).map(Input::Noticed));
                 }

@@ -4,7 +4,7 @@ use super::event_limits::REPEAT_AFTER;
 use crate::{
     cluster::{
         client::{bounded_map::BoundedMap, watch::Event},
-        read::namespaces::{Mode, Namespaces, OptedIn},
+        read::namespaces::{Mode, Namespaces},
         write::events::EventDraft,
     },
     model::{
@@ -65,8 +65,8 @@ impl UnheldPods {
 
     fn unchecked(&mut self, id: &Identity, pod: &Pod, record: Option<&Record>) -> Option<EventDraft> {
         let (meta, spec) = (&pod.metadata, &pod.spec);
-        let OptedIn { since, defaults, .. } =
-            self.namespaces.get(&id.namespace).filter(|known| known.mode == Mode::Enforce)?;
+        let known = self.namespaces.get(&id.namespace).filter(|known| known.mode == Mode::Enforce)?;
+        let (since, defaults) = (known.since, &known.defaults);
         let shape = PodShape::of(Some(meta), spec);
         let has_condition = pod.status.conditions.iter().any(|c| c.type_ == names::CONDITION);
         let is_new =

@@ -2,7 +2,11 @@
 
 use super::review::{Creation, Spec};
 use crate::{
-    cluster::{client::barrier::ReadBarrier, read::namespaces::Mode, write::audit::AuditLog},
+    cluster::{
+        client::barrier::ReadBarrier,
+        read::namespaces::{Mode, OptedIn},
+        write::audit::AuditLog,
+    },
     confirm::{Check, Checker, Depth},
     model::{
         Finding, Needs, Reason, Record, audit,
@@ -19,7 +23,6 @@ use crate::{
     telemetry::METRICS,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout_at};
 
@@ -64,9 +67,19 @@ struct Context<'a> {
     namespace: &'a str,
     arrived: Instant,
     mode: Mode,
+    /// `None` where the namespace has not opted in, as far as this replica knows.
+    known: Option<Arc<OptedIn>>,
     answer: Answer,
-    /// What would hold it. `None` if the check came to no verdict.
-    findings: Option<Vec<Finding>>,
+    forecast: Forecast,
+}
+
+/// What audit mode reports of something that would have been gated.
+enum Forecast {
+    /// The controller would release it at once.
+    NoWait,
+    Waits(Vec<Finding>),
+    /// The check came to no verdict.
+    Undecided,
 }
 
 impl Admission {
@@ -75,8 +88,9 @@ impl Admission {
             namespace: &creation.namespace,
             arrived,
             mode,
+            known: self.checker.namespaces.get(&creation.namespace),
             answer: Answer::default(),
-            findings: Some(Vec::new()),
+            forecast: Forecast::NoWait,
         };
         let meta = creation.meta.as_ref();
         let (kind, decision) = match &creation.spec {
@@ -90,10 +104,10 @@ impl Admission {
         };
         let mut answer = context.answer;
         let label = match (decision, mode) {
-            (Decision::Held | Decision::Suspended, Mode::Audit) => match &context.findings {
-                None => "undecided",
-                Some(findings) if findings.is_empty() => "confirmed",
-                Some(_) => "would_hold",
+            (Decision::Held | Decision::Suspended, Mode::Audit) => match context.forecast {
+                Forecast::Undecided => "undecided",
+                Forecast::NoWait => "confirmed",
+                Forecast::Waits(_) => "would_hold",
             },
             (Decision::Held, _) => "held",
             (Decision::Suspended, _) => "suspended",
@@ -119,10 +133,14 @@ impl Admission {
                 METRICS.unchecked_pods.inc();
             }
             let is_reviewed = matches!(decision, Decision::Confirmed | Decision::Held | Decision::Suspended);
-            if let Some(meta) =
-                meta.filter(|_| is_reviewed && mode == Mode::Audit && self.is_in(namespace, Mode::Audit))
-            {
-                self.audit.note(namespace, &audit::workload(kind, meta), context.findings.as_deref());
+            let is_audited = mode == Mode::Audit && context.known.is_some_and(|known| known.mode == Mode::Audit);
+            if let Some(meta) = meta.filter(|_| is_reviewed && is_audited) {
+                let findings = match &context.forecast {
+                    Forecast::NoWait => Some(&[][..]),
+                    Forecast::Waits(findings) => Some(&findings[..]),
+                    Forecast::Undecided => None,
+                };
+                self.audit.note(namespace, &audit::workload(kind, meta), findings);
             }
             // The controller logs what it holds.
             if label == "would_hold" {
@@ -188,7 +206,7 @@ impl Admission {
         let pod_meta = job.pod_meta();
         let skipped = names::skipped(&pod_meta);
         if !skipped {
-            let default = self.checker.namespaces.get(context.namespace).and_then(|known| known.defaults.job_hold);
+            let default = context.known.as_ref().and_then(|known| known.defaults.job_hold);
             let (hold, warning) = job.hold(default.unwrap_or(self.job_hold));
             context
                 .answer
@@ -216,15 +234,6 @@ impl Admission {
             );
         }
         if skipped { Decision::Skipped } else { Decision::Passed }
-    }
-
-    /// Anyone who can reach this port can ask, so it reads nothing in a namespace that has not opted in.
-    fn may_read(&self, namespace: &str) -> bool {
-        !self.budget.is_zero() && self.checker.namespaces.get(namespace).is_some()
-    }
-
-    fn is_in(&self, namespace: &str, mode: Mode) -> bool {
-        self.checker.namespaces.get(namespace).is_some_and(|known| known.mode == mode)
     }
 
     /// Whether refgate's Role is missing there. What it held then, it could never release.
@@ -268,7 +277,9 @@ impl Admission {
             earlier: None,
             progress: None,
         };
-        let checked = if needs.is_empty() || self.may_read(namespace) {
+        // Anyone who can reach this port can ask, so it reads nothing in a namespace that has not opted in.
+        let may_read = !self.budget.is_zero() && context.known.is_some();
+        let checked = if needs.is_empty() || may_read {
             // Boxed, or every review would carry, and copy, this large future.
             timeout_at(arrived + self.budget, Box::pin(self.checker.check(check))).await.ok()
         } else {
@@ -317,13 +328,13 @@ impl Context<'_> {
             Outcome::Unmet(mut findings) => {
                 self.answer.warnings.extend(findings.iter().map(|finding| format!("{who} {waits}: {finding}")));
                 findings.retain(|finding| !finding.is_undecided());
-                self.findings = Some(findings).filter(|findings| !findings.is_empty());
+                self.forecast = if findings.is_empty() { Forecast::Undecided } else { Forecast::Waits(findings) };
             }
             Outcome::Stale(stale) => {
                 self.answer.warnings.extend(stale.iter().map(|stale| format!("{who} {waits}: {stale}")))
             }
             Outcome::Unknown => {
-                self.findings = None;
+                self.forecast = Forecast::Undecided;
                 let others =
                     needs.directives.resources.iter().map(|entry| format!("{}/{}", entry.resource, entry.name));
                 let objects =

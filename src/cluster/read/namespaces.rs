@@ -36,7 +36,6 @@ pub enum Mode {
     Audit,
 }
 
-#[derive(Clone)]
 pub struct OptedIn {
     pub mode: Mode,
     /// Since when this replica has known of that mode.
@@ -54,7 +53,7 @@ pub struct Namespaces {
     pub grants: Option<Grants>,
     /// Up to this many namespaces have watches of their own.
     most_watched: OnceLock<usize>,
-    opted_in: RwLock<HashMap<String, OptedIn>>,
+    opted_in: RwLock<HashMap<String, Arc<OptedIn>>>,
     started: SetOnce<()>,
     followed: Sender<Arc<Followed>>,
     reads: SharedReads<String, Result<Arc<Defaults>, Error>>,
@@ -68,11 +67,11 @@ impl Namespaces {
         Self { api, grants, most_watched, opted_in, started, followed, reads: SharedReads::new(8) }
     }
 
-    pub fn get(&self, namespace: &str) -> Option<OptedIn> {
+    pub fn get(&self, namespace: &str) -> Option<Arc<OptedIn>> {
         self.opted_in.read().get(namespace).cloned()
     }
 
-    pub fn all(&self) -> Vec<(String, OptedIn)> {
+    pub fn all(&self) -> Vec<(String, Arc<OptedIn>)> {
         self.opted_in.read().clone().into_iter().collect()
     }
 
@@ -87,7 +86,7 @@ impl Namespaces {
     /// A namespace that has opted out is not watched, but its defaults still apply to what it holds.
     pub async fn defaults(&self, namespace: &str, barrier: ReadBarrier) -> Result<Arc<Defaults>, Error> {
         if let Some(known) = self.get(namespace) {
-            return Ok(known.defaults);
+            return Ok(known.defaults.clone());
         }
         let (api, path) = (self.api.clone(), Path::core(None, "namespaces").join(namespace));
         let read = || async move {
@@ -167,7 +166,7 @@ impl Namespaces {
                 uid: metadata.uid?,
                 is_terminating: metadata.deletion_timestamp.is_some(),
             };
-            Some((name, known))
+            Some((name, Arc::new(known)))
         };
         let mut listed = HashMap::new();
         while let Some(event) = events.next().await {

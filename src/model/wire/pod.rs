@@ -48,16 +48,15 @@ fields! {
         scheduling_gates: Option<Vec<PodSchedulingGate>>,
         node_selector: BTreeMap<String, String>,
         affinity: Option<Box<Affinity>>,
-                tolerations: Vec<Toleration>,
+        tolerations: Vec<Toleration>,
         topology_spread_constraints: Vec<IgnoredAny>,
-
     }
     Container {
         name: String,
         env: Vec<Variable>,
         env_from: Vec<EnvFromSource>,
         volume_mounts: Vec<Mount>,
-                volume_devices: Vec<Mount>,
+        volume_devices: Vec<Mount>,
         resources: Resources,
         ports: Vec<Port>,
     }
