@@ -5,7 +5,10 @@ use crate::model::{
     DataRef, Record, Version,
     check::history::{Incarnation, Stored, Uid},
     needs::references::{self, Place, Use},
-    wire::pod::{Pod, PodStatus},
+    wire::{
+        pod::{Pod, PodStatus},
+        record::MOST_NODES,
+    },
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ContainerState;
@@ -39,7 +42,9 @@ pub struct Trace {
 pub enum Pinned {
     #[default]
     NotReviewed,
-    Absent,
+    Absent {
+        node: NodeWas,
+    },
     Object {
         uid: Uid,
         version: Version,
@@ -96,11 +101,11 @@ impl Holder {
     pub fn keeps(&self, trace: &Trace, deleted: &Incarnation) -> Option<bool> {
         match &trace.pin {
             Pinned::Object { version, .. } if *version > deleted.version => None,
-            Pinned::Absent if self.created > deleted.created => None,
+            Pinned::Absent { .. } if self.created > deleted.created => None,
             // The kubelet stops following an object only when it reads it again, and finds it immutable.
             // A Pod that is still pulling its image may not have had it read at all.
             Pinned::Object { immutable, .. } => Some(*immutable && trace.read_by.is_some()),
-            Pinned::Absent => Some(false),
+            Pinned::Absent { .. } => Some(false),
             Pinned::NotReviewed => Some(trace.read_by.is_some()),
         }
     }
@@ -127,7 +132,7 @@ impl Holder {
             Pinned::Object { immutable: true, .. } => Some(bound_in_time),
             _ if before.is_some_and(Incarnation::may_be_immutable) => Some(bound_in_time && current.is_some()),
             Pinned::Object { .. } => (bound_in_time && alike).then_some(false),
-            Pinned::Absent => None,
+            Pinned::Absent { .. } => None,
             Pinned::NotReviewed => {
                 let read_by = trace.read_by?;
                 let Some(now) = current else { return trace.required.then_some(false) };
@@ -154,11 +159,6 @@ impl Trace {
         }
     }
 
-    /// Whether the Pod's own check found its node to have nothing older than `latest`.
-    pub fn vouches_for(&self, latest: Option<&Incarnation>) -> bool {
-        matches!(&self.pin, Pinned::Object { uid, node: NodeWas::Clean, .. } if latest.is_some_and(|latest| latest.uid == *uid))
-    }
-
     /// The object that the Pod was confirmed against, if that was immutable.
     pub fn immutable_pin(&self) -> Option<Uid> {
         match self.pin {
@@ -170,16 +170,18 @@ impl Trace {
 
 impl Pinned {
     fn of(record: &Record, data: &DataRef, node: &str) -> Self {
-        let pin = match record.objects.get(&data.to_string()) {
-            None => return Pinned::NotReviewed,
-            Some(None) => return Pinned::Absent,
-            Some(Some(pin)) => pin,
-        };
-        let node = match pin.stale_on.iter().any(|stale| stale == node) {
+        let node_was = |stale: &[String], is_whole: bool| match stale.iter().any(|stale| stale == node) {
             true => NodeWas::Stale,
-            false if record.incomplete => NodeWas::Unknown,
+            false if record.incomplete || !is_whole || stale.len() >= MOST_NODES => NodeWas::Unknown,
             false => NodeWas::Clean,
         };
+        let pin = match record.objects.get(&data.to_string()) {
+            None => return Pinned::NotReviewed,
+            // A record that had to be cut has lost this list.
+            Some(None) => return Pinned::Absent { node: node_was(&record.stale_on, record.omitted == 0) },
+            Some(Some(pin)) => pin,
+        };
+        let node = node_was(&pin.stale_on, true);
         Pinned::Object { uid: Uid::of(&pin.uid), version: pin.rv.clone(), immutable: pin.immutable, node }
     }
 }

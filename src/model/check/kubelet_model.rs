@@ -139,14 +139,15 @@ impl World {
     /// A Pod that refgate has checked, and perhaps let onto a stale node with a warning, or one that it never saw.
     fn create_pod(&mut self) {
         let (node, now) = (NODES[self.random.usize(..NODES.len())], at(self.second));
+        let found = |stale: &BTreeSet<String>| if stale.contains(node) { NodeWas::Stale } else { NodeWas::Clean };
         let pin = match (self.thought_stale().filter(|_| self.random.bool()), &self.stored) {
             (None, _) => Pinned::NotReviewed,
-            (Some(_), None) => Pinned::Absent,
+            (Some(stale), None) => Pinned::Absent { node: found(&stale) },
             (Some(stale), Some(Incarnation { uid, version, immutable, .. })) => Pinned::Object {
                 uid: *uid,
                 version: version.clone(),
                 immutable: *immutable == Some(true),
-                node: if stale.contains(node) { NodeWas::Stale } else { NodeWas::Clean },
+                node: found(&stale),
             },
         };
         let name = format!("p{}", self.second);
@@ -341,54 +342,4 @@ fn a_pod_that_was_force_deleted_while_terminating_counts_for_a_replacement_that_
     world.start_refgate();
     world.wait(20);
     assert_eq!((world.really_stale().len(), world.thought_stale()), (1, Some(world.really_stale())));
-}
-
-/// Each replica counts a Pod's last seconds from when it saw the Pod go, or from its own start. So one may release a
-/// Pod to a node that another has not cleared yet.
-#[test]
-fn a_pod_that_waited_for_a_node_to_let_go_does_not_keep_the_mark_on_a_replica_that_is_late() {
-    let data = secret("s");
-    let object = |second: i64| Incarnation {
-        uid: Uid::of(&second.to_string()),
-        version: second.to_string().parse().unwrap(),
-        created: at(second),
-        immutable: Some(true),
-    };
-    let (old, new) = (object(10), object(30));
-    let holder = |second: i64, object: &Incarnation, node| {
-        let pin = Pinned::Object { uid: object.uid, version: object.version.clone(), immutable: true, node };
-        Holder {
-            uid: Uid::of(&second.to_string()),
-            name: "p".into(),
-            node: "a".into(),
-            created: at(second),
-            bound: at(second),
-            grace_ends: None,
-            traces: Box::new([(Arc::new(data.clone()), Trace { pin, read_by: Some(second), required: true })]),
-        }
-    };
-    // The first Pod finishes at second 40, and the punctual replica releases the next at 45.
-    for (what, first_seen_to_go, restarts, next_seen, next_found, stays_marked) in [
-        ("it saw the Pod go late", Some(43), false, 45, NodeWas::Clean, false),
-        ("it lifts the mark late", Some(41), false, 46, NodeWas::Clean, false),
-        ("it has just started", None, true, 45, NodeWas::Clean, false),
-        ("the next Pod was let go unchecked", Some(43), false, 45, NodeWas::Unknown, true),
-        ("the first Pod is still there", None, false, 45, NodeWas::Clean, true),
-    ] {
-        let (mut copies, first) = (Copies::default(), holder(20, &old, NodeWas::Clean));
-        copies.object_seen(&data, old.clone(), at(10));
-        copies.pod_seen(first.clone(), at(20));
-        copies.object_deleted(&data, Incarnation { version: "29".parse().unwrap(), ..old.clone() }, at(29));
-        copies.object_seen(&data, new.clone(), at(30));
-        first_seen_to_go.inspect(|second| copies.pod_left(first.uid, Departure::Finished, at(*second)));
-        if restarts {
-            let stored = std::mem::take(&mut copies).export(&data, false).unwrap();
-            copies.import(&data, stored, at(42));
-            copies.object_read(&data, Stored::Object(new.clone()), at(42));
-        }
-        copies.pod_seen(holder(45, &new, next_found), at(next_seen));
-        copies.expire(at(60));
-        let found = copies.old_copies(&data, &Stored::Object(new.clone()), None, at(60));
-        assert_eq!(found != OldCopies::On(BTreeMap::new()), stays_marked, "{what}: {found:?}");
-    }
 }

@@ -11,7 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 /// About 90 objects with names of ordinary length.
 pub const MAX_BYTES: usize = 8 * 1024;
 const FORMAT: u32 = 1;
-const MOST_NODES: usize = 16;
+/// In each list of stale nodes.
+pub const MOST_NODES: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {

@@ -68,7 +68,9 @@ impl Copies {
                 self.name(data).history.mark_lingering();
             }
         }
-        self.name(data).history.latest = Some(stored);
+        let name = self.name(data);
+        name.absent_since.take_if(|_| stored != Stored::Nothing);
+        name.history.latest = Some(stored);
         self.note_change(data, now);
     }
 
@@ -105,13 +107,14 @@ impl Copies {
             let is_there =
                 |(holder, _): &(&Holder, &Trace)| *holder.node == node && !self.departed.contains_key(&holder.uid);
             let there: Vec<_> = self.holders(data).filter(is_there).collect();
-            let is_unbroken = there.iter().any(|(holder, _)| holder.bound <= mark.through)
-                || self.lingering(data).any(|lingering| lingering.node == node);
-            if !is_unbroken && !there.is_empty() {
-                if there.iter().all(|(_, trace)| trace.vouches_for(self.latest_object(data))) {
+            let has_old_pod = there.iter().any(|(holder, _)| holder.bound <= mark.through);
+            if !has_old_pod && !there.is_empty() {
+                // A Pod that lingers only for seconds has gone already by the count of the replica that released these.
+                let all_vouch = there.iter().all(|(holder, trace)| self.vouches(data, holder, trace));
+                if all_vouch && !self.lingers_long(data, &node, now) {
                     continue;
                 }
-                mark.certain = false;
+                mark.certain &= self.lingering(data).any(|lingering| lingering.node == node);
             }
             mark.through = there.iter().map(|(holder, _)| holder.bound).fold(mark.through, Timestamp::max);
             let is_deserted = !self.is_occupied(data, &node);

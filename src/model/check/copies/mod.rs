@@ -12,13 +12,15 @@
 //! Both are in [`gaps`].
 
 mod gaps;
+#[cfg(test)]
+mod late_replica;
 
 use crate::model::{
     DataRef, Version,
     check::{
         evidence::{OldCopies, StaleNode},
         history::{History, Incarnation, Lingering, Mark, Stored, Uid},
-        holder::{Holder, Pinned, Trace},
+        holder::{Holder, NodeWas, Pinned, Trace},
     },
 };
 use jiff::{SignedDuration, Timestamp};
@@ -54,6 +56,8 @@ struct Name {
     history: History,
     /// The last deletion of an object that may have been immutable.
     deletion: Option<Deletion>,
+    /// When the watch showed the name become free, if nothing has had it since.
+    absent_since: Option<Timestamp>,
     /// Marks that were removed, and when. The watch may yet bring a Pod that was bound before that.
     lifted: BTreeMap<String, (Mark, Timestamp)>,
     /// When something last happened that a late watch of Pods would have got wrong.
@@ -95,7 +99,7 @@ impl Copies {
         for (data, trace) in &holder.traces {
             if is_new {
                 self.lift_marks(data, now);
-                if trace.vouches_for(self.latest_object(data)) {
+                if self.vouches(data, &holder, trace) {
                     self.lift_mark_early(data, &holder, now);
                 }
                 self.arrived(&holder, data, trace);
@@ -198,7 +202,7 @@ impl Copies {
         let Some(name) = self.names.get_mut(data) else { return false };
         // A read may have shown a later object already.
         if name.history.latest_object().is_some_and(|latest| latest.uid == object.uid) {
-            name.history.latest = Some(Stored::Nothing);
+            (name.history.latest, name.absent_since) = (Some(Stored::Nothing), Some(now));
         }
         if !object.may_be_immutable() {
             return false;
@@ -362,6 +366,17 @@ impl Copies {
 
     fn lingering(&self, data: &DataRef) -> impl Iterator<Item = &Lingering> {
         self.names.get(data).into_iter().flat_map(|name| name.history.lingering.values())
+    }
+
+    /// Whether the Pod's own check found its node to have nothing older than what is stored now.
+    fn vouches(&self, data: &DataRef, holder: &Holder, trace: &Trace) -> bool {
+        self.names.get(data).is_some_and(|name| match trace.pin {
+            Pinned::Object { uid, node: NodeWas::Clean, .. } => {
+                name.history.latest_object().is_some_and(|latest| latest.uid == uid)
+            }
+            Pinned::Absent { node: NodeWas::Clean } => name.absent_since.is_some_and(|since| holder.created > since),
+            _ => false,
+        })
     }
 
     /// Whether a Pod that has left the API may run on that node for more than a few seconds yet.

@@ -1,0 +1,104 @@
+//! Each replica counts a Pod's last seconds from when it saw the Pod go, or from its own start. So one may release a
+//! Pod to a node that another has not cleared yet, and that must not leave the node marked.
+//!
+//! In these histories the immutable Secret is deleted at second 29, and its only Pod finishes at 40. A punctual replica
+//! releases the next Pod at 45.
+
+use super::{Copies, Departure};
+use crate::model::{
+    check::{
+        evidence::OldCopies,
+        history::{Incarnation, Stored, Uid},
+        holder::{Holder, NodeWas, Pinned, Trace},
+    },
+    testing::{at, secret},
+};
+use std::{collections::HashSet, sync::Arc};
+
+fn object(created: i64) -> Incarnation {
+    let version = created.to_string();
+    Incarnation {
+        uid: Uid::of(&version),
+        version: version.parse().unwrap(),
+        created: at(created),
+        immutable: Some(true),
+    }
+}
+
+fn pinned(object: &Incarnation, node: NodeWas) -> Pinned {
+    Pinned::Object { uid: object.uid, version: object.version.clone(), immutable: true, node }
+}
+
+fn holder(second: i64, pin: Pinned) -> Holder {
+    Holder {
+        uid: Uid::of(&second.to_string()),
+        name: "p".into(),
+        node: "a".into(),
+        created: at(second),
+        bound: at(second),
+        grace_ends: None,
+        traces: Box::new([(Arc::new(secret("s")), Trace { pin, read_by: Some(second), required: true })]),
+    }
+}
+
+/// A replica that has marked the node. `successor` is what is stored after the deletion.
+fn replica(successor: &Stored, saw_the_pod_go: Option<i64>) -> Copies {
+    let (mut copies, data, old) = (Copies::default(), secret("s"), object(10));
+    let first = holder(20, pinned(&old, NodeWas::Clean));
+    copies.object_seen(&data, old.clone(), at(10));
+    copies.pod_seen(first.clone(), at(20));
+    let deleted = Incarnation { version: "29".parse().unwrap(), ..old };
+    copies.object_deleted(&data, deleted.clone(), at(29));
+    copies.left_caches(&data, &deleted.version, at(29));
+    successor.object().inspect(|new| copies.object_seen(&data, (*new).clone(), at(30)));
+    saw_the_pod_go.inspect(|second| copies.pod_left(first.uid, Departure::Finished, at(*second)));
+    copies
+}
+
+fn stays_marked(mut copies: Copies, stored: &Stored) -> bool {
+    copies.expire(at(60));
+    match copies.old_copies(&secret("s"), stored, None, at(60)) {
+        OldCopies::On(nodes) => !nodes.is_empty(),
+        undecided => panic!("{undecided:?}"),
+    }
+}
+
+#[test]
+fn a_pod_whose_check_found_its_node_clean_ends_the_last_seconds_of_the_mark() {
+    for (what, saw_the_pod_go, saw_the_next, node, want) in [
+        ("it saw the Pod go late", Some(43), 45, NodeWas::Clean, false),
+        ("it lifts the mark late", Some(41), 46, NodeWas::Clean, false),
+        ("the next Pod was let go unchecked", Some(43), 45, NodeWas::Unknown, true),
+        ("the first Pod is still there", None, 45, NodeWas::Clean, true),
+    ] {
+        let new = object(30);
+        for (pin, stored) in [(pinned(&new, node), Stored::Object(new)), (Pinned::Absent { node }, Stored::Nothing)] {
+            let mut copies = replica(&stored, saw_the_pod_go);
+            copies.pod_seen(holder(45, pin), at(saw_the_next));
+            assert_eq!(stays_marked(copies, &stored), want, "{what}, with {stored:?}");
+        }
+    }
+}
+
+#[test]
+fn a_pod_that_found_the_object_absent_says_nothing_of_a_later_one() {
+    let mut copies = replica(&Stored::Nothing, Some(43));
+    let queued = Holder { created: at(5), ..holder(45, Pinned::Absent { node: NodeWas::Clean }) };
+    copies.pod_seen(queued, at(45));
+    assert!(stays_marked(copies, &Stored::Nothing));
+}
+
+#[test]
+fn a_new_replica_drops_the_ledgers_mark_whether_it_lists_the_pod_or_sees_it_arrive() {
+    let (data, stored) = (secret("s"), Stored::Object(object(30)));
+    for (node, want) in [(NodeWas::Clean, false), (NodeWas::Unknown, true)] {
+        for is_listed in [true, false] {
+            let (mut copies, next) = (Copies::default(), holder(45, pinned(&object(30), node)));
+            copies.pods_listed(Vec::from_iter(is_listed.then(|| next.clone())), &HashSet::new(), true, at(45));
+            copies.import(&data, replica(&stored, Some(43)).export(&data, false).unwrap(), at(45));
+            copies.object_read(&data, stored.clone(), at(45));
+            copies.pod_seen(next, at(46));
+            assert_eq!(stays_marked(copies, &stored), want, "{node:?}, listed: {is_listed}");
+        }
+    }
+}
