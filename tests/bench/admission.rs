@@ -73,13 +73,14 @@ pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
         annotating(cluster, true, cluster.api.clone()).await?,
         annotating(cluster, true, as_refgate(cluster).await?).await?,
     );
+    let _watches = watch_as_two_replicas(&with_token).await?;
     let spaces = [&gated, &plain, &idle, &reading, &with_token];
     // With the target for a Pod that has references, and for one that has none.
     let baselines = [
         ("plain", None, None),
         ("a webhook that does nothing", None, Some(1.08)),
         ("a webhook that only reads the 3 and patches", Some(1.03), None),
-        ("the same with refgate's token", None, None),
+        ("the same with refgate's token and watches", None, None),
     ];
     for ns in spaces {
         each(0..3, 1, async |index| ns.secret(&format!("s{index}"), "value").await).await?;

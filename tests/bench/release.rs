@@ -40,6 +40,7 @@ pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let (mut ours, mut floors) = (Samples::default(), <[Samples; 2]>::default());
     for _ in 0..BATCHES {
         let (gated, baselines) = (cluster.gated().await?, baselines(cluster).await?);
+        let _watches = watch_as_two_replicas(&baselines[1].1).await?;
         for name in names(0..ROUNDS) {
             gated.pod(&name, inert([name.clone()])).await?;
             for (plain, _) in &baselines {
@@ -80,7 +81,7 @@ pub async fn wake(cluster: &Cluster, report: &mut Report) -> Result<()> {
     report.times(
         work,
         &ours,
-        ("a bare controller with refgate's token, which watches, reads and patches", &floors[1]),
+        ("a bare controller with refgate's token and watches, which reads and patches", &floors[1]),
         None,
     );
     Ok(())
@@ -113,6 +114,7 @@ pub async fn mass(cluster: &Cluster, report: &mut Report, count: usize, rounds: 
     let (gated, baselines) = (cluster.gated().await?, baselines(cluster).await?);
     for secret in names(0..rounds) {
         for (((plain, releaser), floor), is_alike) in baselines.iter().zip(&mut floors).zip([false, true]) {
+            let _watches = if is_alike { Some(watch_as_two_replicas(releaser).await?) } else { None };
             each(0..count, 16, async |index| gated_by_hand(plain, &format!("p{index}"), inert([secret.clone()])).await)
                 .await?;
             each(0..if is_alike { count } else { 0 }, 16, async |index| {
@@ -146,7 +148,12 @@ pub async fn mass(cluster: &Cluster, report: &mut Report, count: usize, rounds: 
     }
     let work = format!("Release {count} Pods held for one Secret");
     report.times(&work, &ours, ("16 connections patching", &floors[0]), Some(1.3));
-    report.times(&work, &ours, ("the same with refgate's token, a condition and a record", &floors[1]), None);
+    report.times(
+        &work,
+        &ours,
+        ("the same with refgate's token and watches, a condition and a record", &floors[1]),
+        None,
+    );
     report.row("Meanwhile, one Pod in another namespace", &bystander, "", "", None);
     Ok(())
 }

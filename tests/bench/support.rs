@@ -3,6 +3,7 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use harness::{BUSYBOX, Client, Cluster, GATE, Metrics, Namespace, Replica, SYSTEM, is_gated, merged, until, within};
 use serde_json::{Value, json};
 use std::{ops::Range, time::Duration};
+use tokio::task::JoinSet;
 
 pub const HELD: &str = "refgate.dev/held";
 
@@ -76,6 +77,16 @@ pub async fn as_refgate(cluster: &Cluster) -> Result<Client> {
     let issued =
         cluster.api.post(&format!("/api/v1/namespaces/{SYSTEM}/serviceaccounts/refgate/token"), request).await?;
     Ok(cluster.api.with_token(issued["status"]["token"].as_str().context("no token")?))
+}
+
+/// Has the API server send the namespace's unscheduled Pods to two watches, until the result is dropped. It does that
+/// for any controller with two replicas, but refgate's own do not watch a baseline's namespace.
+pub async fn watch_as_two_replicas(ns: &Namespace) -> Result<JoinSet<()>> {
+    let (path, mut watches) = (ns.path("pods", "") + "?watch=1&fieldSelector=spec.nodeName%3D", JoinSet::new());
+    for _ in 0..2 {
+        watches.spawn(ns.api.watch_idly(&path).await?);
+    }
+    Ok(watches)
 }
 
 /// The baseline's Pod. It has another label than refgate's, so refgate does not see it in a plain namespace.

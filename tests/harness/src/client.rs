@@ -172,6 +172,17 @@ impl Client {
         self.json("DELETE", path, &Value::Null).await
     }
 
+    /// Opens a watch, and returns what receives its events without looking at them, until it ends.
+    pub async fn watch_idly(&self, path: &str) -> Result<impl Future<Output = ()> + Send + use<>> {
+        let (connection, response) = self.open("GET", path, "application/json", Bytes::new()).await?;
+        ensure!(response.status().is_success(), "HTTP {} for {path}", response.status());
+        let mut body = response.into_body();
+        Ok(async move {
+            while let Some(Ok(_)) = body.frame().await {}
+            drop(connection);
+        })
+    }
+
     /// The events of a watch. `path` has the whole query.
     pub async fn watch(&self, path: &str) -> Result<impl Stream<Item = Value> + Send + Unpin + use<>> {
         let (connection, response) = self.open("GET", path, "application/json", Bytes::new()).await?;
