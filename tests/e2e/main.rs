@@ -224,5 +224,7 @@ async fn restore(cluster: &Cluster) -> Result<()> {
     cluster.balancer.end_tls(false);
     cluster.stop_api_server(2, harness::Signal::SIGTERM).await?;
     support::clear_namespaces(cluster).await?;
+    // Otherwise each new replica would start hundreds of watches for them.
+    cluster.opt_all_out().await?;
     cluster.upgrade(&[]).await
 }

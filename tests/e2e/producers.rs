@@ -144,8 +144,7 @@ async fn every_kind_holds_while_it_is_pending_or_failed_and_releases_once_it_has
     let ns = covered(cluster).await?;
     for_every_kind(&ns, async |producer| {
         let (kind, name) = (producer.kind, &producer.kind.plural());
-        let early = ns.pod(&format!("early-{name}"), producer.parked()).await?;
-        ensure!(!is_gated(&early), "a synced producer keeps a Pod from being confirmed at admission");
+        left_alone(&ns, &format!("early-{name}"), producer.parked()).await.context("with a synced producer")?;
 
         let object = producer.apply("new").await?;
         ensure!(is_gated(&ns.pod(name, producer.parked()).await?), "a pending producer does not gate the Pod");

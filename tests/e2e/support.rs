@@ -223,8 +223,7 @@ pub async fn first_replica(cluster: &Cluster, namespace: &Namespace) -> Result<R
     .await
 }
 
-/// Removes what earlier tests left running or held, and opts their namespaces out, so that each new replica does not
-/// start hundreds of watches for them. Deleting the namespaces would keep the API busy for longer.
+/// Removes what earlier tests left running or held. Deleting the namespaces would keep the API busy for longer.
 pub async fn clear_namespaces(cluster: &Cluster) -> Result<()> {
     for collection in [
         "apps/v1/deployments",
@@ -249,5 +248,5 @@ pub async fn clear_namespaces(cluster: &Cluster) -> Result<()> {
                 .await?;
         }
     }
-    cluster.opt_all_out().await
+    Ok(())
 }
