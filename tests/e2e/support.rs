@@ -174,14 +174,15 @@ pub async fn immutable_secret(namespace: &Namespace, name: &str, value: &str) ->
     namespace.create("secrets", name, json!({"immutable": true, "stringData": {"K": value}})).await
 }
 
-/// What the container of a `keeper` has printed.
+/// Waits for what the container of a `keeper` prints.
 pub async fn printed(namespace: &Namespace, pod: &Value) -> Result<String> {
+    until("a log line", async || printed_so_far(namespace, pod).await).await
+}
+
+async fn printed_so_far(namespace: &Namespace, pod: &Value) -> Result<Option<String>> {
     let path = namespace.path("pods", text(&pod["metadata"]["name"])) + "/log";
-    until("a log line", async || {
-        let response = namespace.api.call("GET", &path, &Value::Null).await?;
-        Ok(Some(response.text().trim().to_owned()).filter(|line| response.status == 200 && !line.is_empty()))
-    })
-    .await
+    let response = namespace.api.call("GET", &path, &Value::Null).await?;
+    Ok(Some(response.text().trim().to_owned()).filter(|line| response.status == 200 && !line.is_empty()))
 }
 
 /// Waits until `count` Pods are running, and all have printed `value`.
@@ -189,7 +190,8 @@ pub async fn all_print(namespace: &Namespace, count: usize, value: &str) -> Resu
     until(&format!("{count} Pods that have read {value}"), async || {
         let pods = namespace.list("pods").await?;
         for pod in &pods {
-            if pod["status"]["phase"] != "Running" || printed(namespace, pod).await? != value {
+            // A Pod of the old revision can go at any moment, so there is no waiting for one Pod's log.
+            if pod["status"]["phase"] != "Running" || printed_so_far(namespace, pod).await?.as_deref() != Some(value) {
                 return Ok(None);
             }
         }
