@@ -172,11 +172,15 @@ impl Client {
         self.json("DELETE", path, &Value::Null).await
     }
 
-    /// Opens a watch, and returns what receives its events without looking at them, until it ends.
-    pub async fn watch_idly(&self, path: &str) -> Result<impl Future<Output = ()> + Send + use<>> {
+    async fn open_watch(&self, path: &str) -> Result<(Connection, Incoming)> {
         let (connection, response) = self.open("GET", path, "application/json", Bytes::new()).await?;
         ensure!(response.status().is_success(), "HTTP {} for {path}", response.status());
-        let mut body = response.into_body();
+        Ok((connection, response.into_body()))
+    }
+
+    /// Opens a watch, and returns what receives its events without looking at them, until it ends.
+    pub async fn watch_idly(&self, path: &str) -> Result<impl Future<Output = ()> + Send + use<>> {
+        let (connection, mut body) = self.open_watch(path).await?;
         Ok(async move {
             while let Some(Ok(_)) = body.frame().await {}
             drop(connection);
@@ -185,20 +189,16 @@ impl Client {
 
     /// The events of a watch. `path` has the whole query.
     pub async fn watch(&self, path: &str) -> Result<impl Stream<Item = Value> + Send + Unpin + use<>> {
-        let (connection, response) = self.open("GET", path, "application/json", Bytes::new()).await?;
-        ensure!(response.status().is_success(), "HTTP {} for {path}", response.status());
-        Ok(Box::pin(stream::unfold(
-            (connection, response.into_body(), Vec::new()),
-            async |(connection, mut body, mut buffer)| {
-                loop {
-                    if let Some(end) = buffer.iter().position(|byte| *byte == b'\n') {
-                        let event = serde_json::from_slice(&buffer[..end]).ok()?;
-                        buffer.drain(..=end);
-                        return Some((event, (connection, body, buffer)));
-                    }
-                    buffer.extend_from_slice(&body.frame().await?.ok()?.into_data().ok()?);
+        let (connection, body) = self.open_watch(path).await?;
+        Ok(Box::pin(stream::unfold((connection, body, Vec::new()), async |(connection, mut body, mut buffer)| {
+            loop {
+                if let Some(end) = buffer.iter().position(|byte| *byte == b'\n') {
+                    let event = serde_json::from_slice(&buffer[..end]).ok()?;
+                    buffer.drain(..=end);
+                    return Some((event, (connection, body, buffer)));
                 }
-            },
-        )))
+                buffer.extend_from_slice(&body.frame().await?.ok()?.into_data().ok()?);
+            }
+        })))
     }
 }

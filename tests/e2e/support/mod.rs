@@ -1,7 +1,11 @@
 //! What several test modules share.
 
+mod replicas;
+
+pub use replicas::*;
+
 use anyhow::{Context, Result};
-use harness::{Cluster, Namespace, Output, Replica, Via, merged, parked, run, until};
+use harness::{Cluster, Namespace, Output, Via, merged, parked, run, until};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -49,15 +53,6 @@ pub async fn next_second() -> Result<()> {
     until("the next second", async || Ok((Timestamp::now().as_second() > second).then_some(()))).await
 }
 
-/// Waits until the sum of a metric over the replicas is as wanted.
-pub async fn await_metric(cluster: &Cluster, name: &str, labels: &[&str], want: f64) -> Result<()> {
-    let replicas = cluster.replicas().await?;
-    until(&format!("{name} {labels:?} to be {want}"), async || {
-        Ok((harness::Metrics::of(&replicas).await?.sum(name, labels) == want).then_some(()))
-    })
-    .await
-}
-
 /// Waits until `doctor` says all of this.
 pub async fn doctor_says(cluster: &Cluster, arguments: &str, parts: &[&str]) -> Result<()> {
     until(&format!("doctor to say {parts:?}"), async || {
@@ -77,40 +72,6 @@ pub async fn await_gating(namespace: &Namespace, is_gating: bool) -> Result<()> 
     .await
 }
 
-/// Waits until every replica is past its first 10 s, in which it may hold a Pod with an immutable object because it
-/// cannot know who has just left a node.
-pub async fn warmed_up(cluster: &Cluster) -> Result<()> {
-    let is_warm = |pod: &Value| {
-        let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
-        let ready = conditions.find(|condition| condition["type"] == "Ready" && condition["status"] == "True");
-        let since = ready.and_then(|ready| text(&ready["lastTransitionTime"]).parse::<Timestamp>().ok());
-        since.is_some_and(|since| Timestamp::now().duration_since(since).as_secs() > 10)
-    };
-    until("the replicas to warm up", async || Ok(cluster.replica_pods().await?.iter().all(is_warm).then_some(()))).await
-}
-
-/// The AdmissionReview of a Pod, for asking one replica.
-pub fn review(namespace: &str, spec: Value) -> Value {
-    let kind = json!({"group": "", "version": "v1", "kind": "Pod"});
-    json!({"kind": "AdmissionReview", "request": {"uid": "u", "kind": kind, "operation": "CREATE", "namespace": namespace, "object": {"spec": spec}}})
-}
-
-/// A namespace that has opted in, and that every replica is watching. What happens before that is left to guesswork,
-/// and on a busy machine a replica can take seconds to begin.
-pub async fn watched(cluster: &Cluster) -> Result<Namespace> {
-    let namespace = cluster.gated().await?;
-    namespace.secret("watched", "yes").await?;
-    let (review, authorities) = (review(&namespace.name, parked("watched", Via::Env)), cluster.ca_bundle().await?);
-    for replica in cluster.replicas().await? {
-        let webhook = replica.webhook(&authorities)?;
-        until("a replica to confirm a Pod", async || {
-            Ok(webhook.post("/mutate", review.clone()).await?["response"]["warnings"].is_null().then_some(()))
-        })
-        .await?;
-    }
-    Ok(namespace)
-}
-
 /// Creates a Pod, and fails if it is gated or steered. A review that ran out of time is no verdict, and is repeated.
 pub async fn left_alone(namespace: &Namespace, name: &str, spec: Value) -> Result<()> {
     const OUT_OF_TIME: [&str; 2] = ["until refgate has confirmed", "own watch has not reported"];
@@ -125,15 +86,6 @@ pub async fn left_alone(namespace: &Namespace, name: &str, spec: Value) -> Resul
         namespace.api.delete(&(namespace.path("pods", name) + "?gracePeriodSeconds=0")).await?;
     }
     anyhow::bail!("no review of {name} came to a verdict")
-}
-
-/// Fails if a replica has logged a warning, other than of a request that a busy machine was slow to answer.
-pub async fn ensure_no_warnings(cluster: &Cluster) -> Result<()> {
-    let logs = cluster.refgate_logs().await?;
-    let warnings = logs.lines().filter(|line| line.contains("WARN") && !line.contains("did not answer in time"));
-    let warnings = Vec::from_iter(warnings);
-    anyhow::ensure!(warnings.is_empty(), "{}", warnings.join("\n"));
-    Ok(())
 }
 
 /// refgate's own namespace.
@@ -205,24 +157,6 @@ pub async fn shell(cluster: &Cluster, namespace: &Namespace, script: &str) -> Re
     let prelude = format!("kubectl() {{ \"$KUBECTL\" -n {} \"$@\"; }}\n", namespace.name);
     let kubectl = cluster.kubectl()?.as_std().get_program().to_owned();
     run(cluster.command("sh").env("KUBECTL", kubectl).args(["-ec", &(prelude + script)]), b"").await
-}
-
-/// The replica that goes first in a namespace: the one that reports on a new hold.
-pub async fn first_replica(cluster: &Cluster, namespace: &Namespace) -> Result<Replica> {
-    hold(namespace, "probe").await?;
-    until("a replica to log the hold", async || {
-        for replica in cluster.replicas().await? {
-            let log = cluster
-                .api
-                .call("GET", &format!("/api/v1/namespaces/{}/pods/{}/log", harness::SYSTEM, replica.name), &Value::Null)
-                .await?;
-            if log.text().lines().any(|line| line.contains("holding") && line.contains(&namespace.name)) {
-                return Ok(Some(replica));
-            }
-        }
-        Ok(None)
-    })
-    .await
 }
 
 /// Removes what earlier tests left running or held. Deleting the namespaces would keep the API busy for longer.
