@@ -95,7 +95,8 @@ impl Admission {
         let meta = creation.meta.as_ref();
         let (kind, decision) = match &creation.spec {
             Spec::Workload(spec) => {
-                return Answer { warnings: self.warn(&creation.namespace, spec, arrived).await, ..Answer::default() };
+                let warnings = self.warn(&creation.namespace, context.known.as_deref(), spec, arrived).await;
+                return Answer { warnings, ..Answer::default() };
             }
             Spec::Pod(spec) => ("Pod", self.pod(&mut context, meta, spec).await),
             Spec::Job(spec) => {

@@ -2,7 +2,7 @@
 
 use super::Admission;
 use crate::{
-    cluster::client::barrier::ReadBarrier,
+    cluster::{client::barrier::ReadBarrier, read::namespaces::OptedIn},
     model::{Needs, Reason, check::data, hold::job::JobView, names, needs::annotations, wire::pod::WorkloadSpec},
 };
 use std::time::Duration;
@@ -12,7 +12,13 @@ use tokio::time::{Instant, timeout_at};
 const LONGEST: Duration = Duration::from_millis(700);
 
 impl Admission {
-    pub(super) async fn warn(&self, namespace: &str, spec: &WorkloadSpec, arrived: Instant) -> Vec<String> {
+    pub(super) async fn warn(
+        &self,
+        namespace: &str,
+        known: Option<&OptedIn>,
+        spec: &WorkloadSpec,
+        arrived: Instant,
+    ) -> Vec<String> {
         let (meta, template) = match &spec.job_template {
             Some(job) => {
                 let view = JobView::new(job.metadata.as_ref().map(|meta| &meta.0), &job.spec);
@@ -24,7 +30,7 @@ impl Admission {
             return Vec::new();
         };
         let mut warnings = annotations::lint(&meta);
-        let Some(known) = self.checker.namespaces.get(namespace).filter(|_| !self.budget.is_zero()) else {
+        let Some(known) = known.filter(|_| !self.budget.is_zero()) else {
             return warnings;
         };
         let own = Needs::of(&meta, pod);
