@@ -70,6 +70,9 @@ async fn refgates_token_can_do_only_what_refgate_needs(cluster: &Cluster) -> Res
     let other_gate = json!({"schedulingGates": [{"name": "example.com/other"}]});
     let finalizer = json!({"metadata": {"finalizers": ["example.com/theirs"]}});
     ns.create("pods", "held", merged(furnished(merged(parked("s", Via::Env), other_gate.clone())), finalizer)).await?;
+    let uid = ns.secret("owner", "value").await?["metadata"]["uid"].take();
+    let owners = json!({"ownerReferences": [{"apiVersion": "v1", "kind": "Secret", "name": "owner", "uid": uid}]});
+    ns.create("pods", "owned", json!({"metadata": owners, "spec": parked("s", Via::Env)})).await?;
     ns.create("pods", "free", furnished(never_held())).await?;
     plain.create("pods", "outside", furnished(never_held())).await?;
     ns.job("suspended", json!({"annotations": {"refgate.dev/job-hold": "suspend"}}), parked("s", Via::Env)).await?;
@@ -80,6 +83,7 @@ async fn refgates_token_can_do_only_what_refgate_needs(cluster: &Cluster) -> Res
     }
     let (held, free, outside) = (&*ns.path("pods", "held"), &*ns.path("pods", "free"), &*plain.path("pods", "outside"));
     let (job, free_job) = (&*ns.path("jobs", "suspended"), &*ns.path("jobs", "unmarked"));
+    let owned = &*ns.path("pods", "owned");
     let statuses = [held, free, outside, job, free_job].map(|path| format!("{path}/status"));
     let [held_status, free_status, outside_status, job_status, free_job_status] =
         statuses.each_ref().map(String::as_str);
@@ -125,7 +129,10 @@ async fn refgates_token_can_do_only_what_refgate_needs(cluster: &Cluster) -> Res
         (held, set("/spec/containers/0/image", json!("mirror.example.test/busybox:1"))),
         (held, set("/spec/schedulingGates", json!([]))),
         (held, remove("/metadata/finalizers")),
+        (held, set("/metadata/finalizers", json!(["example.com/a"]))),
         (held, set("/metadata/ownerReferences", owner.clone())),
+        (owned, set("/metadata/ownerReferences", owner.clone())),
+        (owned, remove("/metadata/ownerReferences")),
         (held_status, remove("/metadata/finalizers")),
         (held_status, set("/status/podIP", json!("10.88.9.9"))),
         (held_status, set("/status/conditions/-", json!({"type": "Ready", "status": "True"}))),

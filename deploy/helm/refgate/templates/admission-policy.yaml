@@ -23,6 +23,28 @@
 variables.{{ . }}.?status.?conditions.orValue([]).exists(c, c.type == 'refgate.dev/ReferencesReady' && c.status != 'True')
 {{- end }}
 
+{{/* The two rules that apply to the release of a held Pod. */}}
+{{- define "refgate.metadataRule" -}}
+{{ include "refgate.unchanged" (dict "path" "?metadata" "free" "k in ['labels', 'annotations', 'finalizers', 'managedFields', 'generation']") }}
+{{- "" }} && variables.old.metadata.?finalizers.orValue([]).all(f, f in variables.new.metadata.?finalizers.orValue([]))
+{{- end }}
+
+{{- define "refgate.podSpecRule" -}}
+{{ include "refgate.unchanged" (dict "path" "?spec" "free" "k in ['schedulingGates', 'affinity', 'nodeSelector', 'tolerations', 'activeDeadlineSeconds']") }}
+{{- "" }} && variables.old.spec.?schedulingGates.orValue([]).all(g,
+{{- "" }} g.name == 'refgate.dev/references' || g in variables.new.spec.?schedulingGates.orValue([]))
+{{- end }}
+
+{{/*
+CEL that is true for a write to a held Pod that every validation below would pass. A validation that is added for such
+writes has to be added here too. A match condition cannot use the policy's variables.
+*/}}
+{{- define "refgate.isAllowedRelease" -}}
+{{- $rules := printf "(%s) && %s && %s" (include "refgate.isHeld" "old") (include "refgate.metadataRule" .) (include "refgate.podSpecRule" .) -}}
+request.resource.resource == 'pods' && request.?subResource.orValue('') == ''
+{{- "" }} && {{ $rules | replace "variables.new" "dyn(object)" | replace "variables.old" "dyn(oldObject)" }}
+{{- end }}
+
 {{- /*
 The policy sees a write after other people's webhooks have changed it, and cannot tell their changes from refgate's.
 So it forbids what a stolen token could do harm with, and not all that refgate has no need for. SECURITY.md has the
@@ -53,7 +75,10 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status], scope: "*"}
       - {apiGroups: [batch], apiVersions: [v1], operations: [UPDATE], resources: [jobs, jobs/status], scope: "*"}
   matchConditions:
-    - {name: is-refgate, expression: {{ quote $isRefgate }}}
+    # The API server converts the old and the new object three more times for a write that matches. So a release, which
+    # a Pod is waiting for, matches only if it breaks a rule.
+    - name: is-refgate
+      expression: {{ printf "%s && !(%s)" $isRefgate (include "refgate.isAllowedRelease" .) | quote }}
   variables:
     - {name: new, expression: dyn(object)}
     - {name: old, expression: dyn(oldObject)}
@@ -61,7 +86,7 @@ spec:
     - {name: job, expression: "request.resource.resource == 'jobs'"}
     - {name: status, expression: "request.?subResource.orValue('') == 'status'"}
     - {name: tolerated, expression: {{ printf "dyn(%s)" (toJson $tolerated) | quote }}}
-    # The API server evaluates a variable only when it is used, so a release never looks at the conditions.
+    # The API server evaluates a variable only when it is used, so a write to what is held never looks at the conditions.
     - {name: held, expression: {{ include "refgate.isHeld" "old" | quote }}}
     # Until refgate has closed its condition, it has one more write to make.
     - {name: open, expression: {{ include "refgate.isWaiting" "old" | printf "variables.held || %s" | quote }}}
@@ -78,9 +103,7 @@ spec:
         || (!({{ include "refgate.isHeld" "new" }})
         && (variables.open || !{{ include "refgate.isWaiting" "new" }}))
     - message: refgate may change no metadata but labels, annotations and finalizers, and may remove no finalizer
-      expression: >-
-        {{ include "refgate.unchanged" (dict "path" "?metadata" "free" "k in ['labels', 'annotations', 'finalizers', 'managedFields', 'generation']") }}
-        && variables.old.metadata.?finalizers.orValue([]).all(f, f in variables.new.metadata.?finalizers.orValue([]))
+      expression: {{ include "refgate.metadataRule" . | quote }}
     - message: >-
         refgate may not make this change to the metadata of a Pod or Job that it does not hold; if another webhook
         makes it, list the label or annotation in the chart's admissionPolicy.toleratedKeys
@@ -99,11 +122,7 @@ spec:
         variables.status || variables.held || variables.new.spec == variables.old.spec
     # The API itself lets the placement of a Pod only be narrowed, and only while the Pod has a gate.
     - message: refgate may change nothing in a Pod's spec but its own gate, its placement and its deadline
-      expression: >-
-        !variables.pod || variables.status || (
-        {{ include "refgate.unchanged" (dict "path" "?spec" "free" "k in ['schedulingGates', 'affinity', 'nodeSelector', 'tolerations', 'activeDeadlineSeconds']") }}
-        && variables.old.spec.?schedulingGates.orValue([]).all(g,
-        g.name == 'refgate.dev/references' || g in variables.new.spec.?schedulingGates.orValue([])))
+      expression: {{ include "refgate.podSpecRule" . | printf "!variables.pod || variables.status || (%s)" | quote }}
     - message: refgate may change nothing in a Job's spec but to resume it, its placement and its deadlines
       expression: >-
         !variables.job || variables.status || (
