@@ -213,7 +213,8 @@ fn record(pins: &Pins, stale: &[StaleObject], avoid: &BTreeSet<String>, incomple
     for StaleObject { data, nodes, .. } in stale {
         // A Pod that lands on one of these counts as proof, so a doubtful node is listed only if it cannot.
         let listed = nodes.iter().filter(|(name, node)| node.certain || avoid.contains(*name));
-        record.note_stale(data, listed.map(|(name, _)| name));
+        let listed = record.note_stale(data, listed.map(|(name, _)| name));
+        record.more_stale |= nodes.keys().any(|name| !avoid.contains(name) && !listed.contains(name));
     }
     record
 }
@@ -223,7 +224,10 @@ mod tests {
     use super::*;
     use crate::model::{
         Needs, Policy,
-        check::evidence::{Lag, Lagging, OldCopies, StaleNode},
+        check::{
+            evidence::{Lag, Lagging, OldCopies, StaleNode},
+            holder::{NodeWas, Pinned},
+        },
         names,
         testing::{annotated, case, from, mounting, secret, stored},
     };
@@ -416,6 +420,38 @@ mod tests {
         ] {
             let (_, Verdict::Hold { wake, .. }) = scene.play() else { panic!("it was released") };
             assert_eq!(Vec::from_iter(wake), want);
+        }
+    }
+
+    #[test]
+    fn a_record_calls_the_pods_node_clean_only_if_the_pod_could_land_on_no_stale_node_that_it_leaves_out() {
+        use {NodeWas::*, StaleNodeAction::*};
+        let nodes = Vec::from_iter((0..20).map(|index| format!("node-{index:02}")));
+        for (action, stale, certain, landed, want) in [
+            (Avoid, 20, true, "a", Clean),
+            (Avoid, 1, false, "a", Clean),
+            (Warn, 16, true, "a", Clean),
+            (Warn, 20, true, "node-00", Stale),
+            (Warn, 20, true, "node-19", Unknown),
+            (Warn, 1, false, "node-00", Unknown),
+        ] {
+            for is_absent in [false, true] {
+                let stale = Vec::from_iter(nodes[..stale].iter().map(|node| (node.as_str(), certain)));
+                let mut scene = scene(|s| s.stale(&stale).action = action);
+                if is_absent {
+                    scene.pin(Observed::Absent).optional = true;
+                }
+                let (_, Verdict::Release(Clearance { record, .. })) = scene.play() else { panic!("it was held") };
+                let found = |room| {
+                    let written = annotated(&[(names::CONFIRMED, &record.encode(room).unwrap())]);
+                    match Pinned::of(&Record::read(&written).unwrap(), &secret("s"), landed) {
+                        Pinned::Object { node, .. } | Pinned::Absent { node } => node,
+                        Pinned::NotReviewed => Unknown,
+                    }
+                };
+                assert_eq!(found(usize::MAX), want, "{action:?}, {stale:?}, absent: {is_absent}");
+                assert!([want, Unknown].contains(&found(150)), "cut, with {action:?}, {stale:?}, absent: {is_absent}");
+            }
         }
     }
 

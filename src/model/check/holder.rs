@@ -5,10 +5,7 @@ use crate::model::{
     DataRef, Record, Version,
     check::history::{Incarnation, Stored, Uid},
     needs::references::{self, Place, Use},
-    wire::{
-        pod::{Pod, PodStatus},
-        record::MOST_NODES,
-    },
+    wire::pod::{Pod, PodStatus},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ContainerState;
@@ -169,19 +166,18 @@ impl Trace {
 }
 
 impl Pinned {
-    fn of(record: &Record, data: &DataRef, node: &str) -> Self {
-        let node_was = |stale: &[String], is_whole: bool| match stale.iter().any(|stale| stale == node) {
+    pub(super) fn of(record: &Record, data: &DataRef, node: &str) -> Self {
+        let node_was = |stale: &[String]| match stale.iter().any(|stale| stale == node) {
             true => NodeWas::Stale,
-            false if record.incomplete || !is_whole || stale.len() >= MOST_NODES => NodeWas::Unknown,
+            false if record.incomplete || record.more_stale => NodeWas::Unknown,
             false => NodeWas::Clean,
         };
         let pin = match record.objects.get(&data.to_string()) {
             None => return Pinned::NotReviewed,
-            // A record that had to be cut has lost this list.
-            Some(None) => return Pinned::Absent { node: node_was(&record.stale_on, record.omitted == 0) },
+            Some(None) => return Pinned::Absent { node: node_was(&record.stale_on) },
             Some(Some(pin)) => pin,
         };
-        let node = node_was(&pin.stale_on, true);
+        let node = node_was(&pin.stale_on);
         Pinned::Object { uid: Uid::of(&pin.uid), version: pin.rv.clone(), immutable: pin.immutable, node }
     }
 }

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub const MAX_BYTES: usize = 8 * 1024;
 const FORMAT: u32 = 1;
 /// In each list of stale nodes.
-pub const MOST_NODES: usize = 16;
+const MOST_NODES: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -35,6 +35,9 @@ pub struct Record {
     /// Nodes that held a copy of an object that was confirmed absent, and so has no pin to list them in.
     #[serde(default, rename = "staleOn", skip_serializing_if = "Vec::is_empty")]
     pub stale_on: Vec<String>,
+    /// The Pod may land on a stale node that is not listed, so the record is no proof that its node is clean.
+    #[serde(default, rename = "moreStale", skip_serializing_if = "is_default")]
+    pub more_stale: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +72,7 @@ impl Record {
             partial: false,
             steered: false,
             stale_on: Vec::new(),
+            more_stale: false,
         }
     }
 
@@ -84,12 +88,14 @@ impl Record {
         Self::read(meta).filter(|_| !names::skipped(meta))
     }
 
-    pub fn note_stale<'a>(&mut self, object: &DataRef, nodes: impl Iterator<Item = &'a String>) {
+    /// Returns the list for that object, which may have had no room for them all.
+    pub fn note_stale<'a>(&mut self, object: &DataRef, nodes: impl Iterator<Item = &'a String>) -> &[String] {
         let list = match self.objects.get_mut(&object.to_string()) {
             Some(Some(pin)) => &mut pin.stale_on,
             _ => &mut self.stale_on,
         };
         list.extend(nodes.take(MOST_NODES - list.len()).cloned());
+        list
     }
 
     pub fn stale_nodes(&self) -> impl Iterator<Item = &String> {
@@ -98,8 +104,8 @@ impl Record {
 
     /// The annotation's value, in at most `room` bytes. Immutable objects go last, as stale nodes are told by them.
     pub fn encode(&self, room: usize) -> Option<String> {
-        /// `{"v":1,"objects":{},"omitted":2000,"incomplete":true,"partial":true,"steered":true}`
-        const FRAME: usize = 83;
+        /// `{"v":1,"objects":{},"omitted":2000,"incomplete":true,"partial":true,"steered":true,"moreStale":true}`
+        const FRAME: usize = 100;
         let room = room.min(MAX_BYTES);
         let whole = serde_json::to_string(self).ok()?;
         if whole.len() <= room {
@@ -115,8 +121,8 @@ impl Record {
             rest.is_some()
         });
         let omitted = self.objects.len() - entries.len();
-        serde_json::to_string(&Self { objects: entries.into_iter().collect(), omitted, stale_on: Vec::new(), ..*self })
-            .ok()
+        let (objects, more_stale) = (entries.into_iter().collect(), self.more_stale || !self.stale_on.is_empty());
+        serde_json::to_string(&Self { objects, omitted, stale_on: Vec::new(), more_stale, ..*self }).ok()
     }
 }
 
@@ -157,13 +163,20 @@ mod tests {
         assert_eq!([read(r#"{"v":2}"#), read("nonsense")], [None, None]);
     }
 
+    #[test]
+    fn a_record_that_loses_its_list_of_stale_nodes_says_that_there_are_more() {
+        let nodes = Vec::from_iter((0..MOST_NODES).map(|index| format!("node-{index}")));
+        let record = Record { objects: [("secret/s".into(), None)].into(), stale_on: nodes, ..Record::new(false) };
+        assert_eq!(record.encode(150).unwrap(), r#"{"v":1,"objects":{"secret/s":null},"moreStale":true}"#);
+    }
+
     proptest! {
         #![proptest_config(seeded())]
         #[test]
         fn a_record_fits_its_room_and_counts_what_it_left_out(count in 0usize..150, room in 0usize..10_000) {
             let entry = |i| (format!("secret/s-{i}"), Some(Pin::new("u".into(), "1".parse().unwrap(), i == 99)));
             match (Record { objects: (0..count).map(entry).collect(), ..Record::new(true) }).encode(room) {
-                None => prop_assert!(room < 83),
+                None => prop_assert!(room < 100),
                 Some(value) => {
                     let record = read(&value).unwrap();
                     prop_assert!(value.len() <= room.min(MAX_BYTES));

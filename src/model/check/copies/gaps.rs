@@ -15,6 +15,7 @@ impl Copies {
     /// Any object may have been replaced unseen.
     pub fn unsettle(&mut self) {
         self.unsettled.extend(self.users.keys().map(|data| (**data).clone()));
+        self.names.values_mut().for_each(|name| name.absent_since = None);
         for (data, name) in self.names.iter_mut().filter(|(data, _)| !self.users.contains_key(*data)) {
             match name.history.lingering.is_empty() {
                 true => name.history.latest = None,
@@ -104,9 +105,7 @@ impl Copies {
     /// Continues marks over a time in which the Pods were not watched.
     pub(super) fn carry_over(&mut self, data: &DataRef, marks: BTreeMap<String, Mark>, now: Timestamp) {
         for (node, mut mark) in marks {
-            let is_there =
-                |(holder, _): &(&Holder, &Trace)| *holder.node == node && !self.departed.contains_key(&holder.uid);
-            let there: Vec<_> = self.holders(data).filter(is_there).collect();
+            let there: Vec<_> = self.present_on(data, &node).collect();
             let has_old_pod = there.iter().any(|(holder, _)| holder.bound <= mark.through);
             if !has_old_pod && !there.is_empty() {
                 // A Pod that lingers only for seconds has gone already by the count of the replica that released these.

@@ -89,6 +89,15 @@ fn a_pod_that_found_the_object_absent_says_nothing_of_a_later_one() {
 }
 
 #[test]
+fn a_pod_that_found_the_object_absent_says_nothing_after_a_gap_in_which_another_may_have_come_and_gone() {
+    let mut copies = replica(&Stored::Nothing, Some(43));
+    copies.unsettle();
+    copies.object_read(&secret("s"), Stored::Nothing, at(44));
+    copies.pod_seen(holder(45, Pinned::Absent { node: NodeWas::Clean }), at(45));
+    assert!(stays_marked(copies, &Stored::Nothing));
+}
+
+#[test]
 fn a_new_replica_drops_the_ledgers_mark_whether_it_lists_the_pod_or_sees_it_arrive() {
     let (data, stored) = (secret("s"), Stored::Object(object(30)));
     for (node, want) in [(NodeWas::Clean, false), (NodeWas::Unknown, true)] {

@@ -65,6 +65,15 @@ struct Name {
     touched: Timestamp,
 }
 
+impl Name {
+    fn lift(&mut self, node: &str, now: Timestamp) {
+        if let Some((node, mark)) = self.history.marks.remove_entry(node) {
+            self.lifted.insert(node, (mark, now));
+            self.needs_list_after = Some(now);
+        }
+    }
+}
+
 struct Deletion {
     object: Incarnation,
     seen: Timestamp,
@@ -327,10 +336,8 @@ impl Copies {
                 .cloned()
                 .collect();
             let name = self.name(data);
-            for (node, mark) in free.iter().filter_map(|node| name.history.marks.remove_entry(node)) {
-                name.lifted.insert(node, (mark, now));
-                (name.needs_list_after, changed) = (Some(now), true);
-            }
+            free.iter().for_each(|node| name.lift(node, now));
+            changed |= !free.is_empty();
         }
         if changed {
             self.note_change(data, now);
@@ -342,16 +349,12 @@ impl Copies {
     /// the mark for that, the node would be avoided for as long as the Pod ran.
     fn lift_mark_early(&mut self, data: &DataRef, arrival: &Holder, now: Timestamp) {
         let node = &*arrival.node;
-        let is_there = |(other, _): (&Holder, &Trace)| *other.node == *node && !self.departed.contains_key(&other.uid);
         let is_marked = self.names.get(data).is_some_and(|name| name.history.marks.contains_key(node));
-        if is_marked && (self.holders(data).any(is_there) || self.lingers_long(data, node, now)) {
+        if is_marked && (self.present_on(data, node).next().is_some() || self.lingers_long(data, node, now)) {
             return;
         }
         let name = self.name(data);
-        if let Some(mark) = name.history.marks.remove(node) {
-            name.lifted.insert(node.into(), (mark, now));
-            name.needs_list_after = Some(now);
-        }
+        name.lift(node, now);
         if let Some((_, when)) = name.lifted.get_mut(node) {
             *when = arrival.bound.min(*when);
         }
@@ -362,6 +365,11 @@ impl Copies {
     fn holders<'a>(&'a self, data: &'a DataRef) -> impl Iterator<Item = (&'a Holder, &'a Trace)> {
         let pods = self.users.get(data).into_iter().flatten().filter_map(|uid| self.pods.get(uid));
         pods.filter_map(|holder| Some((&**holder, holder.trace(data)?)))
+    }
+
+    /// The holders on one node that have not left the API.
+    fn present_on<'a>(&'a self, data: &'a DataRef, node: &'a str) -> impl Iterator<Item = (&'a Holder, &'a Trace)> {
+        self.holders(data).filter(move |(holder, _)| *holder.node == *node && !self.departed.contains_key(&holder.uid))
     }
 
     fn lingering(&self, data: &DataRef) -> impl Iterator<Item = &Lingering> {
