@@ -147,6 +147,7 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
     }
     let exclusion = Exclusion::choose(&avoid, case.policy.node_label, nodes.present());
     let mut record = record(pins, &stale, &avoid, is_unsure || !findings.is_empty());
+    record.more_stale |= action == StaleNodeAction::Off;
     record.partial = evidence.coverage != Coverage::Full;
     record.steered = matches!(exclusion, Exclusion::ByLabel { .. });
     Step::Done(Verdict::Release(Clearance { record, stale, avoid, exclusion, waived: findings }))
@@ -434,6 +435,7 @@ mod tests {
             (Warn, 20, true, "node-00", Stale),
             (Warn, 20, true, "node-19", Unknown),
             (Warn, 1, false, "node-00", Unknown),
+            (Off, 1, true, "node-00", Unknown),
         ] {
             for is_absent in [false, true] {
                 let stale = Vec::from_iter(nodes[..stale].iter().map(|node| (node.as_str(), certain)));

@@ -113,6 +113,8 @@ impl Record {
         }
         let mut left = room.checked_sub(FRAME)?;
         let mut entries: Vec<_> = self.objects.clone().into_iter().collect();
+        // The list for the absent objects is left out, and without it they would seem to have had no stale node.
+        entries.retain(|(_, pin)| pin.is_some() || self.stale_on.is_empty());
         entries.sort_by_key(|(_, pin)| !pin.as_ref().is_some_and(|pin| pin.immutable));
         // As a pair an entry is one byte longer than as a member with its comma.
         entries.retain(|entry| {
@@ -121,8 +123,8 @@ impl Record {
             rest.is_some()
         });
         let omitted = self.objects.len() - entries.len();
-        let (objects, more_stale) = (entries.into_iter().collect(), self.more_stale || !self.stale_on.is_empty());
-        serde_json::to_string(&Self { objects, omitted, stale_on: Vec::new(), more_stale, ..*self }).ok()
+        serde_json::to_string(&Self { objects: entries.into_iter().collect(), omitted, stale_on: Vec::new(), ..*self })
+            .ok()
     }
 }
 
@@ -164,10 +166,10 @@ mod tests {
     }
 
     #[test]
-    fn a_record_that_loses_its_list_of_stale_nodes_says_that_there_are_more() {
+    fn an_absent_object_is_left_out_with_its_list_of_stale_nodes() {
         let nodes = Vec::from_iter((0..MOST_NODES).map(|index| format!("node-{index}")));
         let record = Record { objects: [("secret/s".into(), None)].into(), stale_on: nodes, ..Record::new(false) };
-        assert_eq!(record.encode(150).unwrap(), r#"{"v":1,"objects":{"secret/s":null},"moreStale":true}"#);
+        assert_eq!(record.encode(150).unwrap(), r#"{"v":1,"omitted":1}"#);
     }
 
     proptest! {

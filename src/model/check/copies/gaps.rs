@@ -46,6 +46,9 @@ impl Copies {
         if self.unsettled.contains(data)
             || stored.uid().is_some_and(|uid| self.latest_object(data).is_some_and(|latest| latest.uid == uid))
         {
+            if stored == Stored::Nothing {
+                self.name(data).absent_since.get_or_insert(now);
+            }
             self.observe(data, stored, now);
             self.unsettled.remove(data);
         }

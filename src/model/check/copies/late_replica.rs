@@ -89,12 +89,14 @@ fn a_pod_that_found_the_object_absent_says_nothing_of_a_later_one() {
 }
 
 #[test]
-fn a_pod_that_found_the_object_absent_says_nothing_after_a_gap_in_which_another_may_have_come_and_gone() {
-    let mut copies = replica(&Stored::Nothing, Some(43));
-    copies.unsettle();
-    copies.object_read(&secret("s"), Stored::Nothing, at(44));
-    copies.pod_seen(holder(45, Pinned::Absent { node: NodeWas::Clean }), at(45));
-    assert!(stays_marked(copies, &Stored::Nothing));
+fn after_a_gap_in_which_an_object_may_have_come_and_gone_only_a_newer_pod_vouches_for_its_absence() {
+    for (created, want) in [(35, true), (45, false)] {
+        let mut copies = replica(&Stored::Nothing, Some(43));
+        copies.unsettle();
+        copies.object_read(&secret("s"), Stored::Nothing, at(44));
+        copies.pod_seen(Holder { created: at(created), ..holder(45, Pinned::Absent { node: NodeWas::Clean }) }, at(45));
+        assert_eq!(stays_marked(copies, &Stored::Nothing), want, "created at {created}");
+    }
 }
 
 #[test]

@@ -56,7 +56,7 @@ struct Name {
     history: History,
     /// The last deletion of an object that may have been immutable.
     deletion: Option<Deletion>,
-    /// When the watch showed the name become free, if nothing has had it since.
+    /// Since when the name is known to have been free. A gap in the watch ends that knowledge.
     absent_since: Option<Timestamp>,
     /// Marks that were removed, and when. The watch may yet bring a Pod that was bound before that.
     lifted: BTreeMap<String, (Mark, Timestamp)>,
