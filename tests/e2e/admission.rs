@@ -40,7 +40,8 @@ async fn a_pod_whose_references_are_ready_needs_no_gate_and_gets_a_true_record(c
         gates(&pod).is_empty() && response.warnings.is_empty() && pod["metadata"]["labels"][HELD].is_null(),
         "{response:?}"
     );
-    assert_eq!(record(&pod)?, json!({"v": 1, "objects": {"secret/absent": null, "secret/s": pin(&secret)}}));
+    let objects = json!({"secret/absent": null, "secret/s": pin(&secret)});
+    assert_eq!(record(&pod)?, json!({"v": 1, "objects": objects, "nodesChecked": true}));
     Ok(())
 }
 

@@ -147,7 +147,7 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
     }
     let exclusion = Exclusion::choose(&avoid, case.policy.node_label, nodes.present());
     let mut record = record(pins, &stale, &avoid, is_unsure || !findings.is_empty());
-    record.more_stale |= action == StaleNodeAction::Off;
+    record.nodes_checked &= action != StaleNodeAction::Off;
     record.partial = evidence.coverage != Coverage::Full;
     record.steered = matches!(exclusion, Exclusion::ByLabel { .. });
     Step::Done(Verdict::Release(Clearance { record, stale, avoid, exclusion, waived: findings }))
@@ -211,11 +211,12 @@ fn record(pins: &Pins, stale: &[StaleObject], avoid: &BTreeSet<String>, incomple
         let pin = facts.map(|facts| Pin::new(facts.uid.clone(), facts.version.clone(), facts.immutable));
         record.objects.insert(data.to_string(), pin);
     }
+    record.nodes_checked = !record.objects.is_empty();
     for StaleObject { data, nodes, .. } in stale {
         // A Pod that lands on one of these counts as proof, so a doubtful node is listed only if it cannot.
         let listed = nodes.iter().filter(|(name, node)| node.certain || avoid.contains(*name));
         let listed = record.note_stale(data, listed.map(|(name, _)| name));
-        record.more_stale |= nodes.keys().any(|name| !avoid.contains(name) && !listed.contains(name));
+        record.nodes_checked &= nodes.keys().all(|name| avoid.contains(name) || listed.contains(name));
     }
     record
 }
@@ -446,7 +447,7 @@ mod tests {
                 let (_, Verdict::Release(Clearance { record, .. })) = scene.play() else { panic!("it was held") };
                 let found = |room| {
                     let written = annotated(&[(names::CONFIRMED, &record.encode(room).unwrap())]);
-                    match Pinned::of(&Record::read(&written).unwrap(), &secret("s"), landed) {
+                    match Pinned::of(&Record::read(&written).unwrap(), &secret("s"), landed, true) {
                         Pinned::Object { node, .. } | Pinned::Absent { node } => node,
                         Pinned::NotReviewed => Unknown,
                     }

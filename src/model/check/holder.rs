@@ -9,7 +9,10 @@ use crate::model::{
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ContainerState;
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 #[derive(Clone, Debug)]
 pub struct Holder {
@@ -66,14 +69,19 @@ impl Holder {
             return None;
         }
         let mut traces: BTreeMap<DataRef, Trace> = BTreeMap::new();
+        let mut read = BTreeSet::new();
         for (data, used) in references::find(&pod.spec).uses {
             if used.place.is_cached_by_kubelet() && data.can_exist() {
+                if used.place != Place::Unused {
+                    read.insert(data.clone());
+                }
                 traces.entry(data).or_default().note(&used, status);
             }
         }
         let record = Record::read_trusted(meta);
         let with_pin = |(data, trace): (DataRef, Trace)| {
-            let pin = record.as_ref().map(|record| Pinned::of(record, &data, node)).unwrap_or_default();
+            let is_read = read.contains(&data);
+            let pin = record.as_ref().map(|record| Pinned::of(record, &data, node, is_read)).unwrap_or_default();
             (Arc::new(data), Trace { pin, ..trace })
         };
         let created = meta.creation_timestamp.as_ref()?.0;
@@ -166,11 +174,13 @@ impl Trace {
 }
 
 impl Pinned {
-    pub(super) fn of(record: &Record, data: &DataRef, node: &str) -> Self {
+    /// A check looks for old copies only of what the kubelet reads for the Pod, which `is_read` says. `wait-for` can put
+    /// other objects in the record.
+    pub(super) fn of(record: &Record, data: &DataRef, node: &str, is_read: bool) -> Self {
         let node_was = |stale: &[String]| match stale.iter().any(|stale| stale == node) {
             true => NodeWas::Stale,
-            false if record.incomplete || record.more_stale => NodeWas::Unknown,
-            false => NodeWas::Clean,
+            false if is_read && record.nodes_checked && !record.incomplete => NodeWas::Clean,
+            false => NodeWas::Unknown,
         };
         let pin = match record.objects.get(&data.to_string()) {
             None => return Pinned::NotReviewed,
@@ -233,6 +243,31 @@ mod tests {
                 "containerStatuses": [{"name": "c", "state": {"running": {"startedAt": at(second)}}}],
             },
         })
+    }
+
+    #[test]
+    fn a_node_is_called_clean_only_if_the_pods_check_looked_for_copies_of_that_object() {
+        for (what, nodes_checked, is_mounted, want) in [
+            ("the check looked", true, true, NodeWas::Clean),
+            ("the record does not say that it looked", false, true, NodeWas::Unknown),
+            ("only wait-for had the object checked", true, false, NodeWas::Unknown),
+        ] {
+            for pin in [json!({"uid": "u", "rv": "1"}), Value::Null] {
+                let mut record = json!({"v": 1, "objects": {"secret/s": pin}});
+                if nodes_checked {
+                    record["nodesChecked"] = json!(true);
+                }
+                let mut pod = pod(1, true, None);
+                pod["metadata"]["annotations"] = json!({names::CONFIRMED: record.to_string()});
+                if !is_mounted {
+                    pod["spec"]["containers"][0]["volumeMounts"] = json!([]);
+                }
+                match Holder::of(&from(pod)).unwrap().trace(&secret("s")).unwrap().pin {
+                    Pinned::Object { node, .. } | Pinned::Absent { node } => assert_eq!(node, want, "{what}: {record}"),
+                    Pinned::NotReviewed => panic!("{what}: {record} was not read"),
+                }
+            }
+        }
     }
 
     #[test]

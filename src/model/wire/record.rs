@@ -35,9 +35,9 @@ pub struct Record {
     /// Nodes that held a copy of an object that was confirmed absent, and so has no pin to list them in.
     #[serde(default, rename = "staleOn", skip_serializing_if = "Vec::is_empty")]
     pub stale_on: Vec<String>,
-    /// The Pod may land on a stale node that is not listed, so the record is no proof that its node is clean.
-    #[serde(default, rename = "moreStale", skip_serializing_if = "is_default")]
-    pub more_stale: bool,
+    /// Every stale node that the Pod could land on is listed, so the record proves any other node to be clean.
+    #[serde(default, rename = "nodesChecked", skip_serializing_if = "is_default")]
+    pub nodes_checked: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,7 +72,7 @@ impl Record {
             partial: false,
             steered: false,
             stale_on: Vec::new(),
-            more_stale: false,
+            nodes_checked: false,
         }
     }
 
@@ -104,8 +104,8 @@ impl Record {
 
     /// The annotation's value, in at most `room` bytes. Immutable objects go last, as stale nodes are told by them.
     pub fn encode(&self, room: usize) -> Option<String> {
-        /// `{"v":1,"objects":{},"omitted":2000,"incomplete":true,"partial":true,"steered":true,"moreStale":true}`
-        const FRAME: usize = 100;
+        /// `{"v":1,"objects":{},"omitted":2000,"incomplete":true,"partial":true,"steered":true,"nodesChecked":true}`
+        const FRAME: usize = 103;
         let room = room.min(MAX_BYTES);
         let whole = serde_json::to_string(self).ok()?;
         if whole.len() <= room {
@@ -113,8 +113,6 @@ impl Record {
         }
         let mut left = room.checked_sub(FRAME)?;
         let mut entries: Vec<_> = self.objects.clone().into_iter().collect();
-        // The list for the absent objects is left out, and without it they would seem to have had no stale node.
-        entries.retain(|(_, pin)| pin.is_some() || self.stale_on.is_empty());
         entries.sort_by_key(|(_, pin)| !pin.as_ref().is_some_and(|pin| pin.immutable));
         // As a pair an entry is one byte longer than as a member with its comma.
         entries.retain(|entry| {
@@ -123,8 +121,10 @@ impl Record {
             rest.is_some()
         });
         let omitted = self.objects.len() - entries.len();
-        serde_json::to_string(&Self { objects: entries.into_iter().collect(), omitted, stale_on: Vec::new(), ..*self })
-            .ok()
+        // The list for the absent objects is left out, and the nodes in it must not pass for clean.
+        let nodes_checked = self.nodes_checked && self.stale_on.is_empty();
+        let objects = entries.into_iter().collect();
+        serde_json::to_string(&Self { objects, omitted, stale_on: Vec::new(), nodes_checked, ..*self }).ok()
     }
 }
 
@@ -166,10 +166,11 @@ mod tests {
     }
 
     #[test]
-    fn an_absent_object_is_left_out_with_its_list_of_stale_nodes() {
+    fn a_record_with_no_room_for_its_stale_nodes_keeps_what_was_absent_and_vouches_for_no_node() {
         let nodes = Vec::from_iter((0..MOST_NODES).map(|index| format!("node-{index}")));
-        let record = Record { objects: [("secret/s".into(), None)].into(), stale_on: nodes, ..Record::new(false) };
-        assert_eq!(record.encode(150).unwrap(), r#"{"v":1,"omitted":1}"#);
+        let record =
+            Record { stale_on: nodes, ..read(r#"{"v":1,"objects":{"secret/s":null},"nodesChecked":true}"#).unwrap() };
+        assert_eq!(record.encode(150).unwrap(), r#"{"v":1,"objects":{"secret/s":null}}"#);
     }
 
     proptest! {
@@ -178,7 +179,7 @@ mod tests {
         fn a_record_fits_its_room_and_counts_what_it_left_out(count in 0usize..150, room in 0usize..10_000) {
             let entry = |i| (format!("secret/s-{i}"), Some(Pin::new("u".into(), "1".parse().unwrap(), i == 99)));
             match (Record { objects: (0..count).map(entry).collect(), ..Record::new(true) }).encode(room) {
-                None => prop_assert!(room < 100),
+                None => prop_assert!(room < 103),
                 Some(value) => {
                     let record = read(&value).unwrap();
                     prop_assert!(value.len() <= room.min(MAX_BYTES));

@@ -114,6 +114,9 @@ impl Copies {
                 // A Pod that lingers only for seconds has gone already by the count of the replica that released these.
                 let all_vouch = there.iter().all(|(holder, trace)| self.vouches(data, holder, trace));
                 if all_vouch && !self.lingers_long(data, &node, now) {
+                    // The ledger may still have this mark, and must not bring it back.
+                    let clean_by = there.iter().map(|(holder, _)| holder.bound).fold(now, Timestamp::min);
+                    self.name(data).lifted.insert(node, (mark, clean_by));
                     continue;
                 }
                 mark.certain &= self.lingering(data).any(|lingering| lingering.node == node);

@@ -113,3 +113,17 @@ fn a_new_replica_drops_the_ledgers_mark_whether_it_lists_the_pod_or_sees_it_arri
         }
     }
 }
+
+#[test]
+fn a_mark_that_was_dropped_after_a_gap_is_not_brought_back_by_a_late_ledger() {
+    let (data, new) = (secret("s"), object(30));
+    let node = NodeWas::Clean;
+    for (pin, stored) in [(pinned(&new, node), Stored::Object(new)), (Pinned::Absent { node }, Stored::Nothing)] {
+        let mut copies = replica(&stored, None);
+        let ledger = copies.export(&data, false).unwrap();
+        copies.pods_listed(vec![holder(45, pin)], &HashSet::new(), true, at(47));
+        copies.import(&data, ledger, at(47));
+        copies.object_read(&data, stored.clone(), at(47));
+        assert!(!stays_marked(copies, &stored), "with {stored:?}");
+    }
+}
