@@ -35,7 +35,8 @@ pub struct Record {
     /// Nodes that held a copy of an object that was confirmed absent, and so has no pin to list them in.
     #[serde(default, rename = "staleOn", skip_serializing_if = "Vec::is_empty")]
     pub stale_on: Vec<String>,
-    /// Every stale node that the Pod could land on is listed, so the record proves any other node to be clean.
+    /// Every stale node that the check found is listed, or closed to the Pod. The check looks only for copies of what
+    /// the kubelet reads for the Pod.
     #[serde(default, rename = "nodesChecked", skip_serializing_if = "is_default")]
     pub nodes_checked: bool,
 }

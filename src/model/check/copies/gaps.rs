@@ -88,7 +88,7 @@ impl Copies {
             self.unsettled.insert(data.clone());
         }
         let (is_unsettled, was_changed) = (self.unsettled.contains(data), self.changed.contains(data));
-        let Name { history, lifted, .. } = self.name(data);
+        let Name { history, lifted, dropped, .. } = self.name(data);
         history.lingering.extend(lingering);
         if is_unsettled && history.latest.is_none() {
             history.latest = stored.latest;
@@ -96,7 +96,9 @@ impl Copies {
         let mut marks = stored.marks;
         // The ledger may be a moment behind this replica.
         marks.retain(|node, mark| {
-            !history.marks.contains_key(node) && lifted.get(node).is_none_or(|(_, when)| mark.through > *when)
+            !history.marks.contains_key(node)
+                && lifted.get(node).is_none_or(|(_, when)| mark.through > *when)
+                && dropped.get(node).is_none_or(|(old, _)| mark.through != old.through)
         });
         self.carry_over(data, marks, now);
         // Replicas that answered each other's writes with their own might never stop.
@@ -114,9 +116,7 @@ impl Copies {
                 // A Pod that lingers only for seconds has gone already by the count of the replica that released these.
                 let all_vouch = there.iter().all(|(holder, trace)| self.vouches(data, holder, trace));
                 if all_vouch && !self.lingers_long(data, &node, now) {
-                    // The ledger may still have this mark, and must not bring it back.
-                    let clean_by = there.iter().map(|(holder, _)| holder.bound).fold(now, Timestamp::min);
-                    self.name(data).lifted.insert(node, (mark, clean_by));
+                    self.name(data).dropped.insert(node, (mark, now));
                     continue;
                 }
                 mark.certain &= self.lingering(data).any(|lingering| lingering.node == node);

@@ -127,3 +127,33 @@ fn a_mark_that_was_dropped_after_a_gap_is_not_brought_back_by_a_late_ledger() {
         assert!(!stays_marked(copies, &stored), "with {stored:?}");
     }
 }
+
+#[test]
+fn a_mark_that_was_dropped_after_a_gap_does_not_hide_the_ledgers_mark_for_a_later_deletion() {
+    let (data, new) = (secret("s"), Incarnation { immutable: Some(false), ..object(30) });
+    let mut copies = replica(&Stored::Object(new.clone()), None);
+    let mut ledger = copies.export(&data, false).unwrap();
+    // Unseen, the next Pod's object was made immutable, and was replaced in its turn.
+    ledger.marks.get_mut("a").unwrap().through = at(45);
+    let newest = Stored::Object(Incarnation { immutable: Some(false), ..object(50) });
+    let pin = Pinned::Object { uid: new.uid, version: new.version, immutable: false, node: NodeWas::Clean };
+    copies.unsettle();
+    copies.pods_listed(vec![holder(45, pin)], &HashSet::new(), true, at(47));
+    copies.expire_pods(at(58));
+    copies.import(&data, ledger, at(58));
+    copies.object_read(&data, newest.clone(), at(58));
+    assert!(stays_marked(copies, &newest));
+}
+
+#[test]
+fn a_mark_that_was_dropped_after_a_gap_is_not_brought_back_by_late_news_of_the_old_pod() {
+    let (data, stored) = (secret("s"), Stored::Object(object(30)));
+    let (first, next) = (holder(20, pinned(&object(10), NodeWas::Clean)), pinned(&object(30), NodeWas::Clean));
+    let mut copies = Copies::default();
+    copies.pods_listed(vec![holder(45, next)], &HashSet::new(), true, at(47));
+    copies.import(&data, replica(&stored, None).export(&data, false).unwrap(), at(47));
+    copies.object_read(&data, stored.clone(), at(47));
+    copies.pod_seen(first.clone(), at(48));
+    copies.pod_left(first.uid, Departure::Finished, at(48));
+    assert!(!stays_marked(copies, &stored));
+}

@@ -60,6 +60,8 @@ struct Name {
     absent_since: Option<Timestamp>,
     /// Marks that were removed, and when. The watch may yet bring a Pod that was bound before that.
     lifted: BTreeMap<String, (Mark, Timestamp)>,
+    /// Marks that were found to have ended during a gap, and when. The ledger may still have them.
+    dropped: BTreeMap<String, (Mark, Timestamp)>,
     /// When something last happened that a late watch of Pods would have got wrong.
     needs_list_after: Option<Timestamp>,
     touched: Timestamp,
@@ -324,7 +326,9 @@ impl Copies {
     fn lift_marks(&mut self, data: &DataRef, now: Timestamp) {
         let Some(name) = self.names.get_mut(data) else { return };
         let mut changed = name.history.lingering.extract_if(.., |_, lingering| lingering.until <= now).count() > 0;
-        name.lifted.retain(|_, (_, when)| now < *when + UNUSED_NAME_LIFETIME);
+        for removed in [&mut name.lifted, &mut name.dropped] {
+            removed.retain(|_, (_, when)| now < *when + UNUSED_NAME_LIFETIME);
+        }
         if !name.history.marks.is_empty() {
             let holders = self.holders(data).map(|(holder, _)| &*holder.node);
             let occupied: HashSet<_> = holders.chain(self.lingering(data).map(|lingering| &*lingering.node)).collect();
