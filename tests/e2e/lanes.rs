@@ -6,12 +6,15 @@
 use crate::{Test, Tier};
 use anyhow::Result;
 use std::{
-    env,
+    env, fs,
+    io::Write,
+    path::{Path, PathBuf},
     process::{Command, ExitCode},
     thread,
 };
 
 const VARIABLE: &str = "REFGATE_E2E_LANE";
+const FAILURES: &str = "failures.txt";
 /// The lanes of one row run one after the other, and the rows side by side.
 const ROWS: [&[&str]; 3] = [&["shared", "balanced", "alone-3"], &["alone-1"], &["alone-2"]];
 
@@ -29,10 +32,23 @@ pub fn of(test: &Test, position: usize) -> &'static str {
     }
 }
 
+pub fn logs(lane: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("e2e").join(lane)
+}
+
+/// Keeps an error for the end of the run. The lane's own summary is soon buried under the other lanes' output.
+pub fn note_failure(error: &str) {
+    let path = logs(&current().unwrap_or_default()).join(FAILURES);
+    // This also runs during a panic, and the error has been printed already, so a failed write is let go.
+    let _ = fs::File::options().create(true).append(true).open(path).and_then(|mut file| writeln!(file, "{error}"));
+}
+
 /// Runs this program again for each of the lanes, with the same arguments.
 pub fn run(wanted: &[&str]) -> Result<ExitCode> {
     let program = env::current_exe()?;
     let passes = |lane: &str| {
+        // A lane that cannot start must not show an earlier run's errors.
+        let _ = fs::remove_file(logs(lane).join(FAILURES));
         Command::new(&program)
             .args(env::args_os().skip(1))
             .env(VARIABLE, lane)
@@ -48,6 +64,9 @@ pub fn run(wanted: &[&str]) -> Result<ExitCode> {
     if failed.is_empty() {
         return Ok(ExitCode::SUCCESS);
     }
-    println!("Tests have failed in: {}", failed.join(", "));
+    for lane in failed {
+        let errors = fs::read_to_string(logs(lane).join(FAILURES)).unwrap_or_default();
+        println!("Tests have failed in the lane {lane}:\n{errors}");
+    }
     Ok(ExitCode::FAILURE)
 }

@@ -5,7 +5,7 @@ use futures::future::LocalBoxFuture;
 use harness::{Cluster, Options, fetch, isolate, tools::Tool};
 use libtest_mimic::{Arguments, Trial};
 use parking_lot::RwLock;
-use std::{path::Path, process::ExitCode, sync::OnceLock, time::Duration};
+use std::{panic, process::ExitCode, sync::OnceLock, time::Duration};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
@@ -167,7 +167,7 @@ fn main() -> Result<ExitCode> {
             anyhow::ensure!(std::env::var_os("CI").is_none(), "in CI every test must run, but {why}");
             println!("The tests on real nodes cannot run and are ignored, because {why}.");
         }
-        let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("e2e").join(lane.as_deref().unwrap_or_default());
+        let logs = lanes::logs(lane.as_deref().unwrap_or_default());
         println!("Starting a cluster; its logs are in {}", logs.display());
         let options = Options {
             binary: env!("CARGO_BIN_EXE_refgate").into(),
@@ -183,11 +183,20 @@ fn main() -> Result<ExitCode> {
             runtime.block_on(producers::install(cluster))?;
         }
     }
+    let print_panic = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        lanes::note_failure(&panic.to_string());
+    }));
     let trial = |test: Test| {
         let (handle, ignored) = (runtime.handle().clone(), no_nodes.is_some() && test.tier != Tier::Api);
         Trial::test(test.name.clone(), move || {
-            // At once, as a panic's message is: the summary comes minutes later.
-            Ok(run(&test, &handle).inspect_err(|error| eprintln!("{}: {error:#}", test.name))?)
+            Ok(run(&test, &handle).inspect_err(|error| {
+                let error = format!("{}: {error:#}", test.name);
+                // At once, as a panic's message is: the summary comes minutes later.
+                eprintln!("{error}");
+                lanes::note_failure(&error);
+            })?)
         })
         .with_ignored_flag(ignored)
     };
