@@ -5,7 +5,7 @@
 
 use crate::{outage::Outage, support::*};
 use anyhow::{Result, ensure};
-use harness::{Cluster, Namespace, Via, is_gated, keeper, merged, on, reader, stays, throughout, until};
+use harness::{Cluster, Namespace, Via, is_gated, keeper, merged, on, reader, throughout, until};
 use serde_json::{Value, json};
 use std::time::Duration;
 
@@ -134,14 +134,15 @@ impl History {
 
     /// A Pod still counts for some seconds after it has gone, which would hide a broken chain. The witness shows when
     /// that is over, and refgate is asked nothing about `s` in the meantime.
-    async fn remove_first_for_good(&self) -> Result<()> {
+    async fn remove_first_for_good(&self, cluster: &Cluster) -> Result<()> {
         self.ns.delete("secrets", "witness").await?;
         immutable_secret(&self.ns, "witness", "new").await?;
+        let probe = on("node-0", reader("witness", Via::Env));
+        // This is asked while `first` runs, because on a busy machine its last seconds can pass before it has gone.
+        each_replica_warns(cluster, &self.ns, &probe, Some("old, immutable copy")).await?;
         self.remove("first").await?;
-        let counts = async || self.would_hold(on("node-0", reader("witness", Via::Env))).await;
-        until("the first holder to count", async || Ok(counts().await?.then_some(()))).await?;
-        until("it to count no more", async || Ok((!counts().await?).then_some(()))).await?;
-        stays("it counts no more", async || Ok(!counts().await?)).await
+        // Each replica counts those seconds from when it saw the Pod end, so they do not finish together.
+        each_replica_warns(cluster, &self.ns, &probe, None).await
     }
 
     /// Deletes `first`, whose container ignores SIGTERM, and then deletes it by force while the kubelet waits for it.
@@ -191,7 +192,7 @@ async fn a_node_stays_stale_for_as_long_as_any_pod_passes_the_old_copy_on(cluste
         history.enqueue("second").await?;
         history.recreate(true).await?;
         history.dequeue("second", "old").await?;
-        history.remove_first_for_good().await?;
+        history.remove_first_for_good(cluster).await?;
         history.newcomer_reads("new").await
     };
     let opted_out = async {
@@ -200,7 +201,7 @@ async fn a_node_stays_stale_for_as_long_as_any_pod_passes_the_old_copy_on(cluste
         history.start_first_with_witness().await?;
         history.recreate(true).await?;
         history.start("second", Skipped, history.holder(), "old").await?;
-        history.remove_first_for_good().await?;
+        history.remove_first_for_good(cluster).await?;
         history.newcomer_reads("new").await
     };
     side_by_side![confirmed_earlier, opted_out]

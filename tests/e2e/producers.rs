@@ -332,7 +332,11 @@ async fn a_producer_that_will_never_write_holds_nothing(cluster: &Cluster) -> Re
     Producer { name: "rival".into(), ..rightful.clone() }.apply("new").await?;
     // The rival reaches refgate by a watch, so one look could come too soon to show anything.
     stays("a Certificate whose Secret is another's holds nothing", async || {
-        Ok(!is_gated(&ns.dry_run(json!({"spec": rightful.parked()})).await?.json()?))
+        let response = until("a verdict", async || {
+            let response = ns.dry_run(json!({"spec": rightful.parked()})).await?;
+            Ok((!ran_out_of_time(&response.warnings)).then_some(response))
+        });
+        Ok(!is_gated(&response.await?.json()?))
     })
     .await
 }

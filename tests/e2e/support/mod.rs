@@ -72,13 +72,18 @@ pub async fn await_gating(namespace: &Namespace, is_gating: bool) -> Result<()> 
     .await
 }
 
+/// Whether a review's warnings say that it came to no verdict, as happens on a busy machine.
+pub fn ran_out_of_time(warnings: &[String]) -> bool {
+    const SIGNS: [&str; 2] = ["until refgate has confirmed", "own watch has not reported"];
+    warnings.iter().any(|warning| SIGNS.iter().any(|words| warning.contains(words)))
+}
+
 /// Creates a Pod, and fails if it is gated or steered. A review that ran out of time is no verdict, and is repeated.
 pub async fn left_alone(namespace: &Namespace, name: &str, spec: Value) -> Result<()> {
-    const OUT_OF_TIME: [&str; 2] = ["until refgate has confirmed", "own watch has not reported"];
     for _ in 0..3 {
         let response = namespace.submit("pods", name, json!({"spec": spec})).await?;
         let (pod, warnings) = (response.json()?, response.warnings);
-        if !warnings.iter().any(|warning| OUT_OF_TIME.iter().any(|words| warning.contains(words))) {
+        if !ran_out_of_time(&warnings) {
             let is_alone = !harness::is_gated(&pod) && pod["spec"]["affinity"] == spec["affinity"];
             anyhow::ensure!(is_alone, "{name} was gated or steered: {warnings:?}");
             return Ok(());

@@ -38,15 +38,29 @@ pub fn review(namespace: &str, spec: Value) -> Value {
 pub async fn watched(cluster: &Cluster) -> Result<Namespace> {
     let namespace = cluster.gated().await?;
     namespace.secret("watched", "yes").await?;
-    let (review, authorities) = (review(&namespace.name, parked("watched", Via::Env)), cluster.ca_bundle().await?);
+    each_replica_warns(cluster, &namespace, &parked("watched", Via::Env), None).await?;
+    Ok(namespace)
+}
+
+/// Waits until each replica answers the review of a Pod with a warning that has these words, or with no warning.
+pub async fn each_replica_warns(
+    cluster: &Cluster,
+    namespace: &Namespace,
+    spec: &Value,
+    words: Option<&str>,
+) -> Result<()> {
+    let (review, authorities) = (review(&namespace.name, spec.clone()), cluster.ca_bundle().await?);
     for replica in cluster.replicas().await? {
         let webhook = replica.webhook(&authorities)?;
-        until("a replica to confirm a Pod", async || {
-            Ok(webhook.post("/mutate", review.clone()).await?["response"]["warnings"].is_null().then_some(()))
+        until(&format!("{} to warn of {}", replica.name, words.unwrap_or("nothing")), async || {
+            let warnings = &webhook.post("/mutate", review.clone()).await?["response"]["warnings"];
+            let is_as_wanted = words.map_or(warnings.is_null(), |words| warnings.to_string().contains(words));
+            anyhow::ensure!(is_as_wanted, "its warnings were {warnings}");
+            Ok(Some(()))
         })
         .await?;
     }
-    Ok(namespace)
+    Ok(())
 }
 
 /// Fails if a replica has logged a warning, other than of a request that a busy machine was slow to answer.
