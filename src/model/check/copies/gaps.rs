@@ -11,6 +11,23 @@ use crate::model::{
 use jiff::Timestamp;
 use std::collections::{BTreeMap, BTreeSet};
 
+/// A mark that was found to have ended during a gap.
+pub(super) struct Dropped {
+    mark: Mark,
+    /// When the first of the Pods that found the node clean was bound to it.
+    clean_by: Timestamp,
+    pub when: Timestamp,
+}
+
+impl Dropped {
+    /// Whether a mark in the ledger is this one, as another replica saw it, and not one for a later deletion.
+    fn covers(&self, other: &Mark) -> bool {
+        // A mark that only lingering Pods caused has no time to go by.
+        let is_dated = other.through != Timestamp::UNIX_EPOCH;
+        other.through == self.mark.through || (is_dated && other.through < self.clean_by)
+    }
+}
+
 impl Copies {
     /// Any object may have been replaced unseen.
     pub fn unsettle(&mut self) {
@@ -98,7 +115,7 @@ impl Copies {
         marks.retain(|node, mark| {
             !history.marks.contains_key(node)
                 && lifted.get(node).is_none_or(|(_, when)| mark.through > *when)
-                && dropped.get(node).is_none_or(|(old, _)| mark.through != old.through)
+                && dropped.get(node).is_none_or(|dropped| !dropped.covers(mark))
         });
         self.carry_over(data, marks, now);
         // Replicas that answered each other's writes with their own might never stop.
@@ -116,7 +133,8 @@ impl Copies {
                 // A Pod that lingers only for seconds has gone already by the count of the replica that released these.
                 let all_vouch = there.iter().all(|(holder, trace)| self.vouches(data, holder, trace));
                 if all_vouch && !self.lingers_long(data, &node, now) {
-                    self.name(data).dropped.insert(node, (mark, now));
+                    let clean_by = there.iter().map(|(holder, _)| holder.bound).fold(now, Timestamp::min);
+                    self.name(data).dropped.insert(node, Dropped { mark, clean_by, when: now });
                     continue;
                 }
                 mark.certain &= self.lingering(data).any(|lingering| lingering.node == node);

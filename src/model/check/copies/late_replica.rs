@@ -13,6 +13,7 @@ use crate::model::{
     },
     testing::{at, secret},
 };
+use jiff::Timestamp;
 use std::{collections::HashSet, sync::Arc};
 
 fn object(created: i64) -> Incarnation {
@@ -156,4 +157,50 @@ fn a_mark_that_was_dropped_after_a_gap_is_not_brought_back_by_late_news_of_the_o
     copies.pod_seen(first.clone(), at(48));
     copies.pod_left(first.uid, Departure::Finished, at(48));
     assert!(!stays_marked(copies, &stored));
+}
+
+#[test]
+fn a_dropped_mark_silences_only_the_ledgers_marks_for_pods_from_before_the_node_was_clean() {
+    for (what, through, want) in [
+        ("the ledger had not heard of this replica's last Pod", at(15), false),
+        ("another Pod came and went in the gap", at(35), false),
+        ("the next Pod was there at a later deletion", at(45), true),
+        ("a force-deleted Pod, of any age, was there at a later deletion", Timestamp::UNIX_EPOCH, true),
+    ] {
+        let (data, mut copies) = (secret("s"), replica(&Stored::Nothing, None));
+        let mut ledger = copies.export(&data, false).unwrap();
+        ledger.marks.get_mut("a").unwrap().through = through;
+        copies.pods_listed(vec![holder(45, Pinned::Absent { node: NodeWas::Clean })], &HashSet::new(), true, at(47));
+        copies.import(&data, ledger, at(47));
+        copies.object_read(&data, Stored::Nothing, at(47));
+        assert_eq!(stays_marked(copies, &Stored::Nothing), want, "{what}");
+    }
+}
+
+#[test]
+fn a_watch_that_is_far_behind_a_list_ends_with_the_same_marks_as_without_the_list() {
+    for (what, node, have_met, want) in [
+        ("the next Pods found the node clean", NodeWas::Clean, false, false),
+        ("they were let go unchecked", NodeWas::Unknown, false, true),
+        ("they met the first Pod after all", NodeWas::Clean, true, true),
+    ] {
+        for is_listed in [false, true] {
+            let (data, stored) = (secret("s"), Stored::Object(object(30)));
+            let first = holder(20, pinned(&object(10), NodeWas::Clean));
+            let next = [45, 46].map(|second| holder(second, pinned(&object(30), node)));
+            let mut copies = replica(&stored, None);
+            if is_listed {
+                copies.pods_listed(next.to_vec(), &HashSet::new(), false, at(47));
+            }
+            copies.pod_seen(first.clone(), at(58));
+            if have_met {
+                next.iter().for_each(|holder| copies.pod_seen(holder.clone(), at(58)));
+            }
+            copies.pod_left(first.uid, Departure::Finished, at(58));
+            next.iter().for_each(|holder| copies.pod_seen(holder.clone(), at(58)));
+            copies.expire(at(70));
+            let is_marked = copies.old_copies(&data, &stored, None, at(70)) != OldCopies::On(Default::default());
+            assert_eq!(is_marked, want, "{what}, listed: {is_listed}");
+        }
+    }
 }

@@ -60,8 +60,10 @@ struct Name {
     absent_since: Option<Timestamp>,
     /// Marks that were removed, and when. The watch may yet bring a Pod that was bound before that.
     lifted: BTreeMap<String, (Mark, Timestamp)>,
-    /// Marks that were found to have ended during a gap, and when. The ledger may still have them.
-    dropped: BTreeMap<String, (Mark, Timestamp)>,
+    /// Marks that were found to have ended during a gap. The ledger may still have them.
+    dropped: BTreeMap<String, gaps::Dropped>,
+    /// Pods on unmarked nodes that a list has shown and the watch has not. It may yet bring the Pods before them.
+    ahead_of_watch: HashSet<Uid>,
     /// When something last happened that a late watch of Pods would have got wrong.
     needs_list_after: Option<Timestamp>,
     touched: Timestamp,
@@ -95,7 +97,19 @@ pub enum Departure {
 /// What the watches tell.
 impl Copies {
     /// A Pod is on a node, for the first time or still.
-    pub fn pod_seen(&mut self, mut holder: Holder, now: Timestamp) {
+    pub fn pod_seen(&mut self, holder: Holder, now: Timestamp) {
+        for (data, trace) in &holder.traces {
+            // Late news of an old Pod can have marked the node since the list. This is the arrival that ends the mark.
+            if self.is_ahead_of_watch(data, &holder) && !self.is_unsettled(data) && self.vouches(data, &holder, trace) {
+                self.lift_mark_early(data, &holder, now);
+                self.note_change(data, now);
+            }
+            self.names.get_mut(&**data).map(|name| name.ahead_of_watch.remove(&holder.uid));
+        }
+        self.take_in(holder, now);
+    }
+
+    fn take_in(&mut self, mut holder: Holder, now: Timestamp) {
         self.expire_pods(now);
         let known = self.pods.get(&holder.uid);
         let (is_new, grace_ended) = (known.is_none(), known.and_then(|known| known.grace_ends));
@@ -180,11 +194,19 @@ impl Copies {
         let marked = self.names.iter_mut().filter(|(_, name)| after_gap && !name.history.marks.is_empty());
         let marks: Vec<_> =
             marked.map(|(data, name)| (data.clone(), std::mem::take(&mut name.history.marks))).collect();
+        let mut arrivals = Vec::new();
         for holder in listed.into_iter().filter(|holder| !reported.contains(&holder.uid)) {
-            self.pod_seen(holder, now);
+            arrivals.extend((!self.pods.contains_key(&holder.uid)).then_some(holder.uid));
+            self.take_in(holder, now);
         }
         for (data, marks) in marks {
             self.carry_over(&data, marks, now);
+        }
+        for holder in arrivals.iter().filter_map(|uid| self.pods.get(uid)) {
+            for (data, _) in &holder.traces {
+                let name = self.names.get_mut(&**data).filter(|name| !name.history.marks.contains_key(&*holder.node));
+                name.map(|name| name.ahead_of_watch.insert(holder.uid));
+            }
         }
         if after_gap {
             self.unsettle();
@@ -291,6 +313,7 @@ impl Copies {
     pub fn expire_pods(&mut self, now: Timestamp) {
         for (uid, _) in Vec::from_iter(self.departed.extract_if(.., |_, until| *until <= now)) {
             for (data, _) in self.pods.remove(&uid).into_iter().flat_map(|holder| holder.traces) {
+                self.names.get_mut(&data).map(|name| name.ahead_of_watch.remove(&uid));
                 let Some(users) = self.users.get_mut(&data) else { continue };
                 if let Ok(index) = users.binary_search(&uid) {
                     users.remove(index);
@@ -326,9 +349,8 @@ impl Copies {
     fn lift_marks(&mut self, data: &DataRef, now: Timestamp) {
         let Some(name) = self.names.get_mut(data) else { return };
         let mut changed = name.history.lingering.extract_if(.., |_, lingering| lingering.until <= now).count() > 0;
-        for removed in [&mut name.lifted, &mut name.dropped] {
-            removed.retain(|_, (_, when)| now < *when + UNUSED_NAME_LIFETIME);
-        }
+        name.lifted.retain(|_, (_, when)| now < *when + UNUSED_NAME_LIFETIME);
+        name.dropped.retain(|_, dropped| now < dropped.when + UNUSED_NAME_LIFETIME);
         if !name.history.marks.is_empty() {
             let holders = self.holders(data).map(|(holder, _)| &*holder.node);
             let occupied: HashSet<_> = holders.chain(self.lingering(data).map(|lingering| &*lingering.node)).collect();
@@ -354,7 +376,10 @@ impl Copies {
     fn lift_mark_early(&mut self, data: &DataRef, arrival: &Holder, now: Timestamp) {
         let node = &*arrival.node;
         let is_marked = self.names.get(data).is_some_and(|name| name.history.marks.contains_key(node));
-        if is_marked && (self.present_on(data, node).next().is_some() || self.lingers_long(data, node, now)) {
+        let is_in_the_way = |(holder, trace): (&Holder, &Trace)| {
+            !(self.is_ahead_of_watch(data, holder) && self.vouches(data, holder, trace))
+        };
+        if is_marked && (self.present_on(data, node).any(is_in_the_way) || self.lingers_long(data, node, now)) {
             return;
         }
         let name = self.name(data);
@@ -389,6 +414,10 @@ impl Copies {
             Pinned::Absent { node: NodeWas::Clean } => name.absent_since.is_some_and(|since| holder.created > since),
             _ => false,
         })
+    }
+
+    fn is_ahead_of_watch(&self, data: &DataRef, holder: &Holder) -> bool {
+        self.names.get(data).is_some_and(|name| name.ahead_of_watch.contains(&holder.uid))
     }
 
     /// Whether a Pod that has left the API may run on that node for more than a few seconds yet.
