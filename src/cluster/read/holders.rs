@@ -231,20 +231,21 @@ impl Holders {
         };
         let listed = self.api.list("list_pods", path, JSON, holder).await;
 
-        let state = self.state.lock();
-        let stored = state.ledger.iter().filter(|((namespace, _), _)| after_gap && namespace == name);
-        let stored: Vec<_> = stored.map(|((_, data), history)| (data.clone(), history.clone())).collect();
-        drop(state);
-        self.edit(name, |namespace, now| {
-            // It is gone if the namespace has stopped being followed meanwhile.
-            let Some(reported) = namespace.reported.take() else { return Ok(()) };
+        // Under one lock with the ledger, because `import` passes over this namespace until it is current.
+        let (mut state, now) = (self.state.lock(), self.api.clock.now());
+        let State { namespaces, ledger } = &mut *state;
+        // These are gone if the namespace has stopped being followed meanwhile.
+        let Some(namespace) = namespaces.get_mut(name) else { return Ok(()) };
+        let Some(reported) = namespace.reported.take() else { return Ok(()) };
 
-            namespace.has_gap = namespace.gaps != gaps || (listed.is_err() && after_gap);
-            namespace.copies.pods_listed(listed?, &reported, after_gap, now);
-            stored.into_iter().for_each(|(data, history)| namespace.copies.import(&data, history, now));
-            namespace.listed = Some(began);
-            Ok(())
-        })
+        namespace.has_gap = namespace.gaps != gaps || (listed.is_err() && after_gap);
+        namespace.copies.pods_listed(listed?, &reported, after_gap, now);
+        for ((_, data), history) in ledger.iter().filter(|((namespace, _), _)| after_gap && namespace == name) {
+            namespace.copies.import(data, history.clone(), now);
+        }
+        namespace.listed = Some(began);
+        self.pass_on_changes(name, namespace);
+        Ok(())
     }
 
     pub(super) async fn read_if_needed(&self, name: &str, data: &DataRef) -> Result<(), Error> {
