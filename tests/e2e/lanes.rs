@@ -38,7 +38,7 @@ pub fn logs(lane: &str) -> PathBuf {
 
 /// Keeps an error for the end of the run. The lane's own summary is soon buried under the other lanes' output.
 pub fn note_failure(error: &str) {
-    let path = logs(&current().unwrap_or_default()).join(FAILURES);
+    let Some(path) = current().map(|lane| logs(&lane).join(FAILURES)) else { return };
     // This also runs during a panic, and the error has been printed already, so a failed write is let go.
     let _ = fs::File::options().create(true).append(true).open(path).and_then(|mut file| writeln!(file, "{error}"));
 }

@@ -103,6 +103,15 @@ static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 static TURNS: RwLock<()> = RwLock::new(());
 
 fn main() -> Result<ExitCode> {
+    let print_panic = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        lanes::note_failure(&panic.to_string());
+    }));
+    run_all().inspect_err(|error| lanes::note_failure(&format!("{error:#}")))
+}
+
+fn run_all() -> Result<ExitCode> {
     let mut arguments = Arguments::from_args();
     let modules = [
         histories::all,
@@ -183,11 +192,6 @@ fn main() -> Result<ExitCode> {
             runtime.block_on(producers::install(cluster))?;
         }
     }
-    let print_panic = panic::take_hook();
-    panic::set_hook(Box::new(move |panic| {
-        print_panic(panic);
-        lanes::note_failure(&panic.to_string());
-    }));
     let trial = |test: Test| {
         let (handle, ignored) = (runtime.handle().clone(), no_nodes.is_some() && test.tier != Tier::Api);
         Trial::test(test.name.clone(), move || {

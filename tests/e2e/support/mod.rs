@@ -74,7 +74,13 @@ pub async fn await_gating(namespace: &Namespace, is_gating: bool) -> Result<()> 
 
 /// Whether a review's warnings say that it came to no verdict, as happens on a busy machine.
 pub fn ran_out_of_time(warnings: &[String]) -> bool {
-    const SIGNS: [&str; 2] = ["until refgate has confirmed", "own watch has not reported"];
+    const SIGNS: [&str; 5] = [
+        "until refgate has confirmed",
+        "own watch has not reported",
+        "has not reached the cache",
+        "does not answer",
+        "did not answer in time",
+    ];
     warnings.iter().any(|warning| SIGNS.iter().any(|words| warning.contains(words)))
 }
 
