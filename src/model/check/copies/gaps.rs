@@ -141,7 +141,10 @@ impl Copies {
             }
             mark.through = there.iter().map(|(holder, _)| holder.bound).fold(mark.through, Timestamp::max);
             let is_deserted = !self.is_occupied(data, &node);
-            let history = &mut self.name(data).history;
+            let pods = Vec::from_iter(there.iter().map(|(holder, _)| holder.uid));
+            let Name { history, ahead_of_watch, .. } = self.name(data);
+            // This mark may be for a deletion that came after their checks, and that this replica has not seen yet.
+            pods.iter().for_each(|uid| _ = ahead_of_watch.remove(uid));
             history.mark(&node, mark);
             if is_deserted {
                 // Its Pods went unseen, perhaps only a moment ago.

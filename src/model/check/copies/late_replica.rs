@@ -204,3 +204,22 @@ fn a_watch_that_is_far_behind_a_list_ends_with_the_same_marks_as_without_the_lis
         }
     }
 }
+
+#[test]
+fn a_pod_that_only_a_list_has_shown_does_not_end_the_ledgers_mark_for_a_later_deletion() {
+    let (data, new) = (secret("s"), Incarnation { immutable: Some(false), ..object(30) });
+    let pin = Pinned::Object { uid: new.uid, version: new.version.clone(), immutable: false, node: NodeWas::Clean };
+    let node = NodeWas::Clean;
+    for (pin, stored) in [(pin, Stored::Object(new)), (Pinned::Absent { node }, Stored::Nothing)] {
+        for (what, reported) in [("the listed Pod changes", 46), ("a Pod that was checked with it arrives", 50)] {
+            let mut copies = replica(&stored, Some(40));
+            let mut ledger = copies.export(&data, false).unwrap();
+            copies.pods_listed(vec![holder(46, pin.clone())], &HashSet::new(), false, at(47));
+            // The watch of objects is late, and has not reported the immutable object that came and went since.
+            ledger.marks.get_mut("a").unwrap().through = at(48);
+            copies.import(&data, ledger, at(49));
+            copies.pod_seen(holder(reported, pin.clone()), at(50));
+            assert!(stays_marked(copies, &stored), "{what}, with {stored:?}");
+        }
+    }
+}

@@ -100,7 +100,7 @@ impl Copies {
     pub fn pod_seen(&mut self, holder: Holder, now: Timestamp) {
         for (data, trace) in &holder.traces {
             // Late news of an old Pod can have marked the node since the list. This is the arrival that ends the mark.
-            if self.is_ahead_of_watch(data, &holder) && !self.is_unsettled(data) && self.vouches(data, &holder, trace) {
+            if self.is_ahead_of_watch(data, &holder) && self.vouches(data, &holder, trace) {
                 self.lift_mark_early(data, &holder, now);
                 self.note_change(data, now);
             }
