@@ -23,14 +23,17 @@
 variables.{{ . }}.?status.?conditions.orValue([]).exists(c, c.type == 'refgate.dev/ReferencesReady' && c.status != 'True')
 {{- end }}
 
-{{/* The two rules that apply to the release of a held Pod. */}}
+{{/*
+The two rules that apply to the release of a held Pod. Every Pod and Job has metadata and a spec, so they do without
+refgate.unchanged, whose default the API server would evaluate again for each key.
+*/}}
 {{- define "refgate.metadataRule" -}}
-{{ include "refgate.unchanged" (dict "path" "?metadata" "free" "k in ['labels', 'annotations', 'finalizers', 'managedFields', 'generation']") }}
+{{ include "refgate.sameExcept" (dict "new" "variables.new.metadata" "old" "variables.old.metadata" "free" "k in ['labels', 'annotations', 'finalizers', 'managedFields', 'generation']") }}
 {{- "" }} && variables.old.metadata.?finalizers.orValue([]).all(f, f in variables.new.metadata.?finalizers.orValue([]))
 {{- end }}
 
 {{- define "refgate.podSpecRule" -}}
-{{ include "refgate.unchanged" (dict "path" "?spec" "free" "k in ['schedulingGates', 'affinity', 'nodeSelector', 'tolerations', 'activeDeadlineSeconds']") }}
+{{ include "refgate.sameExcept" (dict "new" "variables.new.spec" "old" "variables.old.spec" "free" "k in ['schedulingGates', 'affinity', 'nodeSelector', 'tolerations', 'activeDeadlineSeconds']") }}
 {{- "" }} && variables.old.spec.?schedulingGates.orValue([]).all(g,
 {{- "" }} g.name == 'refgate.dev/references' || g in variables.new.spec.?schedulingGates.orValue([]))
 {{- end }}
@@ -42,7 +45,7 @@ writes has to be added here too. A match condition cannot use the policy's varia
 {{- define "refgate.isAllowedRelease" -}}
 {{- $rules := printf "(%s) && %s && %s" (include "refgate.isHeld" "old") (include "refgate.metadataRule" .) (include "refgate.podSpecRule" .) -}}
 request.resource.resource == 'pods' && request.?subResource.orValue('') == ''
-{{- "" }} && {{ $rules | replace "variables.new" "dyn(object)" | replace "variables.old" "dyn(oldObject)" }}
+{{- "" }} && {{ $rules | replace "variables.new" "object" | replace "variables.old" "oldObject" }}
 {{- end }}
 
 {{- /*
