@@ -15,7 +15,7 @@ lint:
 	.ci/actionlint .github/workflows/*.yml
 	deploy/dist crate
 
-# Needs root. Redraws docs/performance.svg. LONG=1 adds the sections with many thousands of objects.
+# Needs root. Redraws docs/performance.svg. LONG=1 adds the long sections.
 bench:
 	cargo bench --locked --profile dist --bench bench -- $(if $(LONG),--long)
 

@@ -1,6 +1,7 @@
 //! What the webhook adds to a creation.
 
 use crate::{
+    bare_webhook,
     report::{Report, Samples},
     support::*,
 };
@@ -13,28 +14,6 @@ use std::{
     cell::Cell,
     time::{Duration, Instant},
 };
-
-/// A namespace with a webhook that writes an annotation, as refgate writes its record. With `reads` it first reads
-/// each Secret from the store, side by side, which is the least that could keep the promise.
-pub async fn annotating(cluster: &Cluster, reads: bool, api: Client) -> Result<Namespace> {
-    let ns = cluster.plain().await?;
-    let own = Namespace { api, ..ns.clone() };
-    let patch = move |pod: Value| {
-        let ns = own.clone();
-        async move {
-            let volumes = pod["spec"]["volumes"].as_array().into_iter().flatten().filter(|_| reads);
-            let paths: Vec<_> = volumes
-                .filter_map(|volume| Some(ns.path("secrets", volume["secret"]["secretName"].as_str()?)))
-                .collect();
-            let responses =
-                try_join_all(paths.iter().map(|path| ns.api.send("GET", path, "application/json", ""))).await?;
-            ensure!(responses.iter().all(|response| response.status == 200), "a read failed");
-            Ok(json!([{"op": "add", "path": "/metadata/annotations", "value": {"example.com/seen": "true"}}]))
-        }
-    };
-    cluster.add_async_webhook(&ns, patch).await?;
-    Ok(ns)
-}
 
 /// The times, and how many of the timed Pods were gated, for each namespace.
 pub struct Turns {
@@ -69,18 +48,15 @@ pub async fn in_turns(spaces: &[(&Namespace, Value)], prefix: &str) -> Result<Tu
 pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let (gated, plain, idle) = (cluster.gated().await?, cluster.plain().await?, cluster.plain().await?);
     cluster.add_webhook(&idle, |_| json!([])).await?;
-    let (reading, with_token) = (
-        annotating(cluster, true, cluster.api.clone()).await?,
-        annotating(cluster, true, as_refgate(cluster).await?).await?,
-    );
-    let _watches = watch_as_two_replicas(&with_token).await?;
-    let spaces = [&gated, &plain, &idle, &reading, &with_token];
+    let (reading, from_pod) = (bare_webhook::in_this_process(cluster).await?, bare_webhook::in_a_pod(cluster).await?);
+    let _watches = watch_as_two_replicas(&Namespace { api: as_refgate(cluster).await?, ..from_pod.clone() }).await?;
+    let spaces = [&gated, &plain, &idle, &reading, &from_pod];
     // With the target for a Pod that has references, and for one that has none.
     let baselines = [
         ("plain", None, None),
         ("a webhook that does nothing", None, Some(1.08)),
         ("a webhook that only reads the 3 and patches", Some(1.03), None),
-        ("the same with refgate's token and watches", None, None),
+        ("the same in a Pod, with refgate's token and watches", None, None),
     ];
     for ns in spaces {
         each(0..3, 1, async |index| ns.secret(&format!("s{index}"), "value").await).await?;
@@ -110,7 +86,7 @@ pub async fn create(cluster: &Cluster, report: &mut Report) -> Result<()> {
             report.row("Meanwhile, discovery requests", discovery, "", "", None);
         }
     }
-    Ok(())
+    bare_webhook::remove_pod(cluster).await
 }
 
 /// As in a namespace of CI runners. A new Secret may be a re-created one, so refgate has to ask who holds a copy.

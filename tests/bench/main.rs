@@ -3,6 +3,7 @@
 //! Arguments choose sections: `cargo bench --profile dist --bench bench -- create wake`. `--long` runs them all.
 
 mod admission;
+mod bare_webhook;
 mod memory;
 mod nodes;
 mod platforms;
@@ -18,23 +19,15 @@ use harness::{Cluster, Options, isolate};
 use report::Report;
 use std::path::Path;
 
+/// refgate's own allocator, so that the baselines are not the slower for theirs.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Those that leave the most behind in the cluster come last.
-const USUAL: [&str; 13] = [
-    "outside",
-    "create",
-    "wake",
-    "mass",
-    "update",
-    "shared",
-    "frozen",
-    "throughput",
-    "late",
-    "crowded",
-    "fallback",
-    "producers",
-    "balancer",
-];
-const LONG: [&str; 8] = ["authorizer", "mass-5000", "index", "scan", "held", "secrets", "namespaces", "running"];
+const USUAL: [&str; 11] =
+    ["outside", "create", "wake", "mass", "update", "shared", "frozen", "throughput", "late", "crowded", "fallback"];
+const LONG: [&str; 10] =
+    ["producers", "balancer", "authorizer", "mass-5000", "index", "scan", "held", "secrets", "namespaces", "running"];
 
 /// kube-proxy gets a packet from the Service's address to an API server inside the kernel. The test cluster has a relay
 /// process for that, whose delay the baselines would not share, so refgate is given the server's own address.
@@ -47,6 +40,9 @@ const NO_RELAY: [&str; 4] = [
 ];
 
 fn main() -> Result<()> {
+    if let Ok(ip) = std::env::var(bare_webhook::POD_IP) {
+        return bare_webhook::serve_from_pod(ip.parse()?);
+    }
     let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let (all, is_long) = ([&USUAL[..], &LONG].concat(), std::env::args().any(|argument| argument == "--long"));
     if let Some(unknown) = chosen.iter().find(|name| !all.contains(&name.as_str())) {
@@ -74,8 +70,8 @@ fn main() -> Result<()> {
                 "throughput" => admission::throughput(cluster, report).await?,
                 "wake" => release::wake(cluster, report).await?,
                 "frozen" => release::frozen(cluster, report).await?,
-                "mass" => release::mass(cluster, report, 500, 5).await?,
-                "mass-5000" => release::mass(cluster, report, 5000, 1).await?,
+                "mass" => release::mass(cluster, report, 500, 7).await?,
+                "mass-5000" => release::mass(cluster, report, 5000, 3).await?,
                 "outside" => scopes::outside(cluster, report).await?,
                 "namespaces" => scopes::many_namespaces(cluster, report).await?,
                 "running" => scopes::running_pods(cluster, report).await?,

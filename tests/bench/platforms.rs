@@ -1,10 +1,6 @@
 //! What the fallback policy and a balancer add to a creation.
 
-use crate::{
-    admission::{annotating, in_turns},
-    report::Report,
-    support::*,
-};
+use crate::{admission::in_turns, bare_webhook, report::Report, support::*};
 use anyhow::{Result, ensure};
 use harness::{BALANCER, Cluster, Namespace, mutating_policy_version, until};
 use serde_json::json;
@@ -51,7 +47,7 @@ pub async fn balancer(cluster: &Cluster, report: &mut Report) -> Result<()> {
         })
         .await?;
         let gated = with_secrets(cluster.gated().await?).await?;
-        let reading = with_secrets(annotating(cluster, true, cluster.api.clone()).await?).await?;
+        let reading = with_secrets(bare_webhook::in_this_process(cluster).await?).await?;
         let times = in_turns(&[&gated, &reading].map(|ns| (ns, json!({"spec": inert(names(0..3))}))), "p").await?.times;
         ratios.push(times[0].median() / times[1].median());
     }

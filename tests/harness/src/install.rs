@@ -13,7 +13,12 @@ use nix::{
     unistd::Pid,
 };
 use serde_json::{Value, json};
-use std::{collections::BTreeMap, fs, net::IpAddr, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
 use tokio::process::Command;
 
 pub const SYSTEM: &str = "refgate-system";
@@ -48,21 +53,27 @@ impl Cluster {
         if !self.has_nodes() {
             return self.run_locally().await;
         }
-        let mut files = BTreeMap::new();
-        for (path, source) in [("/refgate", &self.options.binary), (FAKETIME, &self.node_runtime()?.faketime)] {
-            files.insert(path.to_owned(), source.clone());
+        let faketime = (FAKETIME, self.node_runtime()?.faketime.as_path());
+        self.import_program("example.test/refgate:test", ("/refgate", &self.options.binary), &[faketime]).await?;
+        // So that the chart's Pods are held to the profile that they claim.
+        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+        self.api.post("/api/v1/namespaces", json!({"metadata": {"name": SYSTEM, "labels": labels}})).await?;
+        self.upgrade(&[]).await
+    }
+
+    /// Gives the nodes an image that runs `program`. It and the `others` are each a path in the image and a file here,
+    /// and bring their shared libraries along.
+    pub async fn import_program(&self, image: &str, program: (&str, &Path), others: &[(&str, &Path)]) -> Result<()> {
+        let mut files = BTreeMap::<String, PathBuf>::new();
+        for &(path, source) in [&program].into_iter().chain(others) {
+            files.insert(path.into(), source.into());
             let libraries = run(Command::new("ldd").arg(source), b"").await?.stdout;
             let libraries = libraries.split_whitespace().filter(|word| word.starts_with('/'));
             files.extend(libraries.map(|library| (library.into(), library.into())));
         }
         let entries = files.iter().map(|(path, source)| Ok((path[1..].into(), Entry::File(fs::read(source)?))));
-        let entries = entries.collect::<Result<_>>()?;
-        let archive = image::archive("example.test/refgate:test", &["/refgate"], "65532:65532", entries)?;
-        self.import(&self.write("image.tar", archive)?).await?;
-        // So that the chart's Pods are held to the profile that they claim.
-        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
-        self.api.post("/api/v1/namespaces", json!({"metadata": {"name": SYSTEM, "labels": labels}})).await?;
-        self.upgrade(&[]).await
+        let archive = image::archive(image, &[program.0], "65532:65532", entries.collect::<Result<_>>()?)?;
+        self.import(&self.write("image.tar", archive)?).await
     }
 
     /// Sets the release's values to the chart's own and these, and waits until only the new replicas are left.

@@ -31,4 +31,4 @@ pub use process::{Output, run};
 pub use producer::{Kind, Producer};
 pub use release::{deployment, from_config_map};
 pub use wait::{stays, throughout, until, within};
-pub use webhook::{Answer, Intercept, UpdateWebhook};
+pub use webhook::{Answer, Intercept, UpdateWebhook, serve_patches};

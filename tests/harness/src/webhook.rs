@@ -1,4 +1,4 @@
-//! Other people's webhooks, on loopback.
+//! Other people's webhooks.
 
 use crate::{Cluster, Namespace, Via, merged, reader, until};
 use anyhow::{Context, Result};
@@ -7,9 +7,12 @@ use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicUsize, Ordering},
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
 };
 use tokio::{net::TcpListener, sync::watch};
 use tokio_rustls::{
@@ -124,27 +127,31 @@ impl Cluster {
     ) -> Result<()> {
         let called = Arc::new(AtomicBool::new(false));
         let seen = called.clone();
-        let client = serve(move |mut request| {
+        let client_config = serve_patches(Ipv4Addr::LOCALHOST.into(), move |pod| {
             seen.store(true, Ordering::Relaxed);
-            let patch = patch.clone();
-            async move { patching(&patch(request["object"].take()).await?) }
+            patch(pod)
         });
-        let webhook = json!({
-            "name": "other.example.test",
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "reinvocationPolicy": "IfNeeded",
-            "clientConfig": client.await?,
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace.name}},
-        });
-        let configuration = json!({"metadata": {"name": format!("zz-{}", namespace.name)}, "webhooks": [webhook]});
-        self.api.post(CONFIGURATIONS, configuration).await?;
+        self.register_webhook(namespace, client_config.await?).await?;
         until("the other webhook to be called", async || {
             namespace.dry_run(json!({"spec": reader("s", Via::Env)})).await?;
             Ok(called.load(Ordering::Relaxed).then_some(()))
         })
         .await
+    }
+
+    /// Has the API servers send a namespace's new Pods to a webhook. They take a moment to begin.
+    pub async fn register_webhook(&self, namespace: &Namespace, client_config: Value) -> Result<()> {
+        let webhook = json!({
+            "name": "other.example.test",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "reinvocationPolicy": "IfNeeded",
+            "clientConfig": client_config,
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace.name}},
+        });
+        let configuration = json!({"metadata": {"name": format!("zz-{}", namespace.name)}, "webhooks": [webhook]});
+        self.api.post(CONFIGURATIONS, configuration).await.map(drop)
     }
 
     /// Returns once the API servers call it. Its `failurePolicy` is `Ignore`.
@@ -153,7 +160,7 @@ impl Cluster {
         let (knocks, calls, ended) = Default::default();
         let state = Arc::new(State { answer: watch::Sender::new(answer), knocks, calls, ended });
         let served = state.clone();
-        let client = serve(move |request| served.clone().review(request)).await?;
+        let client = serve(Ipv4Addr::LOCALHOST.into(), move |request| served.clone().review(request)).await?;
         let names: Vec<_> = namespaces.iter().map(|namespace| &namespace.name).collect();
         // An update of a ServiceAccount shows that a server calls the webhook, and touches nothing of the test's.
         let resources = [what.resource, "serviceaccounts"];
@@ -184,16 +191,29 @@ impl Cluster {
     }
 }
 
+/// Serves `patch`, which turns a new object into a JSON Patch. Returns the webhook's `clientConfig`.
+pub async fn serve_patches<F: Future<Output = Result<Value>> + Send>(
+    ip: IpAddr,
+    patch: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
+) -> Result<Value> {
+    let review = move |mut request: Value| {
+        let patch = patch.clone();
+        async move { patching(&patch(request["object"].take()).await?) }
+    };
+    serve(ip, review).await
+}
+
 /// Serves `review`, which turns a request into fields of its response. Returns the webhook's `clientConfig`.
 async fn serve<F: Future<Output = Result<Value>> + Send>(
+    ip: IpAddr,
     review: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
 ) -> Result<Value> {
-    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
+    let identity = rcgen::generate_simple_self_signed([ip.to_string()])?;
     let key = PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
     let config =
         ServerConfig::builder_with_provider(crate::client::provider()).with_safe_default_protocol_versions()?;
     let config = config.with_no_client_auth().with_single_cert(vec![identity.cert.der().clone()], key)?;
-    let (acceptor, listener) = (TlsAcceptor::from(Arc::new(config)), TcpListener::bind("127.0.0.1:0").await?);
+    let (acceptor, listener) = (TlsAcceptor::from(Arc::new(config)), TcpListener::bind((ip, 0)).await?);
     let client = json!({"url": format!("https://{}", listener.local_addr()?), "caBundle": bytes(identity.cert.pem())});
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
