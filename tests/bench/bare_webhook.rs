@@ -4,7 +4,7 @@
 use crate::support::inert;
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use harness::{Client, Cluster, Namespace, SYSTEM, serve_patches, until};
+use harness::{Client, Cluster, Namespace, serve_patches, until};
 use serde_json::{Value, json};
 use std::{env, fs, net::IpAddr};
 
@@ -32,10 +32,6 @@ pub async fn in_this_process(cluster: &Cluster) -> Result<Namespace> {
     Ok(ns)
 }
 
-fn system(cluster: &Cluster) -> Namespace {
-    Namespace { name: SYSTEM.into(), api: cluster.api.clone() }
-}
-
 /// A namespace whose webhook runs as a replica of refgate does: in a Pod, on one thread, with refgate's ServiceAccount.
 pub async fn in_a_pod(cluster: &Cluster) -> Result<Namespace> {
     cluster.import_program(IMAGE, ("/bench", &env::current_exe()?), &[]).await?;
@@ -54,7 +50,7 @@ pub async fn in_a_pod(cluster: &Cluster) -> Result<Namespace> {
         "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [container],
     });
-    let (system, ns) = (system(cluster), cluster.plain().await?);
+    let (system, ns) = (cluster.system(), cluster.plain().await?);
     system.pod(POD, spec).await?;
     let log = system.path("pods", POD) + "/log";
     let client_config = until("the bare webhook's address", async || system.api.get(&log).await.map(Some)).await?;
@@ -68,7 +64,7 @@ pub async fn in_a_pod(cluster: &Cluster) -> Result<Namespace> {
 }
 
 pub async fn remove_pod(cluster: &Cluster) -> Result<()> {
-    system(cluster).delete("pods", POD).await.map(drop)
+    cluster.system().delete("pods", POD).await.map(drop)
 }
 
 /// Prints the webhook's `clientConfig`, and serves until it is killed.

@@ -24,7 +24,7 @@ pub async fn all_trusted(replicas: &[Replica], authorities: &[u8]) -> Result<boo
 async fn stored_ca(cluster: &Cluster) -> Result<String> {
     shell(
         cluster,
-        &system(cluster),
+        &cluster.system(),
         r#"kubectl get secret refgate-tls -o 'go-template={{index .data "ca.crt" | base64decode}}'"#,
     )
     .await?
@@ -46,7 +46,7 @@ async fn await_switch(cluster: &Cluster, ns: &Namespace, replicas: &[Replica], o
 }
 
 async fn renewal_and_repair_fail_no_call(cluster: &Cluster) -> Result<()> {
-    let (ns, system) = (cluster.gated().await?, system(cluster));
+    let (ns, system) = (cluster.gated().await?, cluster.system());
     cluster.scale(0).await?;
     system.delete("secrets", "refgate-tls").await?;
     cluster.upgrade(&["tls.lifetime=45s", "replicaCount=3"]).await?;
@@ -65,7 +65,7 @@ async fn renewal_and_repair_fail_no_call(cluster: &Cluster) -> Result<()> {
 }
 
 async fn a_supplied_certificate_is_served_and_reloaded_without_a_restart(cluster: &Cluster) -> Result<()> {
-    let (ns, system) = (cluster.gated().await?, system(cluster));
+    let (ns, system) = (cluster.gated().await?, cluster.system());
     // As cert-manager writes it for a self-signed Issuer.
     let issue = || {
         let identity = rcgen::generate_simple_self_signed([format!("refgate.{SYSTEM}.svc")])?;

@@ -231,7 +231,7 @@ async fn helm_test_passes_only_where_pods_are_really_gated(cluster: &Cluster) ->
     helm(cluster, "test").await?.success()?;
     cluster.scale(0).await?;
     assert_ne!(helm(cluster, "test").await?.code, Some(0));
-    let system = harness::Namespace { name: SYSTEM.into(), api: cluster.api.clone() };
+    let system = cluster.system();
     assert_has(
         shell(cluster, &system, "kubectl logs refgate-self-test").await?.success()?,
         &["FAILED a Pod in refgate-self-test"],

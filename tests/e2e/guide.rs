@@ -149,13 +149,13 @@ async fn set_the_scene(cluster: &Cluster) -> Result<[Namespace; 2]> {
 
 /// Moves every time in the stored report of audit mode two days back.
 async fn let_two_days_pass(cluster: &Cluster) -> Result<()> {
-    let stored = system(cluster).get("configmaps", "refgate-audit").await?;
+    let stored = cluster.system().get("configmaps", "refgate-audit").await?;
     let earlier = |word: &str| match word.parse::<Timestamp>() {
         Ok(time) => (time - SignedDuration::from_hours(48)).to_string(),
         Err(_) => word.to_owned(),
     };
     let report = Vec::from_iter(text(&stored["data"]["report-1.json"]).split('"').map(earlier)).join("\"");
-    system(cluster).patch("configmaps", "refgate-audit", json!({"data": {"report-1.json": report}})).await.map(drop)
+    cluster.system().patch("configmaps", "refgate-audit", json!({"data": {"report-1.json": report}})).await.map(drop)
 }
 
 async fn a_new_user_gets_from_a_scan_to_enforcing_and_back_out(cluster: &Cluster) -> Result<()> {

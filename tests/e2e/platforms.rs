@@ -105,9 +105,9 @@ async fn on_openshift_a_pod_that_has_its_creators_scc_is_released(cluster: &Clus
     cluster.start_api_server_with(2, &["--enable-admission-plugins=OwnerReferencesPermissionEnforcement"]).await?;
     cluster.route_service(2, false);
     let lost = json!({"metadata": {"ownerReferences": null}, "data": {"ca.crt": null}});
-    system(cluster).patch("secrets", "refgate-tls", lost).await?;
+    cluster.system().patch("secrets", "refgate-tls", lost).await?;
     until("a renewal", async || {
-        Ok(system(cluster).get("secrets", "refgate-tls").await?["data"].get("ca.crt").map(drop))
+        Ok(cluster.system().get("secrets", "refgate-tls").await?["data"].get("ca.crt").map(drop))
     })
     .await
 }
@@ -177,11 +177,11 @@ async fn applying_the_rendered_chart_does_not_switch_gating_off(cluster: &Cluste
     kubectl("apply").await?;
     let outcome = async {
         until("the Job to end", async || {
-            Ok((system(cluster).get("jobs", "refgate-uninstall").await?["status"]["succeeded"] == 1).then_some(()))
+            Ok((cluster.system().get("jobs", "refgate-uninstall").await?["status"]["succeeded"] == 1).then_some(()))
         })
         .await?;
         assert_has(
-            shell(cluster, &system(cluster), "kubectl logs job/refgate-uninstall").await?.success()?,
+            shell(cluster, &cluster.system(), "kubectl logs job/refgate-uninstall").await?.success()?,
             &["Nothing was changed", "--no-hooks"],
         );
         await_gating(&ns, true).await
@@ -192,7 +192,7 @@ async fn applying_the_rendered_chart_does_not_switch_gating_off(cluster: &Cluste
 }
 
 async fn a_ca_bundle_that_something_else_writes_is_only_read(cluster: &Cluster) -> Result<()> {
-    let (ns, system) = (cluster.gated().await?, system(cluster));
+    let (ns, system) = (cluster.gated().await?, cluster.system());
     let issue = async || {
         let identity = rcgen::generate_simple_self_signed([format!("refgate.{SYSTEM}.svc")])?;
         let certificate = identity.cert.pem();

@@ -2,9 +2,7 @@
 
 use crate::support::*;
 use anyhow::{Context, Result};
-use harness::{
-    BUSYBOX, Client, Cluster, Namespace, SYSTEM, Via, condition, keeper, merged, on, parked, reader, run, until,
-};
+use harness::{BUSYBOX, Client, Cluster, SYSTEM, Via, condition, keeper, merged, on, parked, reader, run, until};
 use serde_json::{Value, json};
 use std::process::Stdio;
 use tokio::{
@@ -172,7 +170,7 @@ async fn refgates_token_can_do_only_what_refgate_needs(cluster: &Cluster) -> Res
     ns.patch("pods", "held", remove("/metadata/finalizers")).await?;
     judged?;
 
-    let (refgate, system) = (as_refgate(cluster), Namespace { name: SYSTEM.into(), api: cluster.api.clone() });
+    let (refgate, system) = (as_refgate(cluster), cluster.system());
     let token = json!({"metadata": {"name": "t", "annotations": {"kubernetes.io/service-account.name": "default"}}, "type": "kubernetes.io/service-account-token"});
     let response = refgate.call("POST", &(system.path("secrets", "") + "?dryRun=All"), &token).await?;
     assert_has(response.text(), &["denied request: refgate may write no Secret"]);

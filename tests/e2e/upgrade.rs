@@ -93,7 +93,7 @@ fn is_fresh(pem: &[u8]) -> Result<bool> {
 }
 
 async fn what_the_release_stored_is_carried_on_with(cluster: &Cluster) -> Result<()> {
-    let (helm, system) = (Tool::helm_4(), Namespace { name: SYSTEM.into(), api: cluster.api.clone() });
+    let (helm, system) = (Tool::helm_4(), cluster.system());
     install_released(cluster, &helm, &[]).await?;
     let (ns, certificate) = (cluster.gated().await?, restore_certificate(cluster, &system).await?);
     let holder = restore_running(&ns, "holder", &immutable_secret(&ns, "s", "old").await?).await?;
@@ -147,7 +147,7 @@ async fn what_the_release_stored_is_carried_on_with(cluster: &Cluster) -> Result
 }
 
 async fn reusing_the_values_of_the_release_works_on_helm_3_and_4(cluster: &Cluster) -> Result<()> {
-    let (ns, system) = (cluster.gated().await?, Namespace { name: SYSTEM.into(), api: cluster.api.clone() });
+    let (ns, system) = (cluster.gated().await?, cluster.system());
     for helm in [Tool::helm_3(), Tool::helm_4()] {
         install_released(cluster, &helm, &["gate.timeout=7m", "podDisruptionBudget.enabled=false"]).await?;
         upgrade_reusing_values(cluster, &helm).await?;

@@ -99,11 +99,6 @@ pub async fn left_alone(namespace: &Namespace, name: &str, spec: Value) -> Resul
     anyhow::bail!("no review of {name} came to a verdict")
 }
 
-/// refgate's own namespace.
-pub fn system(cluster: &Cluster) -> Namespace {
-    Namespace { name: harness::SYSTEM.into(), api: cluster.api.clone() }
-}
-
 pub fn repository_file(path: &str) -> Result<String> {
     Ok(std::fs::read_to_string(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path))?)
 }

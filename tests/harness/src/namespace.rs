@@ -1,6 +1,6 @@
 //! A namespace to play in, and builders for what goes into it.
 
-use crate::{Client, Cluster, Response, stays, until};
+use crate::{Client, Cluster, Response, SYSTEM, stays, until};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use std::iter;
@@ -15,6 +15,11 @@ pub struct Namespace {
 }
 
 impl Cluster {
+    /// The namespace that refgate is installed in.
+    pub fn system(&self) -> Namespace {
+        Namespace { name: SYSTEM.into(), api: self.api.clone() }
+    }
+
     pub async fn plain(&self) -> Result<Namespace> {
         self.namespace(json!({})).await
     }
