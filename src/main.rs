@@ -3,7 +3,7 @@
 //! # One Pod, from admission to release
 //!
 //! 1. The API server sends the new Pod to `webhook::admit`, which finds its `model::needs`.
-//! 2. `confirm` gathers what `model::check::decide` asks for. If the verdict is a release, the Pod gets its record,
+//! 2. `confirm` gathers what `model::verdict::decide` asks for. If the verdict is a release, the Pod gets its record,
 //!    and that is all. Otherwise it gets the gate, from `model::hold::patch`.
 //! 3. `controller::watches` sees the gated Pod, and `controller::schedule` hands it to `controller::release`, which
 //!    runs the same check.

@@ -7,9 +7,9 @@ use super::{
 use crate::{
     cluster::{client::watch::Event, scope::Scope, write::workloads},
     model::{
-        check::message,
         hold::workload::{HeldKind, HeldWorkload, Waiting},
         text,
+        verdict::message,
     },
 };
 use anyhow::Context;

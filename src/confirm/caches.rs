@@ -8,7 +8,7 @@ use crate::{
     },
     model::{
         DataRef, Facts, Kind,
-        check::evidence::{Coverage, Lag, Lagging, Observed, Pins},
+        verdict::evidence::{Coverage, Lag, Lagging, Observed, Pins},
     },
 };
 use futures::future::join_all;

@@ -18,14 +18,14 @@ use crate::{
     },
     model::{
         DataRef, Finding, Kind, Needs, Policy, ResourceType,
-        check::{
+        needs::{catalog::Catalog, origin::Origin, policy::OnTimeout},
+        stale::placement::Placement,
+        verdict::{
             case::Case,
             decide::{Stage, Step, Verdict, Wake, decide},
             evidence::{Evidence, Observed, Pins, Progress},
-            placement::Placement,
             stored,
         },
-        needs::{catalog::Catalog, origin::Origin, policy::OnTimeout},
     },
 };
 use jiff::Timestamp;

@@ -11,10 +11,10 @@ use crate::{
     },
     model::{
         ResourceRef,
-        check::{
+        verdict::{
             case::Case,
             evidence::{Evidence, Observed, Pins},
-            resources,
+            wait_for,
         },
     },
 };
@@ -87,7 +87,7 @@ impl Checker {
     ) {
         let reads = Vec::from_iter(names.iter().map(|name| self.resources.read(case.namespace, name, barrier)));
         let reads: Vec<_> = stream::iter(reads).buffered(READS_PER_CHECK).collect().await;
-        let is_awaited = |name: &ResourceRef| resources::resolve(case).0.iter().any(|awaited| awaited.name == *name);
+        let is_awaited = |name: &ResourceRef| wait_for::resolve(case).0.iter().any(|awaited| awaited.name == *name);
         for (name, read) in names.iter().zip(reads) {
             let read = match read {
                 // A producer that refgate cannot read holds nothing. What a Pod has asked for is another matter.

@@ -4,13 +4,12 @@ use super::messages::Earlier;
 use crate::{
     cluster::client::{barrier::ReadBarrier, retry::Retry},
     model::{
-        Reason,
-        check::decide::Wake,
-        fingerprint,
+        Reason, fingerprint,
         hold::{
             ending::Ending,
             workload::{HeldWorkload, Waiting},
         },
+        verdict::decide::Wake,
     },
 };
 use std::{

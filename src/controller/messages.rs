@@ -4,13 +4,13 @@ use crate::{
     cluster::{client::barrier::ReadBarrier, scope::WatchId, write::events::EventDraft},
     model::{
         Reason, Version,
-        check::{
-            decide::Wake,
-            evidence::{Pins, Progress},
-        },
         hold::{
             ending::Ending,
             workload::{HeldWorkload, Waiting},
+        },
+        verdict::{
+            decide::Wake,
+            evidence::{Pins, Progress},
         },
     },
 };

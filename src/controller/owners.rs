@@ -9,12 +9,11 @@ use crate::{
         write::events::{EventDraft, Involved},
     },
     model::{
-        Reason,
-        check::message,
-        fingerprint,
+        Reason, fingerprint,
         hold::workload::{HeldWorkload, Waiting},
         needs::origin::Owner,
         text,
+        verdict::message,
         wire::refs::is_object_name,
     },
 };

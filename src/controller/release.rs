@@ -12,15 +12,15 @@ use crate::{
     confirm::{Check, Checked, Checker, Depth},
     model::{
         Hold,
-        check::{
+        hold::{
+            ending::{Ending, How},
+            workload::{HeldWorkload, Waiting},
+        },
+        verdict::{
             decide::{Clearance, Verdict, Wake},
             evidence::Progress,
             finding::leading_reason,
             message,
-        },
-        hold::{
-            ending::{Ending, How},
-            workload::{HeldWorkload, Waiting},
         },
     },
 };

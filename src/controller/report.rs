@@ -11,12 +11,14 @@ use crate::{
     },
     model::{
         Reason,
-        check::{decide::Clearance, message, producer_kinds::PRODUCERS, stale::Exclusion},
         hold::{
             ending::{Ending, How},
             workload::{HeldKind, HeldWorkload, Identity, Waiting},
         },
+        rollout::declared::PRODUCERS,
+        stale::steer::Exclusion,
         text,
+        verdict::{decide::Clearance, message},
     },
     telemetry::METRICS,
 };

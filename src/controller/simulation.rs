@@ -9,12 +9,6 @@ use crate::{
     cluster::scope::{Scope, WatchId, Watched},
     model::{
         Policy, Version,
-        check::{
-            case::Case,
-            decide::{Step, Verdict, Wake, decide},
-            evidence::{Evidence, Observed, Pins},
-            finding::leading_reason,
-        },
         hold::{
             ending::Ending,
             workload::{HeldKind, HeldWorkload, Waiting},
@@ -22,6 +16,12 @@ use crate::{
         names,
         needs::policy::OnTimeout,
         testing::{at, case, from, secret, stored},
+        verdict::{
+            case::Case,
+            decide::{Step, Verdict, Wake, decide},
+            evidence::{Evidence, Observed, Pins},
+            finding::leading_reason,
+        },
     },
 };
 use fastrand::Rng;

@@ -17,8 +17,8 @@ use crate::{
     confirm::Checker,
     model::{
         DataRef, Kind,
-        check::decide::Wake,
         hold::workload::{HeldKind, HeldWorkload},
+        verdict::decide::Wake,
     },
 };
 use futures::{

@@ -2,7 +2,7 @@
 //!
 //! A [`Report`] is stored as JSON, and later releases must read format 1: add fields, and change none.
 
-use crate::model::{Finding, Reason, check::message, needs::origin::Owner, text};
+use crate::model::{Finding, Reason, needs::origin::Owner, text, verdict::message};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
@@ -219,8 +219,8 @@ mod tests {
     use super::*;
     use crate::model::{
         Hold,
-        check::finding::{self, Dependency, Problem},
         testing::{at, from, secret},
+        verdict::finding::{self, Dependency, Problem},
     };
     use serde_json::json;
 

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! a Pod ──> Needs ──┐                  ┌─> Hold: Findings, and what would wake it
-//!           Policy ─┼─> check::decide ─┤
+//!           Policy ─┼─> decide ────────┤
 //! reads ─> Evidence ┘                  └─> Release: a Clearance ──> one patch, with the Record
 //! ```
 //!
@@ -11,33 +11,35 @@
 //!
 //! 1. [`wire`] parses what the API stores.
 //! 2. [`needs`] finds out what a Pod asks for, and how long it may wait.
-//! 3. [`check`] compares that with what was observed.
+//! 3. [`verdict`] compares that with what was observed, by its own rules and by those of [`rollout`] and [`stale`].
 //! 4. [`hold`] makes the patches that hold and release.
 //! 5. [`offline`] applies the same rules to manifests.
 //! 6. [`scan`] looks for Pods that have started with old data already.
 //! 7. [`audit`] sums up the verdicts of audit mode.
 
 pub mod audit;
-pub mod check;
 pub mod hold;
 pub mod names;
 pub mod needs;
 pub mod offline;
+pub mod rollout;
 pub mod scan;
+pub mod stale;
 pub mod text;
+pub mod verdict;
 pub mod wire;
 
 #[cfg(test)]
 pub mod testing;
 
-pub use check::{
-    facts::Facts,
-    finding::{Finding, Reason},
-};
 pub use needs::{
     Needs,
     annotations::Directives,
     policy::{Hold, Policy},
+};
+pub use verdict::{
+    facts::Facts,
+    finding::{Finding, Reason},
 };
 pub use wire::{
     record::Record,

@@ -2,11 +2,11 @@
 
 use crate::model::{
     DataRef, Facts, Kind, Needs, Policy,
-    check::case::Case,
     hold::patch::Edits,
     names,
     needs::{annotations::AnnotationMatch, catalog::Catalog, origin::Origin},
     offline::catalog::assumed,
+    verdict::case::Case,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use proptest::{prelude::*, test_runner::RngSeed};

@@ -10,14 +10,15 @@ use crate::{
     confirm::{Check, Checker, Depth},
     model::{
         Finding, Needs, Reason, Record, audit,
-        check::{decide::Verdict, placement::Placement},
         hold::{
             job::JobView,
             patch::{Edits, PodShape, Shape},
         },
         names,
         needs::{annotations, origin::Origin, policy::JobHold},
+        stale::placement::Placement,
         text,
+        verdict::decide::Verdict,
         wire::pod::PodSpec,
     },
     telemetry::METRICS,

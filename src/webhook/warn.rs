@@ -3,7 +3,7 @@
 use super::Admission;
 use crate::{
     cluster::{client::barrier::ReadBarrier, read::namespaces::OptedIn},
-    model::{Needs, Reason, check::data, hold::job::JobView, names, needs::annotations, wire::pod::WorkloadSpec},
+    model::{Needs, Reason, hold::job::JobView, names, needs::annotations, verdict::data, wire::pod::WorkloadSpec},
 };
 use std::time::Duration;
 use tokio::time::{Instant, timeout_at};

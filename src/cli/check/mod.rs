@@ -14,12 +14,12 @@ use crate::{
     cluster::client::barrier::ReadBarrier,
     model::{
         DataRef, Needs, Policy, Reason,
-        check::data::judge,
         offline::{
             bundle::{Builder, Bundle},
             forecast::{Forecast, Scene},
         },
         text::quote,
+        verdict::data::judge,
         wire::refs::is_object_name,
     },
 };

@@ -7,7 +7,7 @@ use crate::{
         read::{catalog::Discovery, grants::ESSENTIAL, inspect},
     },
     model::{
-        check::producer_kinds::{PRODUCERS, ProducerKind},
+        rollout::declared::{PRODUCERS, ProducerKind},
         text,
     },
 };

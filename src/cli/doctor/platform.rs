@@ -4,7 +4,7 @@ use super::{Place, Replicas, Verdict, failed, ok, samples, warning, without_metr
 use crate::{
     cli::output::count,
     cluster::{Api, Error, client::api::Path, read::nodes, write::gating},
-    model::{Policy, check::placement::KARPENTER, needs::policy::StaleNodeAction, text},
+    model::{Policy, needs::policy::StaleNodeAction, stale::placement::KARPENTER, text},
 };
 
 /// Of the replica that covers least.

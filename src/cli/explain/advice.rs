@@ -5,11 +5,10 @@ use crate::{
     cli::{connection::Session, target::Target},
     cluster::read::inspect,
     model::{
-        DataRef, Facts, Finding, Kind, Reason,
-        check::finding::Problem,
-        names,
+        DataRef, Facts, Finding, Kind, Reason, names,
         needs::Need,
         text::{self, quote},
+        verdict::finding::Problem,
     },
 };
 use std::collections::HashMap;

@@ -12,11 +12,12 @@ use crate::{
     confirm::{Check, Checked, Checker, Depth},
     model::{
         DataRef, Facts, Finding, Needs, Reason, Record,
-        check::{decide::Verdict, evidence::Observed, finding::Cause, message, placement::Placement},
         hold::{steering, workload::HeldWorkload},
         names,
         needs::Need,
         offline::manifest::{Manifest, Template, WORKLOAD_KINDS},
+        stale::placement::Placement,
+        verdict::{decide::Verdict, evidence::Observed, finding::Cause, message},
         wire::pod::Pod,
     },
 };

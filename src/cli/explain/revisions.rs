@@ -6,11 +6,11 @@ use crate::{
     cluster::{Error, read::inspect},
     model::{
         Needs, Record,
-        check::message,
         hold::workload::HeldWorkload,
         names,
         needs::origin::Owner,
         offline::manifest::{Manifest, WORKLOAD_KINDS},
+        verdict::message,
         wire::pod::Pod,
     },
 };

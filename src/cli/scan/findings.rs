@@ -5,7 +5,6 @@ use crate::{
     cli::output,
     model::{
         DataRef, Finding, Policy,
-        check::finding::Cause,
         scan::{
             history::History,
             holds::{self, Producers},
@@ -13,6 +12,7 @@ use crate::{
             rewrites::{self, Rewrite},
         },
         text::{self, quote},
+        verdict::finding::Cause,
     },
 };
 use std::{

@@ -12,15 +12,15 @@ use crate::{
     confirm::{Check, Checked, Checker, Depth},
     model::{
         DataRef, Finding, Needs, Policy,
-        check::{
-            decide::Verdict,
-            evidence::{Observed, Pins},
-            finding::Cause,
-            producer_kinds::ProducerKind,
-        },
+        rollout::declared::ProducerKind,
         scan::{
             holds::{self, Producers},
             inventory::{Inventory, NextPod, Workload, WorkloadId},
+        },
+        verdict::{
+            decide::Verdict,
+            evidence::{Observed, Pins},
+            finding::Cause,
         },
         wire::resource::Resource,
     },

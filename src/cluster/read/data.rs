@@ -12,8 +12,8 @@ use crate::{
     },
     model::{
         DataRef, Facts, Kind, Version,
-        check::evidence::Pins,
         needs::{Need, annotations::AnnotationMatch},
+        verdict::evidence::Pins,
     },
 };
 use futures::{Stream, StreamExt, stream};

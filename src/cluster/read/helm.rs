@@ -10,9 +10,8 @@ use crate::{
         read::resources::RESOURCE_BYTES,
     },
     model::{
-        DataRef, Kind,
-        check::helm::{self, HelmRelease, Interest, Specs},
-        names,
+        DataRef, Kind, names,
+        rollout::helm::{self, HelmRelease, Interest, Specs},
         wire::refs::is_object_name,
     },
 };

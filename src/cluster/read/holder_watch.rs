@@ -18,7 +18,8 @@ use crate::{
     },
     model::{
         DataRef, Kind, Version,
-        check::{copies::Departure, evidence::Coverage, history::Incarnation, holder::Holder},
+        stale::{copies::Departure, history::Incarnation, holder::Holder},
+        verdict::evidence::Coverage,
         wire::pod::Pod,
     },
 };

@@ -15,12 +15,12 @@ use crate::{
     },
     model::{
         DataRef, Facts, Kind, Version,
-        check::{
+        stale::{
             copies::Copies,
-            evidence::OldCopies,
             history::{History, Stored, Uid},
             holder::Holder,
         },
+        verdict::evidence::OldCopies,
         wire::pod::Pod,
     },
 };

@@ -8,9 +8,9 @@ use crate::{
             barrier::{ReadBarrier, SharedReads},
         },
     },
-    model::check::{
-        evidence::Fitting,
-        placement::{KARPENTER, NodeFacts, Placement, VolumeFacts},
+    model::{
+        stale::placement::{KARPENTER, NodeFacts, Placement, VolumeFacts},
+        verdict::evidence::Fitting,
     },
 };
 use k8s_openapi::api::core::v1::{NodeSpec, PersistentVolumeClaimSpec, PersistentVolumeSpec, Taint};

@@ -3,7 +3,7 @@
 //! It only says what to read. A producer's state is always taken from the store.
 
 use crate::model::{
-    DataRef, ResourceRef, ResourceType, Version, check::producer_kinds::ProducerKind, wire::resource::Resource,
+    DataRef, ResourceRef, ResourceType, Version, rollout::declared::ProducerKind, wire::resource::Resource,
 };
 use std::collections::{HashMap, HashSet};
 use tokio::time::Instant;

@@ -16,11 +16,9 @@ use crate::{
     },
     model::{
         ResourceType,
-        check::{
-            decide::Wake,
-            producer_kinds::{PRODUCERS, ProducerKind},
-        },
         needs::catalog::Served,
+        rollout::declared::{PRODUCERS, ProducerKind},
+        verdict::decide::Wake,
         wire::resource::Resource,
     },
     telemetry::METRICS,

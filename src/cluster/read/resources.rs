@@ -14,8 +14,8 @@ use crate::{
     },
     model::{
         Needs, ResourceRef, ResourceType,
-        check::producer_kinds::{PRODUCERS, ProducerKind},
         needs::catalog::{Catalog, Served},
+        rollout::declared::{PRODUCERS, ProducerKind},
         wire::resource::Resource,
     },
 };

@@ -11,8 +11,9 @@ use crate::{
     },
     model::{
         ResourceType,
-        check::{case::Case, rollout::Rollout},
         needs::origin::{Origin, Owner},
+        rollout::revision::Rollout,
+        verdict::case::Case,
         wire::{refs::is_object_name, resource::Resource},
     },
 };

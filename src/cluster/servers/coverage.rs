@@ -1,6 +1,6 @@
 //! Whether refgate can probe every API server, and how long it looks for one that it cannot.
 
-use crate::model::check::evidence::Coverage;
+use crate::model::verdict::evidence::Coverage;
 use std::time::Duration;
 
 /// At most 5 connections a second.

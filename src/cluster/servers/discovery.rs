@@ -12,7 +12,7 @@ use crate::{
             leases::{self, Leases, News},
         },
     },
-    model::check::evidence::Coverage,
+    model::verdict::evidence::Coverage,
     telemetry::{METRICS, readiness::Starting},
 };
 use futures::{StreamExt, future::join_all};

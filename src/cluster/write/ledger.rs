@@ -13,7 +13,7 @@ use crate::{
         },
         read::holders::{Holders, Name},
     },
-    model::check::history::{History, Uid},
+    model::stale::history::{History, Uid},
 };
 use futures::StreamExt;
 use http::Method;
@@ -174,7 +174,7 @@ impl Ledger {
 mod tests {
     use super::*;
     use crate::model::{
-        check::history::Mark,
+        stale::history::Mark,
         testing::{at, secret},
     };
 
@@ -197,7 +197,7 @@ mod tests {
     #[test]
     fn a_full_ledger_takes_marks_before_anything_else_and_never_outgrows_a_config_map() {
         let contents = Contents { data: [("filler".into(), "x".repeat(MOST_BYTES - 300))].into() };
-        let unmarked = History { latest: Some(crate::model::check::history::Stored::Nothing), ..History::default() };
+        let unmarked = History { latest: Some(crate::model::stale::history::Stored::Nothing), ..History::default() };
         let mut marked = unmarked.clone();
         marked.mark("n", Mark { certain: true, through: at(0) });
         let wanted = [("a", unmarked), ("b", marked.clone()), ("c", marked)]

@@ -12,9 +12,9 @@ use crate::{
     },
     model::{
         Version,
-        check::decide::Clearance,
         hold::workload::{HeldKind, HeldWorkload, Identity},
         names,
+        verdict::decide::Clearance,
         wire::pod::{Job, Pod},
     },
 };

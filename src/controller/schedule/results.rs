@@ -8,13 +8,12 @@ use crate::controller::{
 use crate::{
     cluster::client::barrier::ReadBarrier,
     model::{
-        Version,
-        check::decide::Wake,
-        fingerprint,
+        Version, fingerprint,
         hold::{
             ending::Ending,
             workload::{HeldKind, HeldWorkload, Waiting},
         },
+        verdict::decide::Wake,
     },
 };
 use std::{collections::BTreeSet, sync::Arc, time::Duration};

@@ -2,11 +2,11 @@
 
 use crate::model::{
     Finding, Policy,
-    check::message,
     hold::workload::{Form, HeldWorkload, Recorded},
     names,
     needs::policy::Limit,
     text,
+    verdict::message,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

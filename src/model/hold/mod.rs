@@ -1,5 +1,5 @@
 //! What refgate writes on a Pod or Job to hold it and to let it go. [`workload`] is a held object as the controller
-//! sees it, and the other files build its patches. This directory acts on a verdict of `check`, and makes none itself.
+//! sees it, and the other files build its patches. This directory acts on a `verdict`, and makes none itself.
 
 pub mod ending;
 pub mod job;

@@ -2,11 +2,11 @@
 
 use crate::model::{
     Record,
-    check::{
-        placement::{Placement, is_empty},
-        stale::Exclusion,
-    },
     hold::patch::Edits,
+    stale::{
+        placement::{Placement, is_empty},
+        steer::Exclusion,
+    },
     text,
     wire::pod::Pod,
 };
@@ -67,7 +67,7 @@ pub fn warning(pod: &Pod, record: &Record) -> Option<String> {
 mod tests {
     use super::*;
     use crate::model::{
-        check::placement::NodeFacts,
+        stale::placement::NodeFacts,
         testing::{apply, from, maybe, object, seeded},
     };
     use proptest::prelude::*;

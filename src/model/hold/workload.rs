@@ -1,9 +1,7 @@
 //! A stored Pod or Job that refgate holds, reduced to what it takes to decide on it and to let it go.
 
 use crate::model::{
-    Finding, Needs, Policy, Reason, Record, Version,
-    check::{decide::Clearance, finding::leading_reason, message, placement::Placement},
-    fingerprint,
+    Finding, Needs, Policy, Reason, Record, Version, fingerprint,
     hold::{
         job::{JobView, Resumed},
         patch::{Edits, PodShape, Shape},
@@ -14,7 +12,9 @@ use crate::model::{
         origin::{Origin, Owner},
         policy::Limit,
     },
+    stale::placement::Placement,
     text,
+    verdict::{decide::Clearance, finding::leading_reason, message},
     wire::pod::{Job, JobSpec, Pod},
 };
 use jiff::Timestamp;

@@ -2,8 +2,8 @@
 
 use crate::model::{
     ResourceType,
-    check::producer_kinds::PRODUCERS,
     needs::catalog::{Catalog, Served},
+    rollout::declared::PRODUCERS,
 };
 
 /// The group, the plural, the kind and the short names of the built-in resources that `wait-for` may name by default.

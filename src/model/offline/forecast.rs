@@ -1,15 +1,7 @@
 //! What would be held if a set of manifests were applied, and what else would go wrong.
 
 use crate::model::{
-    DataRef, Facts, Finding, Hold, Needs, Policy, Reason,
-    check::{
-        case::Case,
-        data::judge,
-        decide::{Step, Verdict, decide},
-        evidence::{Evidence, Observed, Pins},
-        finding::Problem,
-    },
-    names,
+    DataRef, Facts, Finding, Hold, Needs, Policy, Reason, names,
     needs::{
         Need,
         annotations::{AnnotationMatch, Condition},
@@ -23,6 +15,13 @@ use crate::model::{
         slips,
         sources::{FILLED, Source, Writer},
         validate::is_template,
+    },
+    verdict::{
+        case::Case,
+        data::judge,
+        decide::{Step, Verdict, decide},
+        evidence::{Evidence, Observed, Pins},
+        finding::Problem,
     },
 };
 use jiff::Timestamp;

@@ -2,13 +2,13 @@
 
 use crate::model::{
     DataRef, Finding, Kind,
-    check::finding::Problem,
     names::IGNORE,
     offline::{
         forecast::Scene,
         sources::{Place, Writer},
     },
     text::{self, quote},
+    verdict::finding::Problem,
 };
 use std::collections::BTreeSet;
 

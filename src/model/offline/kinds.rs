@@ -2,8 +2,8 @@
 
 use crate::model::{
     Kind,
-    check::producer_kinds::PRODUCERS,
     offline::manifest::{Manifest, WORKLOAD_KINDS},
+    rollout::declared::PRODUCERS,
     text::{nearest, quote},
 };
 

@@ -1,10 +1,10 @@
 //! Mistakes that hold nothing, because Kubernetes starts the container regardless.
 
 use crate::model::{
-    check::evidence::{Observed, Pins},
     needs::{Need, references::Place},
     offline::{forecast::Scene, near},
     text::{self, quote},
+    verdict::evidence::{Observed, Pins},
     wire::pod::{PodSpec, Volume},
 };
 use std::collections::{BTreeMap, BTreeSet, HashMap};

@@ -2,16 +2,14 @@
 
 use crate::model::{
     DataRef, Facts, Kind,
-    check::{
-        facts::{Key, Placeholder},
-        producer_kinds::ProducerKind,
-    },
     offline::{
         manifest::{Manifest, items},
         near::Names,
         order::Order,
     },
+    rollout::declared::ProducerKind,
     text,
+    verdict::facts::{Key, Placeholder},
     wire::{refs::is_object_name, resource::Resource},
 };
 use serde::Deserialize;

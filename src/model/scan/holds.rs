@@ -3,13 +3,9 @@
 
 use crate::model::{
     DataRef, Finding, Needs, Policy, Reason, ResourceRef,
-    check::{
-        data,
-        evidence::Pins,
-        finding::Cause,
-        producer_kinds::{Context, ProducerKind, State},
-    },
+    rollout::declared::{Context, ProducerKind, State},
     scan::Confidence,
+    verdict::{data, evidence::Pins, finding::Cause},
     wire::resource::Resource,
 };
 use jiff::Timestamp;
@@ -69,8 +65,9 @@ pub fn confidence(finding: &Finding) -> Confidence {
 mod tests {
     use super::*;
     use crate::model::{
-        check::{evidence::Observed, producer_kinds::PRODUCERS},
+        rollout::declared::PRODUCERS,
         testing::{annotated, at, from, mounting, secret, stored},
+        verdict::evidence::Observed,
     };
     use serde_json::json;
 

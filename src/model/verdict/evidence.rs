@@ -2,7 +2,7 @@
 
 use crate::model::{
     DataRef, Facts, Hold, ResourceRef,
-    check::{helm::HelmRelease, rollout::Rollout},
+    rollout::{helm::HelmRelease, revision::Rollout},
     wire::resource::Resource,
 };
 use std::{

@@ -6,16 +6,14 @@
 
 use crate::model::{
     Finding, Hold, Policy, ResourceRef,
-    check::{
+    needs::policy::Limit,
+    rollout::{helm::HelmRelease, producers, revision::Rollout},
+    verdict::{
         case::Case,
         evidence::{Evidence, Observed},
         finding::{Cause, Dependency},
-        helm::HelmRelease,
-        producers,
-        resources::Awaited,
-        rollout::Rollout,
+        wait_for::Awaited,
     },
-    needs::policy::Limit,
     wire::resource::Writes,
 };
 use jiff::Timestamp;

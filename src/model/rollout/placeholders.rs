@@ -2,7 +2,7 @@
 //!
 //! Each is judged from the object alone. Its source is in another namespace, and is never read.
 
-use crate::model::{check::producer_kinds::Marks, needs::policy::Limit};
+use crate::model::{needs::policy::Limit, rollout::declared::Marks};
 
 /// An object that has not been filled yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,7 +76,7 @@ pub fn unfilled(marks: &Marks<'_>, content: &Content<'_>) -> Option<Unfilled> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{check::facts::Placeholder, testing::stored};
+    use crate::model::{testing::stored, verdict::facts::Placeholder};
     use serde_json::json;
 
     #[test]

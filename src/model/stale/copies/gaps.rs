@@ -3,7 +3,7 @@
 use super::{Copies, FORCE_DELETED_LINGERS, Name};
 use crate::model::{
     DataRef,
-    check::{
+    stale::{
         history::{History, Incarnation, Lingering, Mark, Stored, Uid},
         holder::{Holder, Trace},
     },

@@ -2,15 +2,15 @@
 
 use crate::model::{
     Facts, Finding, Hold, Kind, Needs,
-    check::{
-        evidence::{Observed, Pins},
-        facts::Placeholder,
-        finding::{Cause, Problem},
-    },
     needs::{
         Need,
         annotations::Condition,
         references::{Place, Use},
+    },
+    verdict::{
+        evidence::{Observed, Pins},
+        facts::Placeholder,
+        finding::{Cause, Problem},
     },
 };
 use jiff::Timestamp;

@@ -2,11 +2,11 @@
 
 use crate::model::{
     ResourceRef, Version,
-    check::{
-        placeholders::{self, Content, Unfilled},
-        producer_kinds::{self, Marks},
-    },
     needs::{annotations::AnnotationMatch, origin::Owner},
+    rollout::{
+        declared::{self, Marks},
+        placeholders::{self, Content, Unfilled},
+    },
     wire::{Unparseable, resource::Writes},
 };
 use jiff::Timestamp;
@@ -76,7 +76,7 @@ impl Facts {
         };
         let blank_key = standard_keys.iter().find(|key| !has_value(key)).map(|key| Placeholder::BlankKey(key));
         let placeholder = placeholders::unfilled(&marks, &content).map(Placeholder::Unfilled).or(blank_key);
-        let producers = producer_kinds::named_by(&marks);
+        let producers = declared::named_by(&marks);
         let is_true =
             |(name, expected): &&AnnotationMatch| annotation(name).is_some_and(|value| expected.is_met_by(value));
         Ok(Facts {

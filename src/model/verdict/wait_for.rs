@@ -2,15 +2,15 @@
 
 use crate::model::{
     Finding, Hold, ResourceRef,
-    check::{
-        case::Case,
-        evidence::{Evidence, Observed},
-        finding::{Cause, ResourceProblem, Shortfall},
-        producer_kinds::{Context, ProducerKind, State},
-    },
     needs::{
         annotations::ResourceExpectation,
         catalog::{Resolved, Served},
+    },
+    rollout::declared::{Context, ProducerKind, State},
+    verdict::{
+        case::Case,
+        evidence::{Evidence, Observed},
+        finding::{Cause, ResourceProblem, Shortfall},
     },
     wire::resource::Resource,
 };

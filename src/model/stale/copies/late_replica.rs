@@ -6,12 +6,12 @@
 
 use super::{Copies, Departure};
 use crate::model::{
-    check::{
-        evidence::OldCopies,
+    stale::{
         history::{Incarnation, Stored, Uid},
         holder::{Holder, NodeWas, Pinned, Trace},
     },
     testing::{at, secret},
+    verdict::evidence::OldCopies,
 };
 use jiff::Timestamp;
 use std::{collections::HashSet, sync::Arc};

@@ -2,14 +2,16 @@
 
 use crate::model::{
     DataRef, Finding, Hold, Reason, ResourceRef,
-    check::{
+    needs::policy::Limit,
+    rollout::{
+        declared::{Context, ProducerKind, State},
+        revision::Rollout,
+    },
+    verdict::{
         case::Case,
         evidence::{Evidence, Observed, Progress},
         finding::{Cause, Unsynced},
-        producer_kinds::{Context, ProducerKind, State},
-        rollout::Rollout,
     },
-    needs::policy::Limit,
     wire::resource::Resource,
 };
 use jiff::Timestamp;

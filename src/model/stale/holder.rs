@@ -3,8 +3,8 @@
 
 use crate::model::{
     DataRef, Record, Version,
-    check::history::{Incarnation, Stored, Uid},
     needs::references::{self, Place, Use},
+    stale::history::{Incarnation, Stored, Uid},
     wire::pod::{Pod, PodStatus},
 };
 use jiff::Timestamp;
@@ -176,7 +176,7 @@ impl Trace {
 impl Pinned {
     /// A check looks for old copies only of what the kubelet reads for the Pod, which `is_read` says. `wait-for` can put
     /// other objects in the record.
-    pub(super) fn of(record: &Record, data: &DataRef, node: &str, is_read: bool) -> Self {
+    pub fn of(record: &Record, data: &DataRef, node: &str, is_read: bool) -> Self {
         let node_was = |stale: &[String]| match stale.iter().any(|stale| stale == node) {
             true => NodeWas::Stale,
             false if is_read && record.nodes_checked && !record.incomplete => NodeWas::Clean,

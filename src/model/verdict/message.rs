@@ -2,18 +2,18 @@
 
 use crate::model::{
     Finding,
-    check::{
-        evidence::{Lag, Lagging},
-        facts::Placeholder,
-        finding::{Blocked, Cause, Dependency, Problem, ResourceProblem, Shortfall, Unsynced},
-        stale::StaleObject,
-    },
     names::WAIT_FOR,
     needs::{
         MAX_OBJECTS,
         annotations::{Condition, Expected},
     },
+    stale::steer::StaleObject,
     text::{self, quote},
+    verdict::{
+        evidence::{Lag, Lagging},
+        facts::Placeholder,
+        finding::{Blocked, Cause, Dependency, Problem, ResourceProblem, Shortfall, Unsynced},
+    },
 };
 use std::{collections::BTreeSet, fmt, time::Duration};
 

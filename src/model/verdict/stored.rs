@@ -3,29 +3,31 @@
 use super::decide::{Stage, is_held};
 use crate::model::{
     Finding, Hold, Reason,
-    check::{
+    needs::policy::Limit,
+    rollout::{
+        helm::Interest,
+        installers::{self, Apply},
+        producers,
+        revision::Rollout,
+    },
+    verdict::{
         case::Case,
         data,
         evidence::{Evidence, Observed},
         finding::Cause,
-        helm::Interest,
-        installers::{self, Apply},
-        producers,
-        resources::{self, Awaited},
-        rollout::Rollout,
+        wait_for::{self, Awaited},
     },
-    needs::policy::Limit,
 };
 use std::{collections::BTreeSet, time::Duration};
 
 /// The findings that take no read.
 pub fn judge_spec(case: Case<'_>) -> Vec<Finding> {
-    [data::judge_spec(case.needs), resources::resolve(case).1].concat()
+    [data::judge_spec(case.needs), wait_for::resolve(case).1].concat()
 }
 
 /// Whether what the Pod should start with is stored, or else the stage that has to be gathered to tell.
 pub fn judge(case: Case<'_>, evidence: &Evidence) -> Result<Vec<Finding>, Stage> {
-    let (awaited, unresolved) = resources::resolve(case);
+    let (awaited, unresolved) = wait_for::resolve(case);
     let mut unread = producers::unread(case, evidence);
     unread.extend(
         awaited.iter().map(|awaited| awaited.name.clone()).filter(|name| !evidence.resources.contains_key(name)),
@@ -37,7 +39,7 @@ pub fn judge(case: Case<'_>, evidence: &Evidence) -> Result<Vec<Finding>, Stage>
         return Err(Stage::Pins);
     }
     let mut findings = data::judge(case.needs, &evidence.pins, case.created);
-    findings.extend(unresolved.into_iter().chain(resources::judge(&awaited, evidence)));
+    findings.extend(unresolved.into_iter().chain(wait_for::judge(&awaited, evidence)));
     findings.extend(producers::unreadable(evidence, |name| awaited.iter().any(|awaited| awaited.name == *name)));
 
     let behind = producers::behind(case, evidence);

@@ -17,11 +17,11 @@ mod late_replica;
 
 use crate::model::{
     DataRef, Version,
-    check::{
-        evidence::{OldCopies, StaleNode},
+    stale::{
         history::{History, Incarnation, Lingering, Mark, Stored, Uid},
         holder::{Holder, NodeWas, Pinned, Trace},
     },
+    verdict::evidence::{OldCopies, StaleNode},
 };
 use jiff::{SignedDuration, Timestamp};
 use std::{

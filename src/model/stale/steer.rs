@@ -2,12 +2,12 @@
 
 use crate::model::{
     DataRef, Finding, Hold,
-    check::{
-        copies::FORCE_DELETED_LINGERS,
+    needs::policy::StaleNodeAction,
+    stale::copies::FORCE_DELETED_LINGERS,
+    verdict::{
         evidence::{Fitting, Observed, OldCopies, Pins, StaleNode},
         finding::{Blocked, Cause},
     },
-    needs::policy::StaleNodeAction,
 };
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -5,7 +5,7 @@
 
 use crate::model::{
     DataRef, ResourceRef,
-    check::producer_kinds::{PRODUCERS, ProducerKind},
+    rollout::declared::{PRODUCERS, ProducerKind},
     wire::{
         refs::is_object_name,
         resource::{MOST_VALUES, Resource},

@@ -2,11 +2,11 @@
 
 use crate::model::{
     DataRef, Hold, ResourceRef,
-    check::{
+    needs::{annotations::Condition, references::Place},
+    verdict::{
         evidence::{Lag, Lagging},
         facts::Placeholder,
     },
-    needs::{annotations::Condition, references::Place},
 };
 use std::collections::BTreeSet;
 

@@ -1,13 +1,13 @@
 //! Plays seeded histories against a small model of the kubelet's reference counting, and compares [`Copies`] with it.
 
 use crate::model::{
-    check::{
+    stale::{
         copies::{Copies, Departure},
-        evidence::OldCopies,
         history::{History, Incarnation, Stored, Uid},
         holder::{Holder, NodeWas, Pinned, Trace},
     },
     testing::{at, secret},
+    verdict::evidence::OldCopies,
 };
 use fastrand::Rng;
 use std::{

@@ -5,16 +5,15 @@
 
 use crate::model::{
     DataRef, Finding, Hold, Record, ResourceRef,
-    check::{
+    needs::policy::StaleNodeAction,
+    rollout::{helm::Interest, producers},
+    stale::steer::{self, Exclusion, StaleObject, Steering},
+    verdict::{
         case::Case,
         evidence::{Coverage, Evidence, Fitting, Observed, Pins, Progress},
         finding::Cause,
-        helm::Interest,
-        producers,
-        stale::{self, Exclusion, StaleObject, Steering},
         stored,
     },
-    needs::policy::StaleNodeAction,
     wire::record::Pin,
 };
 use std::{collections::BTreeSet, time::Duration};
@@ -116,7 +115,7 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
     if action != StaleNodeAction::Off && matches!(copies, Observed::NotAsked) && pins.known().next().is_some() {
         return Step::Gather(Stage::Copies);
     }
-    let (stale, unknown) = stale::sort_out(copies, pins);
+    let (stale, unknown) = steer::sort_out(copies, pins);
     let (mut avoid, is_unsure) = (BTreeSet::new(), !unknown.is_empty());
 
     if matches!(action, StaleNodeAction::Avoid | StaleNodeAction::Steer) {
@@ -126,7 +125,7 @@ pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
             Observed::NotAsked => return Step::Gather(Stage::Nodes),
             Observed::Failed(error) => findings.push(Cause::CopiesUnknown(error.clone()).holds(Hold::UntilResolved)),
             fitting => {
-                let Steering { avoid: nodes, blocked } = stale::steer(
+                let Steering { avoid: nodes, blocked } = steer::steer(
                     case.namespace,
                     &stale,
                     fitting.present().unwrap_or(&Fitting::default()),
@@ -225,13 +224,10 @@ fn record(pins: &Pins, stale: &[StaleObject], avoid: &BTreeSet<String>, incomple
 mod tests {
     use super::*;
     use crate::model::{
-        Needs, Policy,
-        check::{
-            evidence::{Lag, Lagging, OldCopies, StaleNode},
-            holder::{NodeWas, Pinned},
-        },
-        names,
+        Needs, Policy, names,
+        stale::holder::{NodeWas, Pinned},
         testing::{annotated, case, from, mounting, secret, stored},
+        verdict::evidence::{Lag, Lagging, OldCopies, StaleNode},
     };
     use serde_json::json;
 
