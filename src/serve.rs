@@ -16,7 +16,7 @@ use crate::{
     model::needs::policy::{StaleNodeAction, parse_duration},
     settings::Settings,
     telemetry::{METRICS, logs, readiness::Readiness},
-    webhook::{self, Admission},
+    webhook::{self, Admission, Auditor},
 };
 use anyhow::{Context, bail};
 use http::{StatusCode, header};
@@ -136,7 +136,8 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
         parts.spawn(ledger.run(async { drop(leaving.await) }));
     }
     let audit = Arc::new(AuditLog::new(api.clone(), audit::path(&namespace, &options.name)));
-    let admission = Admission { checker: checker.clone(), audit: audit.clone(), budget: options.budget, job_hold };
+    let auditor = Arc::new(Auditor::new(checker.clone(), audit.clone()));
+    let admission = Admission { checker: checker.clone(), auditor, budget: options.budget, job_hold };
     let (service, replica, resync) = (options.name, options.pod_name, options.resync);
     let controller = Controller { api, checker, namespace, service, replica, resync };
     parts.spawn(controller.run(for_controller));

@@ -60,11 +60,17 @@ struct Hold {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Namespace {
     name: String,
     decided: u64,
     undecided: u64,
+    /// Why the latest of those was.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    undecided_because: String,
     held: u64,
+    /// Waits that have not been seen to end.
+    open_waits: u64,
     /// Of the first review.
     since: Option<Timestamp>,
 }
@@ -101,15 +107,24 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         workload: workload.clone(),
         reason: cause.reason.clone(),
         message: cause.message.clone(),
-        momentary: is_momentary(&cause.reason),
-        tally: cause.tally,
+        momentary: is_momentary(&cause.reason) && !cause.lasted,
+        tally: Tally { count: cause.tally.count.max(1), ..cause.tally },
     });
     let summary = |name: &String| {
         let known = report.namespaces.get(name).cloned().unwrap_or_default();
         let [decided, undecided, held] =
             [known.decided, known.undecided, known.held].map(|tally| tally.map_or(0, |tally| tally.count));
         let since = known.decided.iter().chain(&known.undecided).map(|tally| tally.first).min();
-        Namespace { name: name.clone(), decided, undecided, held, since }
+        let open_waits = known.open_waits();
+        Namespace {
+            name: name.clone(),
+            decided,
+            undecided,
+            undecided_because: known.undecided_because,
+            held,
+            open_waits,
+            since,
+        }
     };
     let is_safe = |name: &&String| report.namespaces.get(*name).is_some_and(|known| known.is_safe(since));
     let audit = Audit {
@@ -166,7 +181,7 @@ fn render(audit: &Audit, wide: bool, now: Timestamp) -> String {
             names::ENABLED
         );
     }
-    let namespace = |Namespace { name, decided, undecided, held, since }: &Namespace| {
+    let namespace = |Namespace { name, decided, undecided, held, since, .. }: &Namespace| {
         vec![
             name.clone(),
             since.map_or("no Pod yet".into(), time),
@@ -180,7 +195,26 @@ fn render(audit: &Audit, wide: bool, now: Timestamp) -> String {
         &["NAMESPACE", "AUDITED SINCE", "CHECKED", "WOULD HOLD", "UNDECIDED"],
         audit.namespaces.iter().map(namespace).collect(),
     );
+    for Namespace { name, undecided_because, open_waits, .. } in &audit.namespaces {
+        if !undecided_because.is_empty() {
+            text += &format!(
+                "{}\n",
+                paint(CAUTION, &format!("In {name}, the last undecided review: {undecided_because}."))
+            );
+        }
+        if *open_waits > 0 {
+            let open = format!(
+                "In {name}, not yet seen to end: {}. Look again in a minute.",
+                count(*open_waits as usize, "wait")
+            );
+            text += &format!("{}\n", paint(CAUTION, &open));
+        }
+    }
     let verdict = match audit.safe_to_enforce.as_slice() {
+        [] if audit.namespaces.iter().any(|namespace| namespace.open_waits > 0) => paint(
+            PLAIN,
+            "Safe to enforce: none yet. If a replica has restarted during a wait, look again with --since.",
+        ),
         [] if audit.holds.iter().all(|hold| hold.momentary) => {
             paint(PLAIN, "Safe to enforce: none yet. Too few new Pods have been checked.")
         }

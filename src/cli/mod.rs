@@ -16,6 +16,8 @@ mod scan;
 mod self_test;
 mod status;
 mod target;
+mod unconfirmed;
+mod wait;
 
 use crate::{model::text, serve};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -25,6 +27,7 @@ use std::process::ExitCode;
 const EXAMPLES: &str = "Examples:
   refgate status -A                    what is held, and for what
   refgate explain pod/web-0            why this Pod waits, and what to do
+  refgate wait deployment/web          the verdict on a release, for a pipeline
   helm template . | refgate check --offline -f -
   refgate doctor                       whether gating really works";
 
@@ -42,10 +45,12 @@ struct Cli {
 enum Command {
     /// Find containers that run with an old value, and workloads that would be held; needs nothing installed
     Scan(scan::Options),
-    /// Show what is held, for how long and for what
+    /// Show what is held, for how long and for what, and what runs unconfirmed
     Status(status::Options),
     /// Show each reference of a Pod or workload, its state, and what to do next
     Explain(explain::Options),
+    /// Wait until a release has got past the gate, and fail as soon as it cannot
+    Wait(wait::Options),
     /// Show what would be held if these manifests were applied
     Check(check::Options),
     /// Show what audit mode would have held, and where it is safe to enforce
@@ -95,6 +100,7 @@ async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
         Command::Check(options) => return check::run(options, &connection).await,
         Command::Doctor(options) => return doctor::run(options, session.await?, connection.namespace.as_deref()).await,
         Command::Scan(options) => return scan::run(options, session.await?, &connection).await,
+        Command::Wait(options) => return wait::run(options, session.await?).await,
         Command::SelfTest => return self_test::run(session.await?).await,
         Command::Audit(options) => audit::run(options, session.await?, connection.namespace.as_deref()).await?,
         Command::Hook(options) => hook::run(options, session.await?).await?,

@@ -52,6 +52,11 @@ pub fn print(text: &str) -> io::Result<bool> {
     }
 }
 
+/// Progress, which stays out of what a script reads.
+pub fn note(message: &str) {
+    let _ = writeln!(anstream::stderr(), "{}", text::printable(message));
+}
+
 pub fn complain(level: &str, message: &str) {
     let style = if level == "error" { BAD } else { CAUTION };
     let _ = writeln!(anstream::stderr(), "{style}{level}:{style:#} {message}");

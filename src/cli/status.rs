@@ -2,10 +2,12 @@
 
 use super::{
     connection::Session,
-    output::{self, Format, Output},
+    installation::Place,
+    output::{self, BAD, CAUTION, Format, Output, paint},
+    unconfirmed,
 };
 use crate::{
-    cluster::{client::watch::Event, scope::Scope, write::workloads},
+    cluster::{Api, client::watch::Event, scope::Scope, servers::addresses, write::workloads},
     model::{
         hold::workload::{HeldKind, HeldWorkload, Waiting},
         text,
@@ -22,10 +24,12 @@ use std::{
     io::IsTerminal,
     time::Duration,
 };
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, interval_at, sleep_until};
 
 /// Changes that come within this time are shown together.
 const GATHER: Duration = Duration::from_millis(250);
+
+const READ_AGAIN: Duration = Duration::from_secs(5);
 
 const EXAMPLES: &str = "Examples:
   refgate status                       in the current namespace
@@ -46,8 +50,27 @@ pub struct Options {
 }
 
 #[derive(Serialize)]
-struct Status {
+#[serde(rename_all = "camelCase")]
+struct Status<'a> {
     groups: Vec<Group>,
+    unconfirmed: &'a [unconfirmed::Group],
+    /// `None` where this user may not find out.
+    ready_replicas: Option<usize>,
+}
+
+/// What is shown beside the holds. With `--watch` it is read again from time to time.
+struct Surroundings {
+    unconfirmed: Vec<unconfirmed::Group>,
+    ready_replicas: Option<usize>,
+}
+
+impl Surroundings {
+    async fn read(api: &Api, namespace: Option<&str>, place: &Place) -> anyhow::Result<Self> {
+        let unconfirmed = workloads::unconfirmed_pods(api, namespace).await.context("cannot list Pods")?;
+        let slices = addresses::list_endpoint_slices(api, &place.namespace, &place.name).await;
+        let ready_replicas = slices.ok().map(|slices| addresses::ready_pods(&slices).len());
+        Ok(Self { unconfirmed: unconfirmed::group(unconfirmed), ready_replicas })
+    }
 }
 
 /// Those of one kind, in one namespace, that wait for the same thing.
@@ -78,14 +101,23 @@ pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
         jobs => all.extend(jobs.context("cannot list Jobs")?),
     }
     let held: Held = all.into_iter().map(|workload| ((workload.id.kind, workload.id.uid.clone()), workload)).collect();
+    let place = Place::find(&session.api).await;
+    let around = Surroundings::read(&session.api, namespace, &place).await?;
     if options.watch {
-        return watch(options.output, &session, namespace, held).await;
+        return watch(options.output, &session, namespace, &place, held, around).await;
     }
-    output::print(&render(options.output, namespace, &group(&held, session.api.clock.now()))?)?;
+    output::print(&render(options.output, namespace, &group(&held, &around, session.api.clock.now()))?)?;
     Ok(())
 }
 
-async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut held: Held) -> anyhow::Result<()> {
+async fn watch(
+    output: Output,
+    session: &Session,
+    namespace: Option<&str>,
+    place: &Place,
+    mut held: Held,
+    mut around: Surroundings,
+) -> anyhow::Result<()> {
     let scope = namespace.map_or(Scope::Cluster, |name| Scope::Namespace(name.into()));
     let pods = workloads::watch_unscheduled_pods(&session.api, &scope)
         .map(|event| (HeldKind::Pod, reduce(event, HeldWorkload::from_pod)));
@@ -94,8 +126,13 @@ async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut h
     let mut events = stream::select(pods, jobs).boxed();
     let redraws = output.is_for_people() && std::io::stdout().is_terminal();
     let (mut shown, mut listed, mut due) = (String::new(), BTreeSet::new(), Some(Instant::now()));
+    let mut reads = interval_at(Instant::now() + READ_AGAIN, READ_AGAIN);
     loop {
         tokio::select! {
+            _ = reads.tick() => {
+                around = Surroundings::read(&session.api, namespace, place).await.unwrap_or(around);
+                due = Some(Instant::now());
+            }
             Some((kind, event)) = events.next() => {
                 apply(&mut held, &mut listed, kind, event);
                 let soon = Instant::now() + GATHER;
@@ -104,7 +141,7 @@ async fn watch(output: Output, session: &Session, namespace: Option<&str>, mut h
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
                 // On a terminal the ages tick on. In a pipe that is no reason to print again.
                 due = redraws.then(|| Instant::now() + Duration::from_secs(1));
-                let status = group(&held, session.api.clock.now());
+                let status = group(&held, &around, session.api.clock.now());
                 let text = render(output, namespace, &status)?;
                 let state = if redraws { text.clone() } else { serde_json::to_string(&status)? };
                 if std::mem::replace(&mut shown, state) == shown {
@@ -158,7 +195,7 @@ fn reduce<K: kube::Resource>(
     }
 }
 
-fn group(held: &Held, now: Timestamp) -> Status {
+fn group<'a>(held: &Held, around: &'a Surroundings, now: Timestamp) -> Status<'a> {
     let unchecked = Waiting {
         reason: "Checking".into(),
         message: "refgate has not reported yet; if this lasts, run: refgate doctor".into(),
@@ -183,40 +220,54 @@ fn group(held: &Held, now: Timestamp) -> Status {
         group.names.insert(workload.id.name.clone());
         group.messages.insert(waiting.message.clone());
     }
-    Status { groups: groups.into_values().collect() }
+    Status {
+        groups: groups.into_values().collect(),
+        unconfirmed: &around.unconfirmed,
+        ready_replicas: around.ready_replicas,
+    }
 }
 
-fn render(output: Output, namespace: Option<&str>, status: &Status) -> anyhow::Result<String> {
+fn render(output: Output, namespace: Option<&str>, status: &Status<'_>) -> anyhow::Result<String> {
     output.render(status, |wide| {
-        if status.groups.is_empty() {
-            return format!(
-                "Nothing is held in {}.\n",
-                namespace.map_or("any namespace".into(), |name| format!("namespace {name}"))
-            );
+        let mut text = holds(namespace, status, wide);
+        for group in status.unconfirmed {
+            text += &format!("{}\n", paint(CAUTION, &group.sentence()));
         }
-        let row = |group: &Group| {
-            let names = group.names.iter().map(|name| format!("{}/{name}", group.kind.to_lowercase()));
-            let waiting_for = if wide {
-                text::some_of(&group.messages, usize::MAX, "; ")
-            } else {
-                text::shorten(&group.waiting_for, 400)
-            };
-            let cells = [
-                group.namespace.clone(),
-                text::some_of(names.take(if wide { usize::MAX } else { 1 }), usize::MAX, ","),
-            ];
-            let more = if group.names.len() > 1 && !wide { ",..." } else { "" };
-            vec![
-                cells[0].clone(),
-                cells[1].clone() + more,
-                group.names.len().to_string(),
-                output::age(group.age),
-                group.reason.clone(),
-                waiting_for,
-            ]
-        };
-        let header = ["NAMESPACE", "NAME", "COUNT", "AGE", "REASON", "WAITING FOR"].map(String::from).to_vec();
-        let rows = [header].into_iter().chain(status.groups.iter().map(row));
-        output::table(&rows.map(|mut row| row.split_off(usize::from(namespace.is_some()))).collect::<Vec<_>>())
+        if status.ready_replicas == Some(0) {
+            let warning = "No replica of refgate is running, so nothing is checked or released. Run: refgate doctor";
+            text += &format!("{}\n", paint(BAD, warning));
+        }
+        text
     })
+}
+
+fn holds(namespace: Option<&str>, status: &Status<'_>, wide: bool) -> String {
+    if status.groups.is_empty() {
+        return format!(
+            "Nothing is held in {}.\n",
+            namespace.map_or("any namespace".into(), |name| format!("namespace {name}"))
+        );
+    }
+    let row = |group: &Group| {
+        let names = group.names.iter().map(|name| format!("{}/{name}", group.kind.to_lowercase()));
+        let waiting_for = if wide {
+            text::some_of(&group.messages, usize::MAX, "; ")
+        } else {
+            text::shorten(&group.waiting_for, 400)
+        };
+        let cells =
+            [group.namespace.clone(), text::some_of(names.take(if wide { usize::MAX } else { 1 }), usize::MAX, ",")];
+        let more = if group.names.len() > 1 && !wide { ",..." } else { "" };
+        vec![
+            cells[0].clone(),
+            cells[1].clone() + more,
+            group.names.len().to_string(),
+            output::age(group.age),
+            group.reason.clone(),
+            waiting_for,
+        ]
+    };
+    let header = ["NAMESPACE", "NAME", "COUNT", "AGE", "REASON", "WAITING FOR"].map(String::from).to_vec();
+    let rows = [header].into_iter().chain(status.groups.iter().map(row));
+    output::table(&rows.map(|mut row| row.split_off(usize::from(namespace.is_some()))).collect::<Vec<_>>())
 }

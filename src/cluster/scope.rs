@@ -40,9 +40,15 @@ pub struct Followed {
     pub cluster_wide: bool,
     /// Where refgate is allowed to look: the whole cluster, or each of a list of namespaces.
     pub granted: Vec<Scope>,
+    /// False until the namespaces have been listed, and while access to one that has opted in is in doubt.
+    pub is_complete: bool,
 }
 
 impl Followed {
+    pub fn leaves_out(&self, namespace: &str) -> bool {
+        self.is_complete && !self.namespaces.contains(namespace)
+    }
+
     /// The watches that it takes to follow one resource.
     pub fn scopes(&self) -> Vec<Scope> {
         match self.cluster_wide {
@@ -73,4 +79,18 @@ pub enum Watched {
 pub struct WatchId {
     pub scope: Scope,
     pub resource: Watched,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_namespace_is_known_to_be_left_out_before_they_have_been_listed() {
+        let listed = Followed { namespaces: ["a".into()].into(), is_complete: true, ..Followed::default() };
+        assert_eq!(
+            [Followed::default().leaves_out("b"), listed.leaves_out("a"), listed.leaves_out("b")],
+            [false, false, true]
+        );
+    }
 }

@@ -11,7 +11,7 @@ use crate::{
         Api, Error,
         client::{barrier::ReadBarrier, clock::Clock, scoped::Scoped, watch::Object},
         read::{
-            data::Store, helm::HelmRecords, holders::Holders, namespaces::Namespaces, nodes::Nodes,
+            data::Store, downtime::Downtime, helm::HelmRecords, holders::Holders, namespaces::Namespaces, nodes::Nodes,
             resources::Resources, rollouts::Rollouts,
         },
         servers::discovery::Servers,
@@ -22,18 +22,20 @@ use crate::{
         stale::placement::Placement,
         verdict::{
             case::Case,
-            decide::{Stage, Step, Verdict, Wake, decide},
+            decide::{self, Stage, Step, Verdict, Wake, decide},
             evidence::{Evidence, Observed, Pins, Progress},
-            stored,
         },
     },
 };
 use jiff::Timestamp;
-use std::{sync::Arc, time::Duration};
-use tokio::time::timeout;
+use std::{ops::Range, sync::Arc, time::Duration};
+use tokio::time::{Instant, timeout, timeout_at};
 
 /// Records are unpacked one at a time, and other tenants' must not keep a Pod waiting.
 const HELM_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Each request has a deadline of its own. This one is for whatever else a check may come to wait for.
+const LONGEST_CHECK: Duration = Duration::from_secs(60);
 
 pub struct Checker {
     pub store: Arc<Store>,
@@ -43,7 +45,8 @@ pub struct Checker {
     pub namespaces: Arc<Namespaces>,
     /// The installation's settings.
     pub install: Policy,
-    rollouts: Rollouts,
+    pub rollouts: Rollouts,
+    pub downtime: Downtime,
     helm: HelmRecords,
     nodes: Nodes,
     clock: Clock,
@@ -97,6 +100,7 @@ impl Checker {
             resources: Arc::new(Resources::new(api.clone(), listed, install.waits_for_producers)),
             install,
             rollouts: Rollouts::new(api.clone()),
+            downtime: Downtime::new(api.clone()),
             helm: HelmRecords::new(api.clone()),
             clock: api.clock.clone(),
             nodes: Nodes::new(api),
@@ -113,7 +117,7 @@ impl Checker {
 
     /// The findings that take no read.
     pub fn judge_spec(&self, check: Check<'_>) -> Vec<Finding> {
-        stored::judge_spec(self.case(check, self.install, &self.resources.catalog()))
+        decide::judge_spec(self.case(check, self.install, &self.resources.catalog(), self.clock.now(), &[]))
     }
 
     /// The check, under the defaults of the namespace.
@@ -136,53 +140,65 @@ impl Checker {
     }
 
     async fn gather(&self, mut check: Check<'_>, policy: Policy) -> Checked {
-        let Check { namespace, needs, placement, .. } = check;
-        if !needs.is_empty() {
-            self.resources.started().await;
+        let deadline = Instant::now() + LONGEST_CHECK;
+        let mut evidence = Evidence { progress: check.progress.cloned().unwrap_or_default(), ..Evidence::default() };
+        if !check.needs.is_empty() {
+            evidence.is_out_of_time = timeout_at(deadline, self.resources.started()).await.is_err();
         }
         let catalog = self.resources.catalog();
-        let mut evidence = Evidence { progress: check.progress.cloned().unwrap_or_default(), ..Evidence::default() };
         loop {
-            let case = self.case(check, policy, &catalog);
-            let stage = match decide(case, &evidence) {
+            let now = self.clock.now();
+            let downtime = self.downtime.periods(check.created.unwrap_or(now), now);
+            let case = self.case(check, policy, &catalog, now, &downtime);
+            match decide(case, &evidence) {
                 Step::Done(verdict) => {
                     return Checked { verdict, pins: evidence.pins, policy: case.policy, age: case.age };
                 }
-                Step::Gather(stage) => stage,
-            };
-            match stage {
-                Stage::Resources(names) => self.read_first(&mut check, case, names, &mut evidence).await,
-                Stage::Pins => self.pin(&mut check, case, &mut evidence).await,
-                Stage::Rollout { in_full } => {
-                    evidence.rollout = self.rollouts.read(case, in_full, check.barrier).await.into()
-                }
-                Stage::Helm { release, interest } => {
-                    let read = timeout(HELM_PATIENCE, self.helm.latest(&release, interest, check.barrier)).await;
-                    evidence.helm = read.unwrap_or(Err(Error::TimedOut)).into()
-                }
-                Stage::ProducerLists => self.read_afresh(&mut check, case, &mut evidence).await,
-                Stage::Caches if check.depth == Depth::Preview => evidence.caches = Observed::Absent,
-                Stage::Caches => (evidence.caches, evidence.coverage) = self.probe(check, &evidence.pins).await,
-                Stage::Copies => {
-                    let cached = evidence.pins.known().filter(|(data, _)| needs.is_cached_by_kubelet(data));
-                    evidence.copies =
-                        self.holders.old_copies(namespace, cached.collect(), check.patience).await.map(Some).into();
-                }
-                Stage::Nodes => {
-                    let anywhere = Placement::default();
-                    evidence.nodes = self
-                        .nodes
-                        .fitting(namespace, placement.unwrap_or(&anywhere), policy.node_label, check.barrier)
-                        .await
-                        .map(Some)
-                        .into();
+                Step::Gather(stage) => {
+                    let gathered =
+                        timeout_at(deadline, self.gather_stage(stage, &mut check, case, &mut evidence)).await;
+                    evidence.is_out_of_time = gathered.is_err();
                 }
             }
         }
     }
 
-    fn case<'a>(&self, check: Check<'a>, policy: Policy, catalog: &'a Catalog) -> Case<'a> {
-        let (Check { namespace, needs, origin, .. }, now) = (check, self.clock.now());
+    async fn gather_stage(&self, stage: Stage, check: &mut Check<'_>, case: Case<'_>, evidence: &mut Evidence) {
+        let Check { namespace, needs, barrier, .. } = *check;
+        match stage {
+            Stage::Resources(names) => self.read_first(check, case, names, evidence).await,
+            Stage::Pins => self.pin(check, case, evidence).await,
+            Stage::Rollout { in_full } => evidence.rollout = self.rollouts.read(case, in_full, barrier).await.into(),
+            Stage::Helm { release, interest } => {
+                let read = timeout(HELM_PATIENCE, self.helm.latest(&release, interest, barrier)).await;
+                evidence.helm = read.unwrap_or(Err(Error::TimedOut)).into()
+            }
+            Stage::ProducerLists => self.read_afresh(check, case, evidence).await,
+            Stage::Caches if check.depth == Depth::Preview => evidence.caches = Observed::Absent,
+            Stage::Caches => (evidence.caches, evidence.coverage) = self.probe(*check, &evidence.pins).await,
+            Stage::Copies => {
+                let cached = evidence.pins.known().filter(|(data, _)| needs.is_cached_by_kubelet(data));
+                evidence.copies =
+                    self.holders.old_copies(namespace, cached.collect(), check.patience).await.map(Some).into();
+            }
+            Stage::Nodes => {
+                let anywhere = Placement::default();
+                let placement = check.placement.unwrap_or(&anywhere);
+                let fitting = self.nodes.fitting(namespace, placement, case.policy.node_label, barrier, case.age).await;
+                evidence.nodes = fitting.map(Some).into();
+            }
+        }
+    }
+
+    fn case<'a>(
+        &self,
+        check: Check<'a>,
+        policy: Policy,
+        catalog: &'a Catalog,
+        now: Timestamp,
+        downtime: &'a [Range<Timestamp>],
+    ) -> Case<'a> {
+        let Check { namespace, needs, origin, .. } = check;
         let created = check.created.unwrap_or(now);
         Case {
             namespace,
@@ -192,6 +208,7 @@ impl Checker {
             catalog,
             created,
             age: now.duration_since(created).try_into().unwrap_or_default(),
+            downtime,
             will_be_scheduled: check.placement.is_some(),
             has_time: check.depth == Depth::Full,
         }

@@ -31,9 +31,9 @@ impl Checker {
     pub(super) async fn pin(&self, check: &mut Check<'_>, case: Case<'_>, evidence: &mut Evidence) {
         let Check { namespace, needs, .. } = *check;
         let Producers { found: mut known, failure } = self.resources.producers(namespace, needs).await;
-        evidence.producers_unlisted = failure.map(|error| error.to_string());
+        evidence.producers_unlisted = failure.map(|error| error.to_string()).or(evidence.producers_unlisted.take());
         known.retain(|producer| !evidence.resources.contains_key(&producer.name));
-        let names = known.iter().map(|producer| &producer.name).chain(evidence.progress.generations.keys());
+        let names = known.iter().map(|producer| &producer.name).chain(evidence.progress.awaited.keys());
         let names = names.filter(|name| !evidence.resources.contains_key(name)).cloned().collect::<BTreeSet<_>>();
 
         check.barrier = known.iter().fold(check.barrier, |barrier, producer| barrier.and_after(producer.seen));
@@ -70,11 +70,13 @@ impl Checker {
 
     /// Once an installer has finished, nothing that was read while it was at work will do.
     pub(super) async fn read_afresh(&self, check: &mut Check<'_>, case: Case<'_>, evidence: &mut Evidence) {
-        let listed = self.resources.list_producers(check.namespace, check.needs).await;
+        let Producers { found: listed, failure } = self.resources.list_producers(check.namespace, check.needs).await;
         let before = std::mem::take(&mut evidence.resources).into_keys();
         let names = listed.into_iter().map(|producer| producer.name).chain(before).collect();
         self.read_resources(case, &names, ReadBarrier::now(), evidence).await;
-        (evidence.progress.has_listed, check.earlier) = (true, None);
+        evidence.progress.has_listed = failure.is_none();
+        evidence.producers_unlisted = failure.map(|error| error.to_string());
+        check.earlier = None;
         unpin(check, evidence);
     }
 

@@ -7,7 +7,7 @@ use crate::{
         Reason, fingerprint,
         hold::{
             ending::Ending,
-            workload::{HeldWorkload, Waiting},
+            workload::{HeldWorkload, Waiting, Why},
         },
         verdict::decide::Wake,
     },
@@ -44,7 +44,7 @@ pub struct Entry {
     /// When its state was last put into an Event, as far as this replica knows.
     pub announced: Instant,
     /// Why the last check held it.
-    pub reason: Option<Reason>,
+    pub why: Option<Box<Why>>,
     /// How this replica released it, until the condition says so.
     pub ending: Option<Box<Ending>>,
     pub refused: Option<Refused>,
@@ -98,7 +98,7 @@ impl Entry {
             report: None,
             last_reported: None,
             announced: now,
-            reason: None,
+            why: None,
             ending: None,
             retry: None,
             listed: true,

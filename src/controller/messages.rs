@@ -6,7 +6,7 @@ use crate::{
         Reason, Version,
         hold::{
             ending::Ending,
-            workload::{HeldWorkload, Waiting},
+            workload::{HeldWorkload, Waiting, Why},
         },
         verdict::{
             decide::Wake,
@@ -39,6 +39,8 @@ pub enum Input {
     Peers(Vec<String>),
     /// An Event about a Pod that is not held.
     Noticed(EventDraft),
+    /// The same, about something that this replica alone has done.
+    Did(EventDraft),
 }
 
 pub enum Task {
@@ -51,6 +53,7 @@ pub enum Task {
     Report {
         workload: Arc<HeldWorkload>,
         waiting: Waiting,
+        why: Why,
     },
     /// Turn the condition `True`. There is an `ending` if this replica made the release.
     Close {
@@ -114,7 +117,7 @@ pub enum Outcome {
 pub struct Holding {
     /// What the condition ought to say.
     pub waiting: Waiting,
-    pub reason: Option<Reason>,
+    pub why: Why,
     pub wake: BTreeSet<Wake>,
     /// How old it was at the verdict, which is what a [`Wake::At`] counts from.
     pub age: Duration,

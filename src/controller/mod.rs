@@ -9,7 +9,9 @@
 //!
 //! The [`schedule`] is synchronous, and is told the time. It keeps what is held in the [`index`], hands out tasks through
 //! [`fair`] queues, and lets one of its [`peers`] go first. [`unheld`] looks at the Pods that refgate does not hold,
-//! [`namespaces`] at the namespaces themselves, and [`owners`] tells workloads of their Pods' holds.
+//! [`steered`] at those that it has kept off some node, and [`unconfirmed`] counts those that it had to let go.
+//! [`namespaces`] looks at the namespaces themselves, and [`owners`] tells workloads of their Pods' holds. [`remake`] deletes
+//! a Pod that refgate has made unable to start.
 //!
 //! Everything here can be rebuilt from the cluster, and every write is guarded. So any replica can take any Pod, and a
 //! restart loses nothing.
@@ -22,17 +24,22 @@ mod namespaces;
 mod owners;
 mod peers;
 mod release;
+mod remake;
 mod report;
 mod schedule;
 #[cfg(test)]
 mod simulation;
+mod steered;
+mod unconfirmed;
 mod unheld;
 mod watches;
 
-use crate::{cluster::Api, confirm::Checker, telemetry::readiness::Starting};
-use messages::{Done, Task};
+use crate::{cluster::Api, confirm::Checker, model::verdict::decide::Wake, telemetry::readiness::Starting};
+use messages::{Done, Input, Task};
 use namespaces::NamespaceChanges;
 use owners::Owners;
+use release::Releaser;
+use remake::Remaker;
 use schedule::Schedule;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::{
@@ -59,7 +66,11 @@ impl Controller {
         let mut watches = watches::Watches::new(self.api.clone(), sender);
         let namespaces = &self.checker.namespaces;
         namespaces.started().await;
-        let lists = watches.held(namespaces);
+        let remaker = Remaker::new(self.api.clone());
+        let releaser = Arc::new(Releaser { api: self.api.clone(), checker: self.checker.clone(), remaker });
+        let mut downtime = std::pin::pin!(self.checker.downtime.follow());
+        let lists = watches.held(&releaser);
+        watches.unconfirmed(namespaces);
         watches.evidence(&self.checker);
         let lasting_holds = watches.owners();
         watches.peers(&self.namespace, &self.service);
@@ -70,17 +81,23 @@ impl Controller {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             while let Some((ticket, task)) = schedule.next_task(Instant::now()) {
-                let (api, checker) = (self.api.clone(), self.checker.clone());
+                let releaser = releaser.clone();
                 running.spawn(async move {
-                    api.throttle.wait(ticket.namespace()).await;
-                    (ticket, run(&api, &checker, task).await)
+                    releaser.api.throttle.wait(ticket.namespace()).await;
+                    (ticket, run(&releaser, task).await)
                 });
             }
             if schedule.has_listed() && self.checker.resources.has_started() {
                 starting.done();
             }
             tokio::select! {
-                Some(input) = inputs.recv() => schedule.take(input, Instant::now()),
+                Some(input) = inputs.recv() => {
+                    if matches!(input, Input::Seen(_) | Input::Happened { wake: Wake::Resource(_), .. }) {
+                        self.checker.downtime.alert();
+                    }
+                    schedule.take(input, Instant::now());
+                }
+                () = &mut downtime => {}
                 Some(result) = running.join_next() => match result {
                     Ok((ticket, done)) => schedule.finish(ticket, done, Instant::now()),
                     Err(_) => return,
@@ -88,10 +105,10 @@ impl Controller {
                 () = sleep_until(schedule.next_due()) => {}
                 _ = ticks.tick() => {
                     let (clock, now) = (self.api.clock.now(), Instant::now());
-                    report::publish(schedule.workloads(), clock);
+                    report::publish(&schedule, clock);
                     let busy = BTreeSet::from_iter(schedule.workloads().map(|workload| &workload.id.namespace));
                     let ours = BTreeSet::from_iter(busy.iter().filter(|name| schedule.goes_first(name)));
-                    let held = schedule.workloads().filter(|workload| ours.contains(&&workload.id.namespace));
+                    let held = schedule.explained().filter(|(workload, _)| ours.contains(&&workload.id.namespace));
                     owners.due(held, clock, now).into_iter().for_each(|hold| drop(lasting_holds.send(hold)));
                     namespaces.keep_following(busy.into_iter().cloned().collect());
                     changes.take(namespaces, now).into_iter().for_each(|input| schedule.take(input, now));
@@ -103,10 +120,11 @@ impl Controller {
     }
 }
 
-async fn run(api: &Api, checker: &Checker, task: Task) -> Done {
+async fn run(releaser: &Releaser, task: Task) -> Done {
+    let api = &releaser.api;
     match task {
-        Task::Check { workload, plan } => release::check(api, checker, workload, plan).await,
-        Task::Report { workload, waiting } => report::say_why(api, &workload, waiting).await,
+        Task::Check { workload, plan } => releaser.check(workload, plan).await,
+        Task::Report { workload, waiting, why } => report::say_why(api, &workload, waiting, &why).await,
         Task::Close { workload, ending } => report::close(api, &workload, ending).await,
         Task::Event { draft, attempt } => report::record(api, draft, attempt).await,
     }

@@ -39,8 +39,8 @@ impl NamespaceChanges {
                 Some(old) => seen.reported = old.reported,
                 None => {
                     let about = Involved {
-                        api_version: "v1",
-                        kind: "Namespace",
+                        api_version: "v1".into(),
+                        kind: "Namespace".into(),
                         namespace: name.clone(),
                         name: name.clone(),
                         uid: known.uid.clone(),

@@ -5,15 +5,14 @@ use super::event_limits::REPEAT_AFTER;
 use crate::{
     cluster::{
         Api, Error,
-        read::rollouts::owner_of,
+        client::api::METADATA,
+        read::rollouts::read_owner,
         write::events::{EventDraft, Involved},
     },
     model::{
         Reason, fingerprint,
-        hold::workload::{HeldWorkload, Waiting},
+        hold::workload::{HeldWorkload, Why},
         needs::origin::Owner,
-        text,
-        verdict::message,
         wire::refs::is_object_name,
     },
 };
@@ -26,12 +25,8 @@ const LASTS: Duration = Duration::from_secs(12);
 /// A wait that usually ends by itself is not about to, once it has taken this long.
 const TOO_LONG: Duration = Duration::from_secs(60);
 
-const TOLD: [(&str, &str, &str); 4] = [
-    ("apps", "apps/v1", "Deployment"),
-    ("apps", "apps/v1", "StatefulSet"),
-    ("apps", "apps/v1", "DaemonSet"),
-    ("batch", "batch/v1", "CronJob"),
-];
+const TOLD: [(&str, &str); 4] =
+    [("apps/v1", "Deployment"), ("apps/v1", "StatefulSet"), ("apps/v1", "DaemonSet"), ("batch/v1", "CronJob")];
 
 #[derive(Default)]
 pub struct Owners {
@@ -43,44 +38,41 @@ pub struct LastingHold {
     namespace: String,
     owner: Owner,
     warning: bool,
-    gist: String,
+    summary: Box<str>,
 }
 
 impl Owners {
     /// The holds that their owners have not been told of. Each owner's oldest Pod speaks for the others.
     pub fn due<'a>(
         &mut self,
-        held: impl Iterator<Item = &'a HeldWorkload>,
+        held: impl Iterator<Item = (&'a HeldWorkload, &'a Why)>,
         clock: Timestamp,
         now: Instant,
     ) -> Vec<LastingHold> {
-        let mut oldest = HashMap::<String, (&HeldWorkload, &Waiting)>::new();
-        for workload in held.filter(|workload| workload.is_held() && workload.age(clock) >= LASTS) {
-            if let Some((owner, waiting)) = workload.owner().zip(workload.waiting.as_ref()) {
-                let known = oldest.entry(owner.uid).or_insert((workload, waiting));
+        let mut oldest = HashMap::<String, (&HeldWorkload, &Why)>::new();
+        for (workload, why) in held.filter(|(workload, _)| workload.is_held() && workload.age(clock) >= LASTS) {
+            if let Some(owner) = workload.owner() {
+                let known = oldest.entry(owner.uid).or_insert((workload, why));
                 if (workload.created, &workload.id.uid) < (known.0.created, &known.0.id.uid) {
-                    *known = (workload, waiting);
+                    *known = (workload, why);
                 }
             }
         }
         self.told.retain(|uid, (_, since)| oldest.contains_key(uid) && now < *since + REPEAT_AFTER);
-        let untold = oldest.into_iter().filter_map(|(uid, (workload, waiting))| {
+        let untold = oldest.into_iter().filter_map(|(uid, (workload, why))| {
             let ends_by_itself =
                 [Reason::ProducerPending, Reason::Placeholder, Reason::ApplyInProgress, Reason::CacheBehind];
-            let is_about_to_end =
-                ends_by_itself.into_iter().any(|reason| waiting.is_for(reason)) && workload.age(clock) < TOO_LONG;
-            let saying = fingerprint((waiting, is_about_to_end));
+            let is_about_to_end = ends_by_itself.contains(&why.reason) && workload.age(clock) < TOO_LONG;
+            let saying = fingerprint((why, is_about_to_end));
             if self.told.get(&uid).is_some_and(|(said, _)| *said == saying) {
                 return None;
             }
             self.told.insert(uid, (saying, now));
-            let (namespace, gist) =
-                (workload.id.namespace.clone(), text::shorten(&message::gist(&waiting.message), 700));
             Some(LastingHold {
-                namespace,
+                namespace: workload.id.namespace.clone(),
                 owner: workload.owner()?,
-                warning: waiting.is_warning() || !is_about_to_end,
-                gist,
+                warning: why.is_warning() || !is_about_to_end,
+                summary: why.summary.clone(),
             })
         });
         untold.collect()
@@ -90,18 +82,38 @@ impl Owners {
 impl LastingHold {
     /// `None` where the Pods belong to something else. A Job gets its Pods' own Events.
     pub async fn event(&self, api: &Api) -> Result<Option<EventDraft>, Error> {
-        let Self { namespace, owner, warning, gist } = self;
-        let is_in_between = (owner.is("apps", "ReplicaSet") || owner.is("batch", "Job")) && is_object_name(&owner.name);
-        let top = if is_in_between { owner_of(api, namespace, owner).await? } else { Some(owner.clone()) };
-        Ok(top.filter(|top| is_object_name(&top.name)).and_then(|top| {
-            let (_, api_version, kind) = TOLD.into_iter().find(|(group, _, kind)| top.is(group, kind))?;
-            let target = format!("{}/{}", kind.to_lowercase(), top.name);
-            let message = format!("refgate holds its new Pods: {gist}. Run: refgate explain {target} -n {namespace}");
-            let about = Involved { api_version, kind, namespace: namespace.clone(), name: top.name, uid: top.uid };
-            // The type is no part of an Event's identity, so each has a reason of its own.
-            Some(EventDraft::new(about, *warning, if *warning { "PodsHeld" } else { "PodsWaiting" }, message))
-        }))
+        let Self { namespace, owner, warning, summary } = self;
+        if !is_object_name(&owner.name) {
+            return Ok(None);
+        }
+        let about = involved(api, namespace, owner).await?;
+        if !TOLD.contains(&(&about.api_version, &about.kind)) {
+            return Ok(None);
+        }
+        let target = format!("{}/{}", about.kind.to_lowercase(), about.name);
+        let message = format!("refgate holds its new Pods: {summary}. Run: refgate explain {target} -n {namespace}");
+        // The type is no part of an Event's identity, so each has a reason of its own.
+        Ok(Some(EventDraft::new(about, *warning, if *warning { "PodsHeld" } else { "PodsWaiting" }, message)))
     }
+}
+
+/// The workload that people know a Pod by: its `owner`, or what has made that ReplicaSet or Job.
+pub async fn involved(api: &Api, namespace: &str, owner: &Owner) -> Result<Involved, Error> {
+    let mut top = owner.clone();
+    if (owner.is("apps", "ReplicaSet") || owner.is("batch", "Job"))
+        && let Some(between) = read_owner(api, namespace, owner, METADATA).await?
+        && let Some(above) = Owner::of(between.metadata.owner_references.as_deref())
+        && is_object_name(&above.name)
+    {
+        top = above;
+    }
+    Ok(Involved {
+        api_version: top.api_version(),
+        kind: top.kind,
+        namespace: namespace.into(),
+        name: top.name,
+        uid: top.uid,
+    })
 }
 
 #[cfg(test)]
@@ -129,8 +141,13 @@ mod tests {
         ] {
             let (mut owners, pods, began, mut told) =
                 (Owners::default(), [pod("a", reason), pod("b", reason)], Instant::now(), Vec::new());
+            let why = Why { reason, ..Why::of_refusal("why") };
             for second in 0..2000 {
-                let due = owners.due(pods.iter(), at(second), began + Duration::from_secs(second as u64));
+                let due = owners.due(
+                    pods.iter().map(|pod| (pod, &why)),
+                    at(second),
+                    began + Duration::from_secs(second as u64),
+                );
                 told.extend(due.iter().map(|hold| (second, hold.warning)));
             }
             assert_eq!(told, want, "{reason:?}");

@@ -1,6 +1,9 @@
 //! Says what is happening: in the condition, in Events, in the log and in the metrics.
 
-use super::messages::{Done, Occasion, Outcome};
+use super::{
+    messages::{Done, Occasion, Outcome},
+    schedule::Schedule,
+};
 use crate::{
     cluster::{
         Api, Error,
@@ -13,12 +16,12 @@ use crate::{
         Reason,
         hold::{
             ending::{Ending, How},
-            workload::{HeldKind, HeldWorkload, Identity, Waiting},
+            workload::{HeldKind, HeldWorkload, Identity, Waiting, Why},
         },
         rollout::declared::PRODUCERS,
         stale::steer::Exclusion,
         text,
-        verdict::{decide::Clearance, message},
+        verdict::clearance::Clearance,
     },
     telemetry::METRICS,
 };
@@ -28,7 +31,7 @@ use std::{collections::HashMap, fmt::Display, time::Duration};
 use tracing::{info, warn};
 
 /// The write is guarded, so of two replicas only the one that wins adds an Event.
-pub async fn say_why(api: &Api, workload: &HeldWorkload, waiting: Waiting) -> Done {
+pub async fn say_why(api: &Api, workload: &HeldWorkload, waiting: Waiting, why: &Why) -> Done {
     let Waiting { reason, message } = &waiting;
     let condition = Condition { ready: false, reason, message, transition: workload.waiting.is_none() };
     let version = match workloads::set_condition(api, &workload.id, Some(&workload.version), condition).await {
@@ -37,12 +40,7 @@ pub async fn say_why(api: &Api, workload: &HeldWorkload, waiting: Waiting) -> Do
     };
     let Identity { kind, namespace, name, .. } = &workload.id;
     info!(kind = kind.title(), namespace, name, reason, why = message, "holding");
-    if message::is_overdue(message)
-        && workload.waiting.as_ref().is_none_or(|before| !message::is_overdue(&before.message))
-    {
-        METRICS.timeouts.get_or_create(&[("action", "held")]).inc();
-    }
-    Done { events: waiting_events(workload, &waiting), ..Outcome::Reported(waiting, version).into() }
+    Done { events: waiting_events(workload, &waiting, why), ..Outcome::Reported(waiting, version).into() }
 }
 
 /// Without an `ending` of its own, this replica makes up for one that did not get as far as the condition.
@@ -111,15 +109,15 @@ pub fn outdated(Identity { kind, namespace, name, .. }: &Identity, read: Result<
     }
 }
 
-pub fn waiting_events(workload: &HeldWorkload, waiting: &Waiting) -> Vec<(EventDraft, Occasion)> {
-    let reason = match message::is_overdue(&waiting.message) {
-        _ if waiting.is_for(Reason::ReleaseFailed) => Reason::ReleaseFailed.name(),
-        true => "StillHeld",
-        false => "Held",
+pub fn waiting_events(workload: &HeldWorkload, waiting: &Waiting, why: &Why) -> Vec<(EventDraft, Occasion)> {
+    let reason = match why.reason {
+        Reason::ReleaseFailed => Reason::ReleaseFailed.name(),
+        _ if why.is_overdue => "StillHeld",
+        _ => "Held",
     };
     with_echo(
         workload,
-        EventDraft::new(&workload.id, waiting.is_warning(), reason, waiting.message.clone()),
+        EventDraft::new(&workload.id, why.is_warning(), reason, waiting.message.clone()),
         Occasion::Change,
     )
 }
@@ -142,7 +140,8 @@ pub fn stale_event(id: &Identity, clearance: &Clearance) -> Option<(EventDraft, 
     let stale = text::some_of(clearance.stale.iter().map(ToString::to_string), 10, "; ");
     let draft = if stale.is_empty() {
         return None;
-    } else if clearance.avoid.is_empty() {
+    } else if clearance.stale.iter().flat_map(|object| object.nodes.keys()).any(|node| !clearance.avoid.contains(node))
+    {
         EventDraft::new(
             id,
             true,
@@ -166,8 +165,12 @@ pub fn count_release(id: &Identity, Ending { how, message }: &Ending, waited_for
     let (kind, outcome, held_ms) = (kind.title(), how.outcome(), held_for.as_millis() as u64);
     METRICS.releases.get_or_create(&[("kind", kind), ("outcome", outcome)]).inc();
     METRICS.hold_duration.observe(held_for.as_secs_f64());
-    let race = waited_for
-        .filter(|reason| !matches!(reason, Reason::ApiError | Reason::InvalidAnnotation | Reason::ApplyInProgress));
+    let race = waited_for.filter(|reason| {
+        !matches!(
+            reason,
+            Reason::ReleaseFailed | Reason::ApiError | Reason::InvalidAnnotation | Reason::ApplyInProgress
+        )
+    });
     if let Some(reason) = race.filter(|_| *how == How::Confirmed) {
         METRICS.races_caught.get_or_create(&[("reason", reason.name())]).inc();
     }
@@ -181,17 +184,17 @@ pub fn count_release(id: &Identity, Ending { how, message }: &Ending, waited_for
     }
 }
 
-/// Sets the gauges. They go by the reason in the condition, on which all replicas agree.
-pub fn publish<'a>(workloads: impl Iterator<Item = &'a HeldWorkload>, now: Timestamp) {
+/// Sets the gauges. The count by reason goes by the condition, on which all replicas agree.
+pub fn publish(schedule: &Schedule, now: Timestamp) {
     let (mut counts, mut for_producers, mut oldest) = (HashMap::new(), HashMap::new(), Duration::ZERO);
-    for workload in workloads.filter(|workload| workload.is_held()) {
+    for producer in schedule.explained().flat_map(|(_, why)| &why.producers) {
+        *for_producers.entry(*producer).or_default() += 1;
+    }
+    for workload in schedule.workloads().filter(|workload| workload.is_held()) {
         let reason =
             workload.waiting.as_ref().and_then(|waiting| Reason::ALL.into_iter().find(|known| waiting.is_for(*known)));
         *counts.entry((workload.id.kind, reason.map(Reason::name))).or_default() += 1;
         oldest = oldest.max(workload.age(now));
-        for producer in workload.waiting.iter().flat_map(|waiting| message::producers(&waiting.message)) {
-            *for_producers.entry(producer).or_default() += 1;
-        }
     }
     for kind in [HeldKind::Pod, HeldKind::Job] {
         for reason in Reason::ALL.map(Reason::name).into_iter().map(Some).chain([None]) {

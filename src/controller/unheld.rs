@@ -1,6 +1,5 @@
 //! Looks at Pods that are not held, on their way to a node, for what would otherwise go wrong in silence.
 
-use super::event_limits::REPEAT_AFTER;
 use crate::{
     cluster::{
         client::{bounded_map::BoundedMap, watch::Event},
@@ -11,7 +10,7 @@ use crate::{
         Needs, Record,
         hold::{
             patch::PodShape,
-            steering,
+            unconfirmed::what_was_unmet,
             workload::{HeldKind, Identity},
         },
         names, text,
@@ -19,51 +18,22 @@ use crate::{
     },
     telemetry::METRICS,
 };
-use std::{collections::HashMap, sync::Arc, time::Duration};
-use tokio::time::Instant;
-
-/// A steered Pod may be unschedulable for a moment, while another makes room.
-const STAYS_UNSCHEDULABLE: Duration = Duration::from_secs(10);
+use std::sync::Arc;
 
 pub struct UnheldPods {
     namespaces: Arc<Namespaces>,
-    /// By UID, with the time at which its Event is next due.
-    unschedulable: HashMap<String, (Instant, EventDraft)>,
     /// A Pod that refgate has had its say on may lose its annotations, or its gate, without being unchecked.
     accounted_for: BoundedMap<String, ()>,
 }
 
 impl UnheldPods {
     pub fn new(namespaces: Arc<Namespaces>) -> Self {
-        Self { namespaces, unschedulable: HashMap::new(), accounted_for: BoundedMap::new(4096) }
+        Self { namespaces, accounted_for: BoundedMap::new(4096) }
     }
 
-    pub fn look(&mut self, event: &Event<Pod>, now: Instant) -> Option<EventDraft> {
-        match event {
-            Event::Init => self.unschedulable.clear(),
-            Event::InitDone => {}
-            Event::Delete(pod) => drop(self.unschedulable.remove(pod.metadata.uid.as_ref()?)),
-            Event::InitApply(pod) | Event::Apply(pod) => {
-                let (id, record) = (Identity::of(HeldKind::Pod, &pod.metadata)?, Record::read(&pod.metadata));
-                if let Some(warning) = record.as_ref().and_then(|record| steering::warning(pod, record)) {
-                    let draft = EventDraft::new(&id, true, "UnschedulableAfterSteering", warning);
-                    self.unschedulable.entry(id.uid.clone()).or_insert((now + STAYS_UNSCHEDULABLE, draft));
-                }
-                return self.unchecked(&id, pod, record.as_ref());
-            }
-        }
-        None
-    }
-
-    pub fn due(&mut self, now: Instant) -> Vec<EventDraft> {
-        let repeat_later = |(due, draft): &mut (Instant, EventDraft)| {
-            *due = now + REPEAT_AFTER;
-            draft.clone()
-        };
-        self.unschedulable.values_mut().filter(|(due, _)| *due <= now).map(repeat_later).collect()
-    }
-
-    fn unchecked(&mut self, id: &Identity, pod: &Pod, record: Option<&Record>) -> Option<EventDraft> {
+    pub fn look(&mut self, event: &Event<Pod>) -> Option<EventDraft> {
+        let (Event::InitApply(pod) | Event::Apply(pod)) = event else { return None };
+        let id = &Identity::of(HeldKind::Pod, &pod.metadata)?;
         let (meta, spec) = (&pod.metadata, &pod.spec);
         let known = self.namespaces.get(&id.namespace).filter(|known| known.mode == Mode::Enforce)?;
         let (since, defaults) = (known.since, &known.defaults);
@@ -74,9 +44,15 @@ impl UnheldPods {
         if !is_new || shape.gate.is_some() || shape.meta.held || has_condition || names::skipped(meta) {
             return None;
         }
+        // The webhook has let it go, and cannot write an Event about a Pod that does not exist yet.
+        if let Some(what) = what_was_unmet(pod) {
+            tracing::warn!(namespace = id.namespace, name = id.name, why = what, "a Pod is unconfirmed");
+            let message = format!("Not held, because it could not wait any longer. It {what}");
+            return Some(EventDraft::new(id, true, "Unconfirmed", message));
+        }
         let own = Needs::of(meta, spec);
         let needs = defaults.needs(&own);
-        let message = match record {
+        let message = match Record::read(meta) {
             // A Pod that needs nothing gets no record.
             None if needs.is_empty() => return None,
             None => {

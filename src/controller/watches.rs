@@ -1,6 +1,9 @@
 //! Turns watches into the schedule's inputs.
 
-use super::{messages::Input, owners::LastingHold, unheld::UnheldPods};
+use super::{
+    messages::Input, owners::LastingHold, release::Releaser, steered::SteeredPods, unconfirmed::UnconfirmedPods,
+    unheld::UnheldPods,
+};
 use crate::{
     cluster::{
         Api, Error,
@@ -20,9 +23,11 @@ use crate::{
         hold::workload::{HeldKind, HeldWorkload},
         verdict::decide::Wake,
     },
+    telemetry::METRICS,
 };
 use futures::{
     Stream, StreamExt,
+    future::{FutureExt, ready},
     stream::{self, BoxStream},
 };
 use std::{pin::pin, sync::Arc, time::Duration};
@@ -65,7 +70,8 @@ impl Watches {
     }
 
     /// Follows what is held. Returns the watches whose first lists the replica has to wait for.
-    pub fn held(&mut self, namespaces: &Arc<Namespaces>) -> Vec<WatchId> {
+    pub fn held(&mut self, releaser: &Arc<Releaser>) -> Vec<WatchId> {
+        let namespaces = &releaser.checker.namespaces;
         let (mut lists, at_start) = (Vec::new(), namespaces.following().borrow().clone());
         // Held Jobs are watched by their label, which costs nothing where none is held.
         let scopes: [(_, fn(&Followed) -> _); 2] =
@@ -73,10 +79,13 @@ impl Watches {
         for (kind, scopes) in scopes {
             let id = move |scope| WatchId { scope, resource: Watched::Held(kind) };
             lists.extend(scopes(&at_start).into_iter().map(id));
-            let (api, known) = (self.api.clone(), namespaces.clone());
-            let start = move |scope: &Scope| follow(&api, kind, scope, &known);
+            let (for_start, checker) = (releaser.clone(), releaser.checker.clone());
+            let start = move |scope: &Scope| follow(&for_start, kind, scope);
             // One that ends before its list has must not keep the replica waiting.
             self.forward(scoped::each(namespaces.following(), scopes, start, move |scope| {
+                if kind == HeldKind::Pod {
+                    checker.rollouts.let_through.lock().forget(&scope);
+                }
                 Some(Input::Listed(id(scope)))
             }));
         }
@@ -103,6 +112,26 @@ impl Watches {
         lists
     }
 
+    /// These are watched by their label, which costs nothing where there is none.
+    pub fn unconfirmed(&mut self, namespaces: &Namespaces) {
+        let api = self.api.clone();
+        let start = move |scope: &Scope| {
+            let scope = scope.clone();
+            workloads::watch_unconfirmed_pods(&api, &scope).map(move |event| (scope.clone(), Some(event))).boxed()
+        };
+        let events = scoped::each(
+            namespaces.following(),
+            |followed| followed.granted.clone(),
+            start,
+            |scope| Some((scope, None)),
+        );
+        let mut pods = UnconfirmedPods::default();
+        self.tasks.spawn(events.for_each(move |(scope, event)| {
+            METRICS.unconfirmed_pods.set(pods.note(scope, event) as i64);
+            ready(())
+        }));
+    }
+
     /// Turns the holds that it is sent into Events for their owners.
     pub fn owners(&mut self) -> UnboundedSender<LastingHold> {
         let ((sender, mut holds), api) = (mpsc::unbounded_channel::<LastingHold>(), self.api.clone());
@@ -120,10 +149,7 @@ impl Watches {
             }
         };
         self.forward(
-            stream::poll_fn(move |context| holds.poll_recv(context))
-                .map(event)
-                .buffer_unordered(4)
-                .filter_map(std::future::ready),
+            stream::poll_fn(move |context| holds.poll_recv(context)).map(event).buffer_unordered(4).filter_map(ready),
         );
         sender
     }
@@ -134,7 +160,7 @@ impl Watches {
             let checker = checker.clone();
             self.forward(checker.store.changes(checker.namespaces.following(), kind).filter_map(move |change| {
                 checker.note_change(kind, &change);
-                std::future::ready(match change {
+                ready(match change {
                     Scoped::Gap(names, _) => {
                         Some(Input::Gap(WatchId { scope: Scope::covering(&names), resource: Watched::Data(kind) }))
                     }
@@ -171,7 +197,8 @@ impl Watches {
 }
 
 /// One watch of Pods or of Jobs. After each of its lists, it also looks for what has left the watch unseen.
-fn follow(api: &Api, kind: HeldKind, scope: &Scope, namespaces: &Arc<Namespaces>) -> BoxStream<'static, Input> {
+fn follow(releaser: &Arc<Releaser>, kind: HeldKind, scope: &Scope) -> BoxStream<'static, Input> {
+    let (api, namespaces) = (&releaser.api, &releaser.checker.namespaces);
     let (id, listed) = (WatchId { scope: scope.clone(), resource: Watched::Held(kind) }, Arc::new(Notify::new()));
     let state = (listed.clone(), api.clone(), scope.clone(), namespaces.clone());
     let sweeps = stream::unfold(state, move |state| async move {
@@ -185,21 +212,30 @@ fn follow(api: &Api, kind: HeldKind, scope: &Scope, namespaces: &Arc<Namespaces>
         return stream::select(sweeps, events.map(move |event| input(&id, &listed, &event, HeldWorkload::from_job)))
             .boxed();
     }
-    let mut unheld = UnheldPods::new(namespaces.clone());
+    let (mut unheld, mut steered, releaser) =
+        (UnheldPods::new(namespaces.clone()), SteeredPods::default(), releaser.clone());
+    let (remakes, mut due) = mpsc::unbounded_channel();
     let ticks = stream::unfold((), async |()| {
         tokio::time::sleep(Duration::from_secs(1)).await;
         Some((None, ()))
     });
     let inputs =
         stream::select(workloads::watch_unscheduled_pods(api, scope).map(Some), ticks).flat_map(move |event| {
-            let noticed = match &event {
-                Some(event) => Vec::from_iter(unheld.look(event, Instant::now())),
-                None => unheld.due(Instant::now()),
+            let now = Instant::now();
+            let Some(event) = event else {
+                for remake in steered.remakes(&releaser, now) {
+                    let _ = remakes.send(remake.boxed());
+                }
+                return stream::iter(steered.warnings(now));
             };
-            let held = event.map(|event| input(&id, &listed, &event, HeldWorkload::from_pod));
-            stream::iter(held.into_iter().chain(noticed.into_iter().map(Input::Noticed)))
+            releaser.checker.rollouts.let_through.lock().note(&id.scope, &event, releaser.api.clock.now());
+            steered.look(&event, now);
+            let mut inputs = vec![input(&id, &listed, &event, HeldWorkload::from_pod)];
+            inputs.extend(unheld.look(&event).map(Input::Noticed));
+            stream::iter(inputs)
         });
-    stream::select(sweeps, inputs).boxed()
+    let remade = stream::poll_fn(move |context| due.poll_recv(context)).buffer_unordered(4).filter_map(ready);
+    stream::select(stream::select(sweeps, remade), inputs).boxed()
 }
 
 fn seen(found: Vec<HeldWorkload>) -> impl Stream<Item = Input> {

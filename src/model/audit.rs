@@ -2,9 +2,8 @@
 //!
 //! A [`Report`] is stored as JSON, and later releases must read format 1: add fields, and change none.
 
-use crate::model::{Finding, Reason, needs::origin::Owner, text, verdict::message};
+use crate::model::{Finding, Reason, text, verdict::message};
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -35,6 +34,14 @@ pub struct Namespace {
     pub undecided: Option<Tally>,
     /// Those that would have been held for longer than a moment. It outlasts the causes that were dropped.
     pub held: Option<Tally>,
+    /// Why the latest review was undecided.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub undecided_because: String,
+    /// The waits that were followed after their review, to see whether they end, and those of them that came to a result.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub followed: Option<Tally>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concluded: Option<Tally>,
     /// By workload, and then by reason and object.
     pub workloads: BTreeMap<String, BTreeMap<String, Cause>>,
 }
@@ -45,6 +52,9 @@ pub struct Cause {
     /// From the latest review.
     pub message: String,
     pub tally: Tally,
+    /// Such a wait usually ends by itself, but was seen not to.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lasted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,23 +93,36 @@ impl Report {
         self.namespaces.is_empty()
     }
 
-    /// Takes one review. `findings` is `None` where it came to no verdict, and empty where it would have held nothing.
-    pub fn note(&mut self, namespace: &str, workload: &str, findings: Option<&[Finding]>, now: Timestamp) {
-        let (once, known) = (Tally::once(now), self.namespaces.entry(namespace.into()).or_default());
-        let Some(findings) = findings else { return add(&mut known.undecided, Some(once)) };
+    fn namespace(&mut self, name: &str) -> &mut Namespace {
+        self.namespaces.entry(name.into()).or_default()
+    }
+
+    /// Takes one verdict. `findings` is empty where it would have held nothing.
+    pub fn note(&mut self, namespace: &str, workload: &str, findings: &[Finding], now: Timestamp) {
+        let (once, known) = (Tally::once(now), self.namespace(namespace));
         add(&mut known.decided, Some(once));
         add(&mut known.held, findings.iter().any(|finding| !is_momentary(finding.reason().name())).then_some(once));
-        let mut causes = BTreeMap::<_, Vec<_>>::new();
-        for finding in findings.iter().take(CAUSES_PER_REVIEW) {
-            causes
-                .entry((text::shorten(&finding.waiver(), MESSAGE_BYTES), finding.reason()))
-                .or_default()
-                .push(finding.clone());
-        }
-        for ((key, reason), findings) in causes {
-            let message = text::shorten(&message::gist(&message::list(&findings)), MESSAGE_BYTES);
-            known.add_cause(workload.into(), key, Cause { reason: reason.name().into(), message, tally: once });
-        }
+        known.add_findings(workload, findings, once, false);
+    }
+
+    pub fn note_undecided(&mut self, namespace: &str, why: &str, now: Timestamp) {
+        let known = self.namespace(namespace);
+        add(&mut known.undecided, Some(Tally::once(now)));
+        known.undecided_because = text::shorten(why, MESSAGE_BYTES);
+    }
+
+    /// The namespace is not safe until [`Report::note_concluded`] has followed.
+    pub fn note_followed(&mut self, namespace: &str, now: Timestamp) {
+        add(&mut self.namespace(namespace).followed, Some(Tally::once(now)));
+    }
+
+    /// `lasting` is empty where the wait has ended.
+    pub fn note_concluded(&mut self, namespace: &str, workload: &str, lasting: &[Finding], now: Timestamp) {
+        let (once, known) = (Tally::once(now), self.namespace(namespace));
+        add(&mut known.concluded, Some(once));
+        add(&mut known.held, Some(once).filter(|_| !lasting.is_empty()));
+        // The review itself has been counted.
+        known.add_findings(workload, lasting, Tally { count: 0, ..once }, true);
     }
 
     pub fn merge(&mut self, other: Report) {
@@ -107,7 +130,12 @@ impl Report {
         for (name, theirs) in other.namespaces {
             let ours = self.namespaces.entry(name).or_default();
             add(&mut ours.decided, theirs.decided);
+            if theirs.undecided.map(|tally| tally.last) >= ours.undecided.map(|tally| tally.last) {
+                ours.undecided_because = theirs.undecided_because;
+            }
             add(&mut ours.undecided, theirs.undecided);
+            add(&mut ours.followed, theirs.followed);
+            add(&mut ours.concluded, theirs.concluded);
             add(&mut ours.held, theirs.held);
             for (workload, causes) in theirs.workloads {
                 causes.into_iter().for_each(|(key, cause)| ours.add_cause(workload.clone(), key, cause));
@@ -172,14 +200,33 @@ impl Report {
 }
 
 impl Namespace {
+    fn add_findings(&mut self, workload: &str, findings: &[Finding], tally: Tally, lasted: bool) {
+        let mut causes = BTreeMap::<_, Vec<_>>::new();
+        for finding in findings.iter().take(CAUSES_PER_REVIEW) {
+            let key = text::shorten(&finding.waiver(), MESSAGE_BYTES);
+            causes.entry((key, finding.reason())).or_default().push(finding.clone());
+        }
+        for ((key, reason), findings) in causes {
+            let message = text::shorten(&message::summary(&findings), MESSAGE_BYTES);
+            self.add_cause(workload.into(), key, Cause { reason: reason.name().into(), message, tally, lasted });
+        }
+    }
+
+    /// The waits that are being followed now, or whose replica stopped before they had ended.
+    pub fn open_waits(&self) -> u64 {
+        let count = |tally: Option<Tally>| tally.map_or(0, |tally| tally.count);
+        count(self.followed).saturating_sub(count(self.concluded))
+    }
+
     fn add_cause(&mut self, workload: String, key: String, cause: Cause) {
         let causes = self.workloads.entry(workload).or_default();
+        let lasted = cause.lasted || causes.get(&key).is_some_and(|old| old.lasted);
         let merged = match causes.remove(&key) {
             Some(old) if old.tally.last > cause.tally.last => Cause { tally: old.tally.and(cause.tally), ..old },
             Some(old) => Cause { tally: old.tally.and(cause.tally), ..cause },
             None => cause,
         };
-        causes.insert(key, merged);
+        causes.insert(key, Cause { lasted, ..merged });
     }
 
     /// Whether there is evidence since then, and all of it says that enforcing would hold nothing for long.
@@ -189,29 +236,13 @@ impl Namespace {
         let is_mostly_decided = |decided: Tally| {
             lately(self.undecided).is_none_or(|undecided| undecided.count <= decided.count && decided.first >= since)
         };
-        lately(self.decided).is_some_and(is_mostly_decided) && lately(self.held).is_none()
+        // The counts cannot be split by time, so one that was lost before `since` is told by the latest having ended.
+        let have_all_ended = lately(self.followed).is_none_or(|followed| {
+            self.open_waits() == 0
+                || (followed.first < since && self.concluded.is_some_and(|concluded| concluded.last >= followed.last))
+        });
+        lately(self.decided).is_some_and(is_mostly_decided) && lately(self.held).is_none() && have_all_ended
     }
-}
-
-/// `KIND/NAME` of what a new Pod or Job belongs to, as far as its metadata tells. A review has no time to look it up.
-pub fn workload(kind: &str, meta: &ObjectMeta) -> String {
-    let own =
-        || meta.generate_name.as_ref().map(|prefix| format!("{prefix}*")).or(meta.name.clone()).unwrap_or_default();
-    let (kind, name) = Owner::of(meta.owner_references.as_deref())
-        .map_or_else(|| (kind.into(), own()), |owner| (owner.kind, owner.name));
-    let hash = crate::model::names::label(meta, "pod-template-hash");
-    let (kind, name) = match (kind.as_str(), name.rsplit_once('-')) {
-        ("ReplicaSet", Some((stem, suffix))) if Some(suffix) == hash => ("Deployment", stem),
-        // A CronJob names each Job after itself and the minutes since 1970.
-        ("Job", Some((stem, suffix)))
-            if suffix.len() == 8
-                && suffix.parse().is_ok_and(|minutes: u32| (28_000_000..60_000_000).contains(&minutes)) =>
-        {
-            ("CronJob", stem)
-        }
-        (kind, _) => (kind, name.as_str()),
-    };
-    text::shorten(&format!("{}/{name}", kind.to_lowercase()), 300)
 }
 
 #[cfg(test)]
@@ -231,9 +262,9 @@ mod tests {
     #[test]
     fn two_replicas_reports_add_up_and_format_1_is_read() {
         let (mut ours, mut theirs) = (Report::default(), Report::default());
-        ours.note("n", "deployment/web", Some(&[missing("db")]), at(60));
-        theirs.note("n", "deployment/web", Some(&[missing("db")]), at(0));
-        theirs.note("n", "deployment/web", None, at(0));
+        ours.note("n", "deployment/web", &[missing("db")], at(60));
+        theirs.note("n", "deployment/web", &[missing("db")], at(0));
+        theirs.note_undecided("n", "", at(0));
         ours.merge(theirs);
         let tally = |count, last| json!({"count": count, "first": "2023-11-14T22:13:20Z", "last": last});
         let both = tally(2, "2023-11-14T22:14:20Z");
@@ -246,12 +277,12 @@ mod tests {
     #[test]
     fn the_oldest_causes_are_dropped_and_counted_and_their_namespace_stays_unsafe() {
         let mut report = Report::default();
-        report.note("old", "pod/p", Some(&[missing("s")]), at(0));
+        report.note("old", "pod/p", &[missing("s")], at(0));
         for index in 1..2 * MOST_CAUSES {
             report.note(
                 "n",
                 &format!("pod/{index}{}", "x".repeat(250)),
-                Some(&[missing(&"s".repeat(250))]),
+                &[missing(&"s".repeat(250))],
                 at(index as i64 / 7),
             );
         }
@@ -280,26 +311,30 @@ mod tests {
             (vec![&confirmed, &confirmed, &None, &confirmed], 2, false),
         ] {
             let mut report = Report::default();
-            reviews
-                .iter()
-                .zip(0..)
-                .for_each(|(findings, second)| report.note("n", "pod/p", findings.as_deref(), at(second)));
+            for (findings, second) in reviews.iter().zip(0..) {
+                match findings {
+                    Some(findings) => report.note("n", "pod/p", findings, at(second)),
+                    None => report.note_undecided("n", "slow", at(second)),
+                }
+            }
             assert_eq!(report.namespaces["n"].is_safe(at(since)), want, "{reviews:?} since {since}");
         }
     }
 
     #[test]
-    fn pods_are_counted_under_the_workload_that_people_know() {
-        let owned = |kind, name| json!({"labels": {"pod-template-hash": "5d9c"}, "ownerReferences": [{"kind": kind, "name": name}]});
-        for (meta, want) in [
-            (owned("ReplicaSet", "web-5d9c"), "deployment/web"),
-            (owned("ReplicaSet", "by-hand"), "replicaset/by-hand"),
-            (owned("Job", "backup-29971234"), "cronjob/backup"),
-            (owned("Job", "migrate-20261225"), "job/migrate-20261225"),
-            (json!({"generateName": "runner-"}), "pod/runner-*"),
-            (json!({"name": "p"}), "pod/p"),
-        ] {
-            assert_eq!(workload("Pod", &from(meta)), want);
+    fn a_wait_that_should_end_by_itself_is_safe_only_once_it_has() {
+        let pending = [finding::Cause::WatchBehind(secret("s")).holds(Hold::Brief)];
+        for (lasting, want) in [(None, false), (Some(&pending[..]), false), (Some(&[][..]), true)] {
+            let (mut report, mut later) = (Report::default(), Report::default());
+            report.note("n", "pod/p", &pending, at(0));
+            report.note_followed("n", at(0));
+            if let Some(lasting) = lasting {
+                later.note_concluded("n", "pod/p", lasting, at(60));
+            }
+            report.merge(later);
+            let (_, _, cause) = report.causes().next().unwrap();
+            assert_eq!((cause.lasted, cause.tally.count), (lasting == Some(&pending), 1));
+            assert_eq!(report.namespaces["n"].is_safe(at(0)), want, "{lasting:?}");
         }
     }
 }

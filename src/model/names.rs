@@ -9,6 +9,7 @@ pub const CONDITION: &str = "refgate.dev/ReferencesReady";
 pub const ENABLED: &str = "refgate.dev/enabled";
 pub const SKIP: &str = "refgate.dev/skip";
 pub const HELD: &str = "refgate.dev/held";
+pub const UNCONFIRMED: &str = "refgate.dev/unconfirmed";
 
 pub const WAIT_FOR: &str = "refgate.dev/wait-for";
 pub const IGNORE: &str = "refgate.dev/ignore";

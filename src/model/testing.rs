@@ -58,6 +58,7 @@ pub fn case(needs: &Needs) -> Case<'_> {
         catalog: &CATALOG,
         created,
         age,
+        downtime: &[],
         will_be_scheduled: false,
         has_time: true,
     }
@@ -94,7 +95,7 @@ pub fn any_metadata() -> impl Strategy<Value = Option<Value>> {
         let most = entries.len();
         maybe(prop::sample::subsequence(entries, 0..=most).prop_map(|entries| entries.into_iter().collect()))
     };
-    let labels = map(vec![("app", "a"), (names::HELD, "true"), (names::SKIP, "true")]);
+    let labels = map(vec![("app", "a"), (names::HELD, "true"), (names::UNCONFIRMED, "true"), (names::SKIP, "true")]);
     let annotations =
         map(vec![("a~/b", ""), (names::CONFIRMED, "forged"), (names::WAIT_FOR, "cm/a"), (names::SUSPENDED, "true")]);
     maybe(

@@ -1,24 +1,30 @@
 //! Decides what to do with one new Pod or Job.
 
-use super::review::{Creation, Spec};
+use super::{
+    audit::{Auditor, Reviewed},
+    review::{Creation, Spec},
+};
 use crate::{
     cluster::{
         client::barrier::ReadBarrier,
         read::namespaces::{Mode, OptedIn},
-        write::audit::AuditLog,
     },
     confirm::{Check, Checker, Depth},
     model::{
-        Finding, Needs, Reason, Record, audit,
+        Finding, Hold, Needs, Reason, Record,
         hold::{
             job::JobView,
             patch::{Edits, PodShape, Shape},
         },
         names,
-        needs::{annotations, origin::Origin, policy::JobHold},
+        needs::{
+            annotations,
+            origin::{self, Origin},
+            policy::JobHold,
+        },
         stale::placement::Placement,
         text,
-        verdict::decide::Verdict,
+        verdict::{decide::Verdict, finding::without_first_syncs},
         wire::pod::PodSpec,
     },
     telemetry::METRICS,
@@ -29,7 +35,7 @@ use tokio::time::{Instant, timeout_at};
 
 pub struct Admission {
     pub checker: Arc<Checker>,
-    pub audit: Arc<AuditLog>,
+    pub auditor: Arc<Auditor>,
     /// Zero means never to call the API from here.
     pub budget: Duration,
     pub job_hold: JobHold,
@@ -45,6 +51,7 @@ pub struct Answer {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Decision {
     Confirmed,
+    Unconfirmed,
     Held,
     Suspended,
     /// A Job whose Pods will be checked one by one.
@@ -59,28 +66,22 @@ enum Decision {
 enum Outcome {
     Confirmed(Record),
     Unmet(Vec<Finding>),
+    /// Every wait for these is over already, and the record says so.
+    Unconfirmed(Record, Vec<Finding>),
     /// It will be released at once, with these nodes kept away or warned of.
     Stale(Vec<String>),
     Unknown,
 }
 
-struct Context<'a> {
-    namespace: &'a str,
-    arrived: Instant,
+pub(super) struct Context<'a> {
+    pub namespace: &'a str,
+    pub arrived: Instant,
     mode: Mode,
     /// `None` where the namespace has not opted in, as far as this replica knows.
-    known: Option<Arc<OptedIn>>,
+    pub known: Option<Arc<OptedIn>>,
     answer: Answer,
-    forecast: Forecast,
-}
-
-/// What audit mode reports of something that would have been gated.
-enum Forecast {
-    /// The controller would release it at once.
-    NoWait,
-    Waits(Vec<Finding>),
-    /// The check came to no verdict.
-    Undecided,
+    /// In audit mode, what would have been gated and not released at once.
+    reviewed: Option<Reviewed>,
 }
 
 impl Admission {
@@ -91,12 +92,12 @@ impl Admission {
             mode,
             known: self.checker.namespaces.get(&creation.namespace),
             answer: Answer::default(),
-            forecast: Forecast::NoWait,
+            reviewed: None,
         };
         let meta = creation.meta.as_ref();
         let (kind, decision) = match &creation.spec {
             Spec::Workload(spec) => {
-                let warnings = self.warn(&creation.namespace, context.known.as_deref(), spec, arrived).await;
+                let warnings = self.warn(&context, spec).await;
                 return Answer { warnings, ..Answer::default() };
             }
             Spec::Pod(spec) => ("Pod", self.pod(&mut context, meta, spec).await),
@@ -106,14 +107,15 @@ impl Admission {
         };
         let mut answer = context.answer;
         let label = match (decision, mode) {
-            (Decision::Held | Decision::Suspended, Mode::Audit) => match context.forecast {
-                Forecast::Undecided => "undecided",
-                Forecast::NoWait => "confirmed",
-                Forecast::Waits(_) => "would_hold",
+            (Decision::Held | Decision::Suspended, Mode::Audit) => match &context.reviewed {
+                None => "confirmed",
+                Some(reviewed) if reviewed.findings.is_empty() => "undecided",
+                Some(_) => "would_hold",
             },
             (Decision::Held, _) => "held",
             (Decision::Suspended, _) => "suspended",
             (Decision::Confirmed, _) => "confirmed",
+            (Decision::Unconfirmed, _) => "unconfirmed",
             (Decision::Passed, _) => "passed",
             (Decision::Skipped, _) => "skipped",
             (Decision::Ungateable, _) => "ungateable",
@@ -137,12 +139,7 @@ impl Admission {
             let is_reviewed = matches!(decision, Decision::Confirmed | Decision::Held | Decision::Suspended);
             let is_audited = mode == Mode::Audit && context.known.is_some_and(|known| known.mode == Mode::Audit);
             if let Some(meta) = meta.filter(|_| is_reviewed && is_audited) {
-                let findings = match &context.forecast {
-                    Forecast::NoWait => Some(&[][..]),
-                    Forecast::Waits(findings) => Some(&findings[..]),
-                    Forecast::Undecided => None,
-                };
-                self.audit.note(namespace, &audit::workload(kind, meta), findings);
+                self.auditor.note(namespace, origin::workload(kind, meta), context.reviewed);
             }
             // The controller logs what it holds.
             if label == "would_hold" {
@@ -165,21 +162,35 @@ impl Admission {
         if spec.node().is_some() || names::annotation(meta, "kubernetes.io/config.mirror").is_some() {
             // A later webhook may have set nodeName since the first invocation, and the API refuses that beside a gate.
             // A copy of a running Pod has a nodeName too, and a record that is not its own.
-            shape.release(&mut context.answer.edits, None);
-            if let Outcome::Unmet(reasons) = self.check(context, &needs, &origin, None).await {
-                context
-                    .answer
-                    .warnings
-                    .extend(reasons.iter().map(|reason| format!("a Pod with a nodeName cannot be held: {reason}")));
+            let mut record = Record::new(true);
+            if let Outcome::Unmet(findings) = self.check(context, &needs, &origin, None).await {
+                let warnings =
+                    findings.iter().map(|finding| format!("a Pod with a nodeName cannot be held: {finding}"));
+                context.answer.warnings.extend(warnings);
+                let is_known = |it: &&Finding| !it.is_undecided() && it.reason() != Reason::ApplyInProgress;
+                record.note_unmet(
+                    findings.iter().filter(is_known).filter(|it| it.leaves_unconfirmed()).map(Finding::waiver),
+                );
             }
+            shape.release(&mut context.answer.edits, Some(&record).filter(|record| !record.unmet.is_empty()));
             return Decision::Ungateable;
         }
-        match self.check(context, &needs, &origin, Some(&Placement::of(spec))).await {
+        let placement = Placement::of(spec);
+        match self.check(context, &needs, &origin, Some(&placement)).await {
             // The fallback policy, or an earlier invocation, may have added the gate already. Where there was nothing to
             // confirm there is no record, because any patch makes the API server run its admission chain again.
             Outcome::Confirmed(record) => {
                 shape.release(&mut context.answer.edits, Some(&record).filter(|_| !needs.is_empty()));
                 Decision::Confirmed
+            }
+            // A producer that has long been broken must not make each replacement depend on the controller.
+            Outcome::Unconfirmed(record, findings) if context.mode == Mode::Enforce => {
+                shape.release(&mut context.answer.edits, Some(&record));
+                context
+                    .answer
+                    .warnings
+                    .extend(findings.iter().map(|finding| format!("the Pod will start unconfirmed: {finding}")));
+                Decision::Unconfirmed
             }
             _ if self.lacks_access(context).await => {
                 shape.release(&mut context.answer.edits, None);
@@ -187,7 +198,8 @@ impl Admission {
             }
             outcome => {
                 shape.hold(&mut context.answer.edits);
-                context.warn_of_wait("the Pod", &needs, outcome);
+                context.warn_of_wait("the Pod", &needs, &outcome);
+                context.note_for_audit(needs, origin, Some(placement), outcome);
                 Decision::Held
             }
         }
@@ -219,13 +231,14 @@ impl Admission {
                 let outcome = self.check(context, &needs, &origin, None).await;
                 if !matches!(outcome, Outcome::Confirmed(_)) && !self.lacks_access(context).await {
                     job.suspend(&mut context.answer.edits);
-                    context.warn_of_wait("the Job, suspended,", &needs, outcome);
+                    context.warn_of_wait("the Job, suspended,", &needs, &outcome);
+                    context.note_for_audit(needs, origin, None, outcome);
                     return Decision::Suspended;
                 }
             } else if !job.is_managed_elsewhere()
                 && let Some(outcome) = unmet(self.preview(context, &needs, &origin).await)
             {
-                context.warn_of_wait("the Job's Pods", &needs, outcome);
+                context.warn_of_wait("the Job's Pods", &needs, &outcome);
             }
         }
         // A copy of a held Job's manifest brings the marks along.
@@ -299,15 +312,19 @@ impl Admission {
     ) -> Outcome {
         match self.verdict(context, needs, origin, placement, Depth::Admission).await {
             Err(findings) | Ok(Verdict::Hold { findings, .. }) => unmet(findings).unwrap_or(Outcome::Unknown),
-            // Steering and giving up are left to the controller, which can record an Event on a Pod that exists.
+            // Steering is left to the controller, which can record an Event on a Pod that exists.
             Ok(Verdict::Release(clearance)) if !clearance.stale.is_empty() => {
                 Outcome::Stale(clearance.stale.iter().map(ToString::to_string).collect())
             }
-            Ok(Verdict::Release(clearance)) => unmet(clearance.waived).unwrap_or(Outcome::Confirmed(clearance.record)),
+            Ok(Verdict::Release(clearance)) => match clearance.record() {
+                record if clearance.waived.is_empty() => Outcome::Confirmed(record),
+                record if record.unmet.is_empty() || placement.is_none() => Outcome::Unmet(clearance.waived),
+                record => Outcome::Unconfirmed(record, clearance.waived),
+            },
         }
     }
 
-    async fn preview(&self, context: &Context<'_>, needs: &Needs, origin: &Origin) -> Vec<Finding> {
+    pub(super) async fn preview(&self, context: &Context<'_>, needs: &Needs, origin: &Origin) -> Vec<Finding> {
         let mut findings = match self.verdict(context, needs, origin, None, Depth::Preview).await {
             Err(findings) | Ok(Verdict::Hold { findings, .. }) => findings,
             Ok(Verdict::Release(clearance)) => clearance.waived,
@@ -323,20 +340,20 @@ fn unmet(findings: Vec<Finding>) -> Option<Outcome> {
 }
 
 impl Context<'_> {
-    fn warn_of_wait(&mut self, who: &str, needs: &Needs, outcome: Outcome) {
+    fn warn_of_wait(&mut self, who: &str, needs: &Needs, outcome: &Outcome) {
         let waits = if self.mode == Mode::Audit { "would wait (audit)" } else { "will wait" };
         match outcome {
             Outcome::Confirmed(_) => {}
-            Outcome::Unmet(mut findings) => {
-                self.answer.warnings.extend(findings.iter().map(|finding| format!("{who} {waits}: {finding}")));
-                findings.retain(|finding| !finding.is_undecided());
-                self.forecast = if findings.is_empty() { Forecast::Undecided } else { Forecast::Waits(findings) };
+            Outcome::Unmet(findings) | Outcome::Unconfirmed(_, findings) => {
+                for finding in without_first_syncs(findings) {
+                    let fate = if finding.hold == Hold::NotAtAll { "will not wait" } else { waits };
+                    self.answer.warnings.push(format!("{who} {fate}: {finding}"));
+                }
             }
             Outcome::Stale(stale) => {
                 self.answer.warnings.extend(stale.iter().map(|stale| format!("{who} {waits}: {stale}")))
             }
             Outcome::Unknown => {
-                self.forecast = Forecast::Undecided;
                 let others =
                     needs.directives.resources.iter().map(|entry| format!("{}/{}", entry.resource, entry.name));
                 let objects =
@@ -344,5 +361,18 @@ impl Context<'_> {
                 self.answer.warnings.push(format!("{who} {waits} until refgate has confirmed {objects}"));
             }
         }
+    }
+
+    fn note_for_audit(&mut self, needs: Needs, origin: Origin, placement: Option<Placement>, outcome: Outcome) {
+        let findings = match outcome {
+            _ if self.mode != Mode::Audit => return,
+            // The controller would release it at once.
+            Outcome::Confirmed(_) | Outcome::Stale(_) => return,
+            Outcome::Unmet(findings) | Outcome::Unconfirmed(_, findings) => {
+                findings.into_iter().filter(|finding| !finding.is_undecided()).collect()
+            }
+            Outcome::Unknown => Vec::new(),
+        };
+        self.reviewed = Some(Reviewed { needs, origin, placement, findings });
     }
 }

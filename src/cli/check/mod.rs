@@ -106,7 +106,7 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
                 let defaults = checker.namespaces.defaults(namespace, barrier).await.unwrap_or_default();
                 (needs, policy) = (defaults.needs(&needs).into_owned(), defaults.policy(checker.install));
                 let pins = checker.store.pin(namespace, &needs.objects, barrier).await;
-                match judge(&needs, &pins, now).iter().find(|finding| finding.reason() == Reason::ApiError) {
+                match judge(&needs, &pins).iter().find(|finding| finding.reason() == Reason::ApiError) {
                     Some(failure) if pods.template.can_be_held() => {
                         bail!("{}: {failure}. To check without the cluster, add --offline", place())
                     }

@@ -29,16 +29,18 @@ pub(super) async fn permissions(
         ("discovery.k8s.io", "endpointslices", "list watch"),
         ("coordination.k8s.io", "leases", "list watch"),
     ];
-    const IN_EACH: [(&str, &str, &str); 9] = [
+    const IN_EACH: [(&str, &str, &str); 11] = [
         ("", "persistentvolumeclaims", "get"),
         ("", "pods/status", "patch"),
         ("batch", "jobs/status", "patch"),
         ("", "events", "create get patch"),
         ("apps", "deployments", "get list watch"),
-        ("apps", "replicasets", "get"),
-        ("apps", "statefulsets", "get"),
-        ("apps", "daemonsets", "get"),
-        ("apps", "controllerrevisions", "get"),
+        ("apps", "replicasets", "get list watch"),
+        ("apps", "statefulsets", "get list watch"),
+        ("apps", "daemonsets", "get list watch"),
+        ("apps", "controllerrevisions", "get list"),
+        ("batch", "cronjobs", "get"),
+        ("", "pods", "delete"),
     ];
     let (user, group) =
         (format!("system:serviceaccount:{namespace}:{name}"), format!("system:serviceaccounts:{namespace}"));

@@ -8,15 +8,16 @@ use super::{
     connection::Session,
     installation::{self, Place},
     output::{self, BAD, CAUTION, GOOD, Output, PLAIN, paint},
-    self_test,
+    self_test, unconfirmed,
 };
 use crate::{
     certificates::pem,
     cluster::{
         Api, Error,
         read::inspect::{self, Labelled},
+        write::workloads,
     },
-    model::names,
+    model::{names, text},
 };
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
@@ -130,6 +131,7 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
     }
     add("namespaces", opted_in);
     add("defaults", labelled.as_deref().map_or_else(unchecked, namespaces::defaults));
+    add("unconfirmed", unconfirmed(api, typed_namespace).await.unwrap_or_else(unchecked));
     let assumed = || Labelled { name: session.namespace.clone(), mode: "true".into(), ..Labelled::default() };
     let labelled = labelled.unwrap_or_else(|_| vec![assumed()]);
     let eligible = labelled.iter().filter(|labelled| typed_namespace.is_none_or(|typed| typed == labelled.name));
@@ -153,6 +155,14 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
     let diagnosis = Diagnosis { checks };
     output::print(&options.output.render(&diagnosis, |_| diagnosis.checks.iter().map(line).collect())?)?;
     Ok(diagnosis.checks.iter().all(|check| check.result.status != Status::Failed))
+}
+
+async fn unconfirmed(api: &Api, namespace: Option<&str>) -> Result<Verdict, Error> {
+    let groups = unconfirmed::group(workloads::unconfirmed_pods(api, namespace).await?);
+    let Some(first) = groups.first() else { return Ok(ok("no Pod has started with something unmet".into())) };
+    let each = groups.iter().map(|group| format!("{} in {} {}", group.workload, group.namespace, group.message));
+    let remedy = format!("put that right, and then restart each, as with: {}", first.restart);
+    Ok(warning(text::some_of(each, 5, "; "), remedy))
 }
 
 fn line(Check { name, result }: &Check) -> String {

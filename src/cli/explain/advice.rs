@@ -5,7 +5,9 @@ use crate::{
     cli::{connection::Session, target::Target},
     cluster::read::inspect,
     model::{
-        DataRef, Facts, Finding, Kind, Reason, names,
+        DataRef, Facts, Finding, Kind, Reason,
+        hold::workload::{HeldKind, HeldWorkload},
+        names,
         needs::Need,
         text::{self, quote},
         verdict::finding::Problem,
@@ -122,6 +124,17 @@ impl<'a> Advisor<'a> {
         }
         next
     }
+}
+
+/// What the API rejects as invalid, it rejects from `refgate release` too.
+pub fn after_refusal(held: &HeldWorkload) -> Option<String> {
+    held.waiting.as_ref().filter(|waiting| waiting.is_for(Reason::ReleaseFailed) && held.id.kind == HeldKind::Pod)?;
+    let delete = format!("kubectl delete pod/{} -n {}", held.id.name, held.id.namespace);
+    let then = match held.origin.owner() {
+        Some(owner) if owner.is_controller => "its controller makes another",
+        _ => "create it again from its manifest",
+    };
+    Some(format!("if the release is rejected as invalid, no update can let it go. Run {delete}, and {then}"))
 }
 
 fn missing_key(problem: Option<&Problem>, facts: &Facts) -> String {

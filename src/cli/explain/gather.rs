@@ -1,10 +1,12 @@
 //! Collects what there is to know about a workload. What the user may not read is left out, and is no error.
 
 use super::{
-    Cache, CacheState, Change, Confirmed, Explanation, Reference, Revision, State, Stored, advice::Advisor, revisions,
+    Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored,
+    advice::{self, Advisor},
+    revisions::{self, Pods},
 };
 use crate::{
-    cli::{connection::Session, output, target::Target},
+    cli::{connection::Session, output, target::Target, unconfirmed},
     cluster::{
         client::{api::parse, barrier::ReadBarrier},
         read::inspect,
@@ -12,7 +14,7 @@ use crate::{
     confirm::{Check, Checked, Checker, Depth},
     model::{
         DataRef, Facts, Finding, Needs, Reason, Record,
-        hold::{steering, workload::HeldWorkload},
+        hold::{steering, unconfirmed::Unconfirmed, workload::HeldWorkload},
         names,
         needs::Need,
         offline::manifest::{Manifest, Template, WORKLOAD_KINDS},
@@ -45,14 +47,15 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
     let (origin, created) = workload
         .as_ref()
         .map_or_else(|| (manifest.origin(), None), |held| ((*held.origin).clone(), Some(held.created)));
-    let mut revisions = Vec::new();
+    let after_refusal = workload.as_ref().and_then(advice::after_refusal);
+    let mut pods = Pods { unconfirmed: Vec::from_iter(pod.as_ref().and_then(Unconfirmed::of)), ..Pods::default() };
     let (state, summary, reported) = match (workload, &pod) {
         (Some(workload), _) => {
             let summary = format!("held for {}", output::age(workload.age(api.clock.now())));
             (State::Held, summary, Vec::from_iter(workload.waiting.map(|waiting| waiting.message)))
         }
         (None, Some(_)) => pod_state(&template, record.as_ref()),
-        (None, None) => workload_state(session, &manifest, &mut revisions).await,
+        (None, None) => workload_state(session, &manifest, &mut pods).await,
     };
 
     let checker = session.checker().await?;
@@ -120,12 +123,14 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
         summary,
         reported,
         expected_report: message::list(&findings),
-        revisions,
+        revisions: pods.revisions,
+        unconfirmed: unconfirmed::group(pods.unconfirmed),
         references,
         problems,
         next: Vec::new(),
     };
     explanation.next = advisor.conclude(&explanation, target, &findings);
+    explanation.next.extend(after_refusal);
     Ok(explanation)
 }
 
@@ -143,18 +148,14 @@ fn pod_state(template: &Template, record: Option<&Record>) -> (State, String, Ve
     (state, summary.into(), Vec::new())
 }
 
-async fn workload_state(
-    session: &Session,
-    workload: &Manifest,
-    revisions: &mut Vec<Revision>,
-) -> (State, String, Vec<String>) {
-    let Ok((found, reported)) = revisions::revisions(session, workload).await else {
+async fn workload_state(session: &Session, workload: &Manifest, pods: &mut Pods) -> (State, String, Vec<String>) {
+    let Ok(found) = revisions::pods(session, workload).await else {
         return (State::Unchecked, "its Pods cannot be listed".into(), Vec::new());
     };
-    *revisions = found;
-    match revisions.iter().map(|revision| revision.held.len()).sum() {
+    *pods = found;
+    match pods.revisions.iter().map(|revision| revision.held.len()).sum() {
         0 => (State::NotHeld, "no Pod is held".into(), Vec::new()),
-        held => (State::Held, format!("{} held", output::count(held, "Pod")), reported.into_iter().collect()),
+        held => (State::Held, format!("{} held", output::count(held, "Pod")), pods.reported.iter().cloned().collect()),
     }
 }
 

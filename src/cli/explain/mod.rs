@@ -8,7 +8,7 @@ mod revisions;
 use super::{
     connection::Session,
     output::{self, Output},
-    target,
+    target, unconfirmed,
 };
 use crate::model::{Version, wire::record::Pin};
 use anyhow::bail;
@@ -46,6 +46,9 @@ struct Explanation {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     revisions: Vec<Revision>,
     references: Vec<Reference>,
+    /// The Pods that started although something was unmet.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unconfirmed: Vec<unconfirmed::Group>,
     /// Those that concern no one reference.
     problems: Vec<String>,
     next: Vec<String>,

@@ -15,6 +15,7 @@ pub fn render(explanation: &Explanation, wide: bool) -> String {
     let style = match state {
         State::Held => BAD,
         State::Unchecked => CAUTION,
+        _ if !explanation.unconfirmed.is_empty() => CAUTION,
         State::Released | State::NotHeld => GOOD,
     };
     let mut text = format!(
@@ -38,6 +39,7 @@ pub fn render(explanation: &Explanation, wide: bool) -> String {
         explanation.reported.iter().filter(adds).map(|message| format!("refgate reports: {}\n", paint(BAD, message))),
     );
     footer.extend(explanation.problems.iter().map(|problem| format!("Problem: {}\n", paint(BAD, problem))));
+    footer.extend(explanation.unconfirmed.iter().map(|group| format!("{}\n", paint(CAUTION, &group.sentence()))));
     footer.extend(explanation.next.iter().map(|step| format!("Next: {}\n", paint(PLAIN, step))));
     if footer.is_empty() { text } else { format!("{text}\n{footer}") }
 }

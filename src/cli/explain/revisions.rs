@@ -6,7 +6,7 @@ use crate::{
     cluster::{Error, read::inspect},
     model::{
         Needs, Record,
-        hold::workload::HeldWorkload,
+        hold::{unconfirmed::Unconfirmed, workload::HeldWorkload},
         names,
         needs::origin::Owner,
         offline::manifest::{Manifest, WORKLOAD_KINDS},
@@ -16,15 +16,23 @@ use crate::{
 };
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-/// The newest comes first. With them come the messages of the held Pods' conditions.
-pub async fn revisions(session: &Session, workload: &Manifest) -> Result<(Vec<Revision>, BTreeSet<String>), Error> {
+#[derive(Default)]
+pub struct Pods {
+    /// The newest comes first.
+    pub revisions: Vec<Revision>,
+    /// The messages of the held Pods' conditions.
+    pub reported: BTreeSet<String>,
+    pub unconfirmed: Vec<Unconfirmed>,
+}
+
+pub async fn pods(session: &Session, workload: &Manifest) -> Result<Pods, Error> {
     let (api, namespace, uid) = (&session.api, &session.namespace, workload.text("/metadata/uid").unwrap_or_default());
     let middle =
         [("Deployment", "ReplicaSet"), ("CronJob", "Job")].into_iter().find(|(top, _)| *top == workload.kind());
     let middle = WORKLOAD_KINDS.iter().find(|kind| middle.is_some_and(|(_, title)| title == kind.title));
     let mut children = None;
     if let Some(kind) = middle
-        && let Ok(listed) = inspect::children(api, kind, namespace).await
+        && let Ok(listed) = inspect::selected(api, kind, namespace, "").await
     {
         let own = listed.iter().filter(|child| {
             Owner::of(child.metadata.owner_references.as_deref()).is_some_and(|owner| owner.uid == uid)
@@ -50,13 +58,14 @@ pub async fn revisions(session: &Session, workload: &Manifest) -> Result<(Vec<Re
         Some((owner.name, number))
     };
 
-    let (mut revisions, mut reported) = (BTreeMap::new(), BTreeSet::new());
+    let (mut revisions, mut reported, mut unconfirmed) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
     let count = |pod: Pod| {
         let (name, number) = revision_of(&pod).filter(|_| pod.metadata.deletion_timestamp.is_none())?;
         let (newest, revision) =
             revisions.entry(name.clone()).or_insert_with(|| (None, Revision { name, number, ..Revision::default() }));
         *newest = pod.metadata.creation_timestamp.as_ref().map(|time| time.0).max(*newest);
         let name = pod.metadata.name.clone()?;
+        unconfirmed.extend(Unconfirmed::of(&pod));
         match (HeldWorkload::from_pod(&pod).filter(HeldWorkload::is_held), Record::read_trusted(&pod.metadata)) {
             (Some(held), _) => {
                 revision.held.push(name);
@@ -69,8 +78,8 @@ pub async fn revisions(session: &Session, workload: &Manifest) -> Result<(Vec<Re
         }
         None::<()>
     };
-    inspect::pods(api, namespace, count).await?;
+    inspect::pods(api, namespace, "", count).await?;
     let mut revisions = Vec::from_iter(revisions.into_values());
     revisions.sort_by_key(|(newest, revision)| std::cmp::Reverse((revision.number, *newest)));
-    Ok((revisions.into_iter().map(|(_, revision)| revision).collect(), reported))
+    Ok(Pods { revisions: revisions.into_iter().map(|(_, revision)| revision).collect(), reported, unconfirmed })
 }

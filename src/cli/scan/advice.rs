@@ -23,8 +23,8 @@ pub fn next_steps(
     if let Some(held) = first(Type::WouldBeHeld) {
         steps.push(command("refgate explain", &pod(held).unwrap_or_else(|| id.to_string())));
     }
-    let Some(old) = first(Type::OldValue) else { return steps };
-    if !steps.is_empty() {
+    let Some(old) = first(Type::OldValue).or(first(Type::Unconfirmed)) else { return steps };
+    if !steps.is_empty() || first(Type::Unconfirmed).is_some() {
         steps.push("put that right before you go on, because a new Pod may not start".into());
     }
     steps.push(match (&*id.group, &*id.kind) {

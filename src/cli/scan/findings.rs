@@ -6,6 +6,7 @@ use crate::{
     model::{
         DataRef, Finding, Policy,
         scan::{
+            Confidence,
             history::History,
             holds::{self, Producers},
             inventory::{NextPod, RunningPod},
@@ -67,9 +68,22 @@ fn message(rewrite: &Rewrite<'_>, producer: Option<&str>) -> String {
     sentences.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
+pub fn unconfirmed((what, pods): (&String, &BTreeSet<String>)) -> Found {
+    Found {
+        r#type: Type::Unconfirmed,
+        confidence: Confidence::Certain,
+        likely_race: false,
+        object: None,
+        producer: None,
+        message: format!("It {what}."),
+        pods: pods.clone(),
+        places: BTreeSet::new(),
+    }
+}
+
 pub fn held(finding: &Finding, policy: &Policy, next: &NextPod) -> Found {
     // A short hold is often by design, so the reader should know that it is one.
-    let short = policy.expiry(finding.hold).filter(|expiry| !expiry.is_zero() && *expiry < policy.timeout);
+    let short = policy.length(finding.hold).filter(|expiry| !expiry.is_zero() && *expiry < policy.timeout);
     let limit = short.map(|expiry| format!(". That holds a Pod for {} at most.", text::duration(expiry)));
     Found {
         r#type: Type::WouldBeHeld,

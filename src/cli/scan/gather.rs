@@ -46,7 +46,6 @@ const CONCURRENT_NAMESPACES: usize = 8;
 const CONCURRENT_CHECKS: usize = 8;
 
 struct Scan<'a> {
-    session: &'a Session,
     reader: Reader<'a>,
     checker: Checker,
     progress: Progress,
@@ -68,7 +67,7 @@ pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> an
     }
     let producers = list_producers(&reader, &checker).await.context("cannot list the producers")?;
     let workloads_left = Cell::new(namespaces.values().map(BTreeMap::len).sum());
-    let scan = Scan { session, reader, checker, progress, producers, flags, workloads_left };
+    let scan = Scan { reader, checker, progress, producers, flags, workloads_left };
     let judged = stream::iter(&namespaces).map(|(namespace, workloads)| scan.namespace(namespace, workloads));
     let mut workloads: Vec<_> = judged
         .buffer_unordered(CONCURRENT_NAMESPACES)
@@ -134,9 +133,9 @@ impl Scan<'_> {
         let checks = RefCell::new(HashMap::<_, Rc<OnceCell<_>>>::new());
         let judge = async |(id, workload): (&WorkloadId, &Workload)| {
             let mut findings = findings::old_values(&workload.running, &objects.stored, producers[0]);
+            findings.extend(workload.unconfirmed.iter().map(findings::unconfirmed));
             for next in &workload.next_pods {
-                let (pins, now) = (pins(&next.needs, objects), self.session.api.clock.now());
-                if holds::is_worth_a_check(&next.needs, &pins, producers, now) {
+                if holds::is_worth_a_check(&next.needs, &pins(&next.needs, objects), producers) {
                     let owner = holds::waits_on_others(&next.needs, producers).then(|| id.to_string());
                     let shared = checks.borrow_mut().entry((next.needs.clone(), owner)).or_default().clone();
                     let (causes, policy) = shared.get_or_init(|| self.check(namespace, next)).await;
@@ -176,7 +175,8 @@ impl Scan<'_> {
         for finding in &findings {
             match &finding.cause {
                 Cause::Unreadable { data, error } => self.reader.note_gap(data.kind.plural(), Some(namespace), error),
-                Cause::ResourceUnreadable { resource, error } => {
+                Cause::ResourceUnreadable { resource, error }
+                | Cause::ProducerUnreadable { producer: resource, error } => {
                     self.reader.note_gap(&resource.of.plural, Some(namespace), error)
                 }
                 _ => {}

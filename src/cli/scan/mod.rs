@@ -57,6 +57,7 @@ struct Affected {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 enum Type {
     OldValue,
+    Unconfirmed,
     WouldBeHeld,
 }
 

@@ -18,7 +18,7 @@ pub fn render(report: &Report, namespace: Option<&str>, wide: bool) -> String {
         (true, true) => paint(GOOD, "Found nothing."),
         (true, false) => paint(CAUTION, "Found nothing in what could be read."),
         (false, _) => {
-            let old = count(with(|found| found.r#type == Type::OldValue), "workload");
+            let old = count(with(|found| found.r#type != Type::WouldBeHeld), "workload");
             let (races, held) = (with(|found| found.likely_race), with(|found| found.r#type == Type::WouldBeHeld));
             paint(
                 BAD,
@@ -35,7 +35,11 @@ fn workload(affected: &Affected, wide: bool) -> String {
     let most = if wide { usize::MAX } else { 2 };
     let mut lines = format!("{} in {}\n", paint(BOLD, &affected.id.to_string()), paint(PLAIN, &affected.namespace));
     for found in &affected.findings {
-        let title = if found.r#type == Type::OldValue { "old value" } else { "would be held" };
+        let title = match found.r#type {
+            Type::OldValue => "old value",
+            Type::Unconfirmed => "unconfirmed",
+            Type::WouldBeHeld => "would be held",
+        };
         let style = if found.confidence == Confidence::Possible { CAUTION } else { BAD };
         let title = paint(style, &format!("{title} ({}):", found.confidence.name()));
         lines += &format!("  {title} {}\n", paint(PLAIN, &found.message));

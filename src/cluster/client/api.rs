@@ -85,6 +85,11 @@ impl Error {
         matches!(self, Error::Unreachable(_) | Error::TimedOut)
     }
 
+    /// Whether the API itself is out of order. Any other refusal shows that it works for others.
+    pub fn is_outage(&self) -> bool {
+        self.is_unanswered() || matches!(self, Error::Refused { code, .. } if code.is_server_error())
+    }
+
     pub(in crate::cluster) fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
         let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
         Error::Unreachable(text::printable(&text::shorten(&root.to_string(), 512)))

@@ -4,10 +4,10 @@ use crate::{
     cluster::{
         Api, Error,
         client::{
-            api::{Call, METADATA_LIST, Metadata, Path},
+            api::{self, Call, METADATA_LIST, Metadata, Path},
             barrier::{ReadBarrier, SharedReads},
         },
-        read::resources::RESOURCE_BYTES,
+        read::resources::{RESOURCE_BYTES, is_beyond_reach},
     },
     model::{
         DataRef, Kind, names,
@@ -19,12 +19,13 @@ use jiff::Timestamp;
 use std::{cmp::Reverse, sync::Arc};
 
 type Listed = Result<Arc<Vec<Revision>>, Error>;
+type Content = Result<Option<Arc<Specs>>, Error>;
 
 pub struct HelmRecords {
     api: Api,
     lists: SharedReads<(String, String), Listed>,
     /// One at a time, because a record can unpack to 16 MiB.
-    contents: SharedReads<(Revision, Interest), Option<Arc<Specs>>>,
+    contents: SharedReads<(Revision, Interest), Content>,
     /// A record's manifest never changes, so any read of it will do.
     any_time: ReadBarrier,
 }
@@ -43,7 +44,7 @@ impl HelmRecords {
         Self { api, lists: SharedReads::new(4), contents: SharedReads::new(1), any_time: ReadBarrier::now() }
     }
 
-    /// `None` where the release has no record in this namespace, or none that can be read.
+    /// `None` where the release has no record in this namespace, or none that can be understood.
     pub async fn latest(
         &self,
         release: &str,
@@ -62,27 +63,36 @@ impl HelmRecords {
         let mut release =
             HelmRelease { record: DataRef::new(Kind::Secret, &latest.name), created: latest.created, changes: None };
         if latest.status.starts_with("pending") {
-            let Some(specs) = self.specs(latest, &interest).await else { return Ok(None) };
+            let Some(specs) = self.specs(latest, &interest).await? else { return Ok(None) };
             let mut earlier = Vec::new();
             for revision in before {
-                earlier.extend(self.specs(revision, &interest).await);
+                earlier.extend(self.specs(revision, &interest).await?);
             }
             release.changes = Some(helm::changes(&specs, &earlier));
         }
         Ok(Some(release))
     }
 
-    async fn specs(&self, revision: &Revision, interest: &Interest) -> Option<Arc<Specs>> {
+    async fn specs(&self, revision: &Revision, interest: &Interest) -> Result<Option<Arc<Specs>>, Error> {
         let read = || {
             let (api, interest) = (self.api.clone(), interest.clone());
             let path = Path::core(Some(&interest.namespace), "secrets").join(&revision.name);
             async move {
-                let secret = api.send(Call::get("read_helm", path).limit(RESOURCE_BYTES)).await.ok()?;
+                let secret = match api::optional(api.send(Call::get("read_helm", path).limit(RESOURCE_BYTES)).await) {
+                    Ok(Some(secret)) => secret,
+                    Err(error) if !is_beyond_reach(&error) => return Err(error),
+                    _ => return Ok(None),
+                };
                 // Unpacking a large record would keep the one thread that answers reviews busy.
-                tokio::task::spawn_blocking(move || interest.find_in(&secret)).await.ok()?.map(Arc::new)
+                Ok(tokio::task::spawn_blocking(move || interest.find_in(&secret)).await.ok().flatten().map(Arc::new))
             }
         };
-        self.contents.get((revision.clone(), interest.clone()), self.any_time, read).await
+        let (key, began) = ((revision.clone(), interest.clone()), ReadBarrier::now());
+        match self.contents.get(key.clone(), self.any_time, read).await {
+            // The failure may be an earlier check's.
+            Err(_) => self.contents.get(key, began, read).await,
+            specs => specs,
+        }
     }
 }
 

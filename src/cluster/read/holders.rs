@@ -32,14 +32,17 @@ use std::{
     time::Duration,
 };
 use tokio::{
-    sync::{Notify, SetOnce, watch},
-    time::{Instant, timeout_at},
+    sync::{Notify, watch},
+    time::{Instant, timeout, timeout_at},
 };
 
 pub(super) const RUNNING: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
 
 /// A watch that has not caught up in this long is not about to.
 const WORTH_A_LIST: Duration = Duration::from_millis(500);
+
+/// For the first read of the ledger, which takes milliseconds.
+const LEDGER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A name of a Secret or ConfigMap, with its namespace.
 pub type Name = (String, DataRef);
@@ -53,7 +56,8 @@ pub struct Holders {
     pub(super) watches: watch::Sender<HashMap<String, Watches>>,
     /// Set in `serve`. A command that runs once has no watches and no ledger, and goes by one list.
     pub(super) following: OnceLock<Following>,
-    ledger_was_read: SetOnce<()>,
+    /// The outcome of the reads of the ledger so far. One success is enough.
+    ledger_was_read: watch::Sender<Option<Result<(), Error>>>,
     /// Names whose history has changed, for the controller to wake their Pods and for the ledger to store them.
     pub to_wake: Changed,
     pub to_store: Changed,
@@ -210,7 +214,9 @@ impl Holders {
 
     async fn list(&self, name: &str) -> Result<(), Error> {
         if self.following.get().is_some() {
-            self.ledger_was_read.wait().await;
+            let mut reads = self.ledger_was_read.subscribe();
+            let read = timeout(LEDGER_PATIENCE, reads.wait_for(Option::is_some)).await;
+            read.ok().and_then(|read| read.ok()?.clone()).unwrap_or(Err(Error::TimedOut))?;
         }
         let (began, after_gap, gaps) = self.edit(name, |namespace, now| {
             namespace.reported = Some(HashSet::new());
@@ -279,7 +285,16 @@ impl Holders {
             }
         }
         *before = ledger;
-        let _ = self.ledger_was_read.set(());
+        self.ledger_was_read.send_replace(Some(Ok(())));
+    }
+
+    /// Until the ledger has been read once, a check cannot tell which nodes are stale, and gives this as the reason.
+    pub fn ledger_failed(&self, error: Error) {
+        self.ledger_was_read.send_modify(|read| {
+            if !matches!(read, Some(Ok(()))) {
+                *read = Some(Err(error));
+            }
+        });
     }
 
     /// What the ledger should have for a name. The outer `None` means that this replica cannot tell yet.
@@ -298,8 +313,15 @@ impl Holders {
         names.map(|(name, data)| (name.clone(), data.clone())).collect()
     }
 
-    pub fn follows(&self, namespace: &str) -> bool {
-        self.following.get().is_some_and(|following| following.borrow().namespaces.contains(namespace))
+    /// Whether the namespace is known not to be followed, so that nothing has to be remembered of it.
+    pub fn has_let_go(&self, namespace: &str) -> bool {
+        self.following.get().is_some_and(|following| following.borrow().leaves_out(namespace))
+    }
+
+    /// Whether the node is known to have no old copy of the object. This takes no request.
+    pub fn is_clean(&self, namespace: &str, data: &DataRef, node: &str) -> bool {
+        let history = self.export(&(namespace.into(), data.clone()), false);
+        history.is_some_and(|history| history.is_none_or(|history| !history.marks.contains_key(node)))
     }
 }
 

@@ -49,13 +49,30 @@ pub async fn metadata(api: &Api, path: Path) -> Result<ObjectMeta, Error> {
 }
 
 /// Only what `keep` returns stays in memory.
-pub async fn pods<T>(api: &Api, namespace: &str, keep: impl FnMut(Pod) -> Option<T>) -> Result<Vec<T>, Error> {
-    api.list("inspect", Path::core(Some(namespace), "pods"), JSON, keep).await
+pub async fn pods<T>(
+    api: &Api,
+    namespace: &str,
+    selector: &str,
+    keep: impl FnMut(Pod) -> Option<T>,
+) -> Result<Vec<T>, Error> {
+    api.list("inspect", Path::core(Some(namespace), "pods").query("labelSelector", selector), JSON, keep).await
 }
 
-/// The metadata of a namespace's ReplicaSets or Jobs.
-pub async fn children(api: &Api, kind: &WorkloadKind, namespace: &str) -> Result<Vec<Resource>, Error> {
-    api.list("inspect", Path::new(kind.prefix, Some(namespace), &kind.plural()), METADATA_LIST, Some).await
+/// The metadata of the workloads that match a label selector, which may be empty.
+pub async fn selected(api: &Api, kind: &WorkloadKind, namespace: &str, selector: &str) -> Result<Vec<Resource>, Error> {
+    let path = Path::new(kind.prefix, Some(namespace), &kind.plural()).query("labelSelector", selector);
+    api.list("inspect", path, METADATA_LIST, Some).await
+}
+
+/// ReplicaSets or ControllerRevisions.
+pub async fn revisions(api: &Api, plural: &str, namespace: &str, selector: &str) -> Result<Vec<Value>, Error> {
+    api.list(
+        "inspect",
+        Path::new("/apis/apps/v1", Some(namespace), plural).query("labelSelector", selector),
+        JSON,
+        Some,
+    )
+    .await
 }
 
 /// Each namespace that has refgate's label, with the label's value.

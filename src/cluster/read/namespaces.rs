@@ -104,19 +104,22 @@ impl Namespaces {
         namespaces.extend(opted_in.iter().filter(|(_, known)| !known.is_terminating).map(|(name, _)| name.clone()));
         let (was_cluster_wide, most) =
             (self.followed.borrow().cluster_wide, self.most_watched.get().copied().unwrap_or(0));
+        let has_listed = self.started.initialized();
         let followed = match self.grants.as_ref().map(Grants::granted) {
             Some(granted) => {
+                let is_complete = has_listed && namespaces.iter().all(|name| granted.contains(name));
                 namespaces.retain(|name| granted.contains(name));
                 Followed {
                     namespaces,
                     cluster_wide: false,
                     granted: granted.into_iter().map(Scope::Namespace).collect(),
+                    is_complete,
                 }
             }
             None => {
                 // The way back is at a lower number, so that a namespace that comes and goes does not restart every watch.
                 let cluster_wide = namespaces.len() > if was_cluster_wide { most - most / 4 } else { most };
-                Followed { namespaces, cluster_wide, granted: vec![Scope::Cluster] }
+                Followed { namespaces, cluster_wide, granted: vec![Scope::Cluster], is_complete: has_listed }
             }
         };
         for (scope, is_used) in [("cluster", followed.cluster_wide), ("namespace", !followed.cluster_wide)] {
@@ -175,8 +178,9 @@ impl Namespaces {
                 Event::InitApply(namespace) => listed.extend(entry(namespace)),
                 Event::InitDone => {
                     *self.opted_in.write() = std::mem::take(&mut listed);
-                    self.follow_more();
+                    // Whoever waits for the start runs only after this, on the one thread.
                     let _ = self.started.set(());
+                    self.follow_more();
                 }
                 Event::Apply(namespace) => {
                     let entry = entry(namespace);

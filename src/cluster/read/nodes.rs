@@ -14,17 +14,24 @@ use crate::{
     },
 };
 use k8s_openapi::api::core::v1::{NodeSpec, PersistentVolumeClaimSpec, PersistentVolumeSpec, Taint};
+use parking_lot::Mutex;
 use serde::Deserialize;
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// Nodes are not watched, so a Pod that waits for one has them listed again and again. A list can be tens of megabytes.
+const OLDEST_LIST: Duration = Duration::from_secs(60);
 
 pub struct Nodes {
     api: Api,
     lists: SharedReads<(), Result<Arc<Vec<NodeFacts>>, Error>>,
+    /// The last list, and when it was asked for.
+    last: Mutex<Option<(Instant, Arc<Vec<NodeFacts>>)>>,
 }
 
 impl Nodes {
     pub fn new(api: Api) -> Self {
-        Self { api, lists: SharedReads::new(1) }
+        Self { api, lists: SharedReads::new(1), last: Mutex::default() }
     }
 
     pub async fn fitting(
@@ -33,13 +40,13 @@ impl Nodes {
         placement: &Placement,
         label: Option<&str>,
         barrier: ReadBarrier,
+        age: Duration,
     ) -> Result<Fitting, Error> {
         let mut volumes = Vec::new();
         for claim in &placement.claims {
             volumes.extend(self.volume(namespace, claim).await?);
         }
-        let api = self.api.clone();
-        let nodes = self.lists.get((), barrier, || async move { list(&api).await.map(Arc::new) }).await?;
+        let nodes = self.list(barrier, age).await?;
         Ok(Fitting {
             nodes: placement.candidates(&nodes, &volumes),
             may_be_fewer: placement.competes,
@@ -47,6 +54,19 @@ impl Nodes {
             labels: label.map(|label| own_values(&nodes, label)).unwrap_or_default(),
             has_karpenter: nodes.iter().any(|node| node.labels.contains_key(KARPENTER)),
         })
+    }
+
+    /// The longer a Pod has waited, the older the list may be. It is never from before the Pod.
+    async fn list(&self, barrier: ReadBarrier, age: Duration) -> Result<Arc<Vec<NodeFacts>>, Error> {
+        // The age can be a second too high, since it counts from a whole second.
+        let oldest = OLDEST_LIST.min(age.saturating_sub(Duration::from_secs(1)) / 2);
+        if let Some((_, nodes)) = self.last.lock().as_ref().filter(|(asked, _)| asked.elapsed() < oldest) {
+            return Ok(nodes.clone());
+        }
+        let (api, asked) = (self.api.clone(), Instant::now());
+        let nodes = self.lists.get((), barrier, || async move { list(&api).await.map(Arc::new) }).await?;
+        *self.last.lock() = Some((asked, nodes.clone()));
+        Ok(nodes)
     }
 
     async fn volume(&self, namespace: &str, claim: &str) -> Result<Option<VolumeFacts>, Error> {

@@ -62,7 +62,7 @@ impl Resources {
     async fn supervise(self: Arc<Self>, following: Following, notices: mpsc::Sender<Notice>) {
         let (mut discovery, mut awaited) = (self.discovery(), self.awaited.subscribe());
         let (mut tasks, mut running) = (JoinSet::new(), HashMap::<ResourceType, (Served, AbortHandle)>::new());
-        let no_namespace = Followed { namespaces: [String::new()].into(), cluster_wide: true, granted: Vec::new() };
+        let no_namespace = Followed { namespaces: [String::new()].into(), cluster_wide: true, ..Followed::default() };
         let no_namespace = watch::Sender::new(Arc::new(no_namespace));
 
         loop {

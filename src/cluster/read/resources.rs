@@ -70,7 +70,9 @@ impl Resources {
     pub(super) fn discovery(&self) -> Discovery {
         let mut wanted = BTreeSet::from_iter(self.catalog().listed.iter().cloned());
         wanted.extend(PRODUCERS.iter().filter(|_| self.waits_for_producers).map(ProducerKind::resource_type));
-        wanted.insert(ResourceType::namespaced("apps", "deployments"));
+        // A Pod that waits is woken by a change to its workload.
+        let workloads = ["deployments", "replicasets", "statefulsets", "daemonsets"];
+        wanted.extend(workloads.map(|plural| ResourceType::namespaced("apps", plural)));
         Discovery::new(wanted.into_iter().collect())
     }
 
@@ -119,9 +121,9 @@ impl Resources {
         producers
     }
 
-    /// The same from the store, which has those too that no watch has brought yet. A list that fails adds none.
-    pub async fn list_producers(&self, namespace: &str, needs: &Needs) -> Vec<Sighting> {
-        self.list(namespace, needs, |_| true).await.found
+    /// The same from the store, which has those too that no watch has brought yet.
+    pub async fn list_producers(&self, namespace: &str, needs: &Needs) -> Producers {
+        self.list(namespace, needs, |_| true).await
     }
 
     async fn list(&self, namespace: &str, needs: &Needs, wanted: impl Fn(&ResourceType) -> bool) -> Producers {

@@ -1,4 +1,4 @@
-//! Reads the owners of a Pod, to tell which rollout it belongs to.
+//! Reads the owners of a Pod, to tell which rollout it belongs to and what its absence costs.
 
 use crate::{
     cluster::{
@@ -7,22 +7,33 @@ use crate::{
             api::{Call, JSON, METADATA, Path},
             barrier::{ReadBarrier, SharedReads},
         },
-        read::resources::{self, Read},
+        read::{
+            let_through::LetThrough,
+            resources::{self, Read, is_beyond_reach},
+            siblings::{Sibling, Siblings},
+        },
     },
     model::{
-        ResourceType,
-        needs::origin::{Origin, Owner},
-        rollout::revision::Rollout,
+        ResourceType, names,
+        needs::origin::{Origin, Owner, REVISION_HASH},
+        rollout::{
+            absence::Standing,
+            lineage::{Family, Run, Runs, Sighted},
+            revision::Rollout,
+        },
         verdict::case::Case,
         wire::{refs::is_object_name, resource::Resource},
     },
 };
 use jiff::Timestamp;
-use std::{sync::Arc, time::Duration};
+use parking_lot::Mutex;
+use std::time::Duration;
 
 pub struct Rollouts {
     api: Api,
     reads: SharedReads<(String, &'static str, String, &'static str), Read>,
+    siblings: Siblings,
+    pub let_through: Mutex<LetThrough>,
 }
 
 /// The reads for one Pod.
@@ -35,65 +46,172 @@ struct Reader<'a> {
 
 impl Rollouts {
     pub fn new(api: Api) -> Self {
-        Self { api, reads: SharedReads::new(8) }
+        Self { siblings: Siblings::new(api.clone()), api, reads: SharedReads::new(8), let_through: Mutex::default() }
     }
 
     /// `None` where the owner is of an unknown kind, has gone, or may not be read.
     pub async fn read(&self, case: Case<'_>, in_full: bool, barrier: ReadBarrier) -> Result<Option<Rollout>, Error> {
-        let (owner, revision) = match case.origin {
-            Origin::Owned { owner, revision } => (owner, revision.as_deref().unwrap_or_default()),
-            Origin::Itself { manager, installation, .. } => {
-                return Ok(Some(Rollout::of_itself(case.created, manager.as_ref(), installation)));
+        let reader = Reader { rollouts: self, case, in_full, barrier };
+        let read = match case.origin {
+            Origin::Itself { manager, installation, parent, job } => {
+                let rollout = Rollout::of_itself(case.created, manager.as_ref(), installation);
+                reader.of_one_off(rollout, job.as_deref().unwrap_or_default(), parent.as_ref()).await
+            }
+            Origin::Owned { owner, revision, name } => {
+                let revision = revision.as_deref().unwrap_or_default();
+                match (owner.group.as_str(), owner.kind.as_str()) {
+                    ("batch", "Job") => reader.of_job(owner).await,
+                    ("apps", "ReplicaSet") => reader.of_replica_set(owner).await,
+                    ("apps", "StatefulSet") => {
+                        reader.of_revision("statefulsets", owner, name, revision, revision).await
+                    }
+                    ("apps", "DaemonSet") => {
+                        reader
+                            .of_revision("daemonsets", owner, name, revision, &format!("{}-{revision}", owner.name))
+                            .await
+                    }
+                    _ => Ok(None),
+                }
             }
         };
-        let reader = Reader { rollouts: self, case, in_full, barrier };
-        match (owner.group.as_str(), owner.kind.as_str()) {
-            ("batch", "Job") => Ok(reader.owner("jobs", owner, JSON).await?.map(|job| Rollout::of_job(&job))),
-            ("apps", "ReplicaSet") => reader.of_replica_set(owner).await,
-            ("apps", "StatefulSet") => reader.of_revision("statefulsets", owner, revision).await,
-            ("apps", "DaemonSet") => {
-                reader.of_revision("daemonsets", owner, &format!("{}-{revision}", owner.name)).await
-            }
-            _ => Ok(None),
-        }
+        read.or_else(|error| if is_beyond_reach(&error) { Ok(None) } else { Err(error) })
     }
 }
 
-/// The owner of a ReplicaSet or a Job.
-pub async fn owner_of(api: &Api, namespace: &str, child: &Owner) -> Result<Option<Owner>, Error> {
-    let (prefix, plural) =
-        if child.kind == "Job" { ("/apis/batch/v1", "jobs") } else { ("/apis/apps/v1", "replicasets") };
-    let call = Call::get("read_owner", Path::new(prefix, Some(namespace), plural).join(&child.name)).accept(METADATA);
-    let found = resources::get(api.clone(), call).await?.filter(|found| found.metadata.uid == child.uid);
-    Ok(found.and_then(|found| Owner::of(found.metadata.owner_references.as_deref())))
+fn path(namespace: &str, plural: &str, name: &str) -> Path {
+    let prefix = if plural.ends_with("jobs") { "/apis/batch/v1" } else { "/apis/apps/v1" };
+    Path::new(prefix, Some(namespace), plural).join(name)
+}
+
+/// A ReplicaSet or a Job.
+pub async fn read_owner(api: &Api, namespace: &str, owner: &Owner, accept: &'static str) -> Read {
+    let path = path(namespace, if owner.kind == "Job" { "jobs" } else { "replicasets" }, &owner.name);
+    let found = resources::get(api.clone(), Call::get("read_owner", path).accept(accept)).await?;
+    Ok(found.filter(|found| found.metadata.uid == owner.uid))
 }
 
 impl Reader<'_> {
+    async fn of_job(&self, owner: &Owner) -> Result<Option<Rollout>, Error> {
+        let Some(job) = self.owner("jobs", owner, JSON).await? else { return Ok(None) };
+        self.of_one_off(
+            Rollout::of_job(&job),
+            &owner.name,
+            Owner::of(job.metadata.owner_references.as_deref()).as_ref(),
+        )
+        .await
+    }
+
+    async fn of_one_off(&self, rollout: Rollout, job: &str, parent: Option<&Owner>) -> Result<Option<Rollout>, Error> {
+        let cron_job = match parent.filter(|parent| parent.is("batch", "CronJob")) {
+            Some(_) if !self.in_full => return Ok(Some(rollout)),
+            Some(parent) => self.owner("cronjobs", parent, JSON).await?,
+            None => None,
+        };
+        let runs = match &cron_job {
+            Some(cron_job) => Some(Runs { cron_job, earlier: self.earlier_runs(cron_job, job).await? }),
+            None => None,
+        };
+        let standing = Standing::of_one_off(rollout.revised, &rollout.installation, runs);
+        Ok(Some(Rollout { standing: Some(standing), ..rollout }))
+    }
+
+    async fn earlier_runs(&self, cron_job: &Resource, job: &str) -> Result<Vec<Run>, Error> {
+        let jobs = self.list("jobs", cron_job, "", &cron_job.metadata.uid).await?;
+        let Some(own) = jobs.iter().find(|other| other.name == job) else { return Ok(Vec::new()) };
+        let run = |other: &Sibling| Run {
+            made: other.created,
+            has_same_template: other.template == own.template,
+            has_succeeded: other.has_succeeded,
+        };
+        Ok(jobs.iter().filter(|other| other.created < own.created).map(run).collect())
+    }
+
     async fn of_replica_set(&self, owner: &Owner) -> Result<Option<Rollout>, Error> {
         let Some(set) = self.owner("replicasets", owner, METADATA).await? else { return Ok(None) };
         if self.will_do(set.created()) && !Rollout::is_reused(&set) {
             return Ok(Some(Rollout::unknown(set.created())));
         }
-        let rollout = match Owner::of(set.metadata.owner_references.as_deref()) {
-            None => {
-                self.owner("replicasets", owner, JSON).await?.map(|whole| Rollout::of_workload(set.created(), &whole))
-            }
-            Some(above) if above.is("apps", "Deployment") => {
-                let name = ResourceType::namespaced("apps", "deployments").named(&above.name);
-                self.owner("deployments", &above, JSON)
-                    .await?
-                    .map(|deployment| Rollout::of_deployment(&set, name, &deployment))
-            }
-            Some(_) => None,
+        let above = Owner::of(set.metadata.owner_references.as_deref());
+        let deployment = above.as_ref().filter(|above| above.is("apps", "Deployment"));
+        let (plural, top) = deployment.map_or(("replicasets", owner), |deployment| ("deployments", deployment));
+        let Some(workload) = self.owner(plural, top, JSON).await? else { return Ok(None) };
+        let mut rollout = match deployment {
+            Some(_) => Rollout::of_deployment(&set, &workload),
+            None => Rollout::of_workload(set.created(), &workload),
         };
-        Ok(rollout.or(Some(Rollout::unknown(set.created()))))
+        if !self.in_full {
+            return Ok(Some(rollout));
+        }
+        let siblings = match &above {
+            Some(above) => self.list("replicasets", &workload, "", &above.uid).await?,
+            None => Vec::new(),
+        };
+        let sighted = |sibling: &Sibling| Sighted {
+            made: sibling.created,
+            has_running_pods: sibling.available > 0,
+            is_wanted: sibling.wanted > 0,
+            was_let_through: self.was_let_through(&sibling.uid, None, sibling.created),
+        };
+        let listed = siblings.iter().find(|sibling| sibling.uid == owner.uid);
+        let family = Family {
+            pod_created: self.case.created,
+            revised: rollout.revised,
+            own: sighted(listed.unwrap_or(&Sibling::of(&workload))),
+            others: siblings.iter().filter(|sibling| sibling.uid != owner.uid).map(sighted).collect(),
+            workload: &workload,
+        };
+        let is_settled = deployment.map(|_| rollout.has_finished(&workload));
+        rollout.standing = Some(family.of_replica_sets(rollout.is_superseded, is_settled));
+        rollout.workload = Some(ResourceType::namespaced("apps", plural).named(&top.name));
+        Ok(Some(rollout))
     }
 
-    async fn of_revision(&self, plural: &'static str, owner: &Owner, revision: &str) -> Result<Option<Rollout>, Error> {
-        let Some(revision) = self.get("controllerrevisions", revision, METADATA).await? else { return Ok(None) };
+    /// `label` is what the Pod calls its ControllerRevision, and `name` what that is called.
+    async fn of_revision(
+        &self,
+        plural: &'static str,
+        owner: &Owner,
+        pod: &str,
+        label: &str,
+        name: &str,
+    ) -> Result<Option<Rollout>, Error> {
+        let Some(revision) = self.get("controllerrevisions", name, METADATA).await? else { return Ok(None) };
         let revised = Rollout::revised_by(&revision);
-        let workload = if self.will_do(revised) { None } else { self.owner(plural, owner, JSON).await? };
-        Ok(Some(workload.map_or(Rollout::unknown(revised), |workload| Rollout::of_workload(revised, &workload))))
+        if self.will_do(revised) {
+            return Ok(Some(Rollout::unknown(revised)));
+        }
+        let Some(workload) = self.owner(plural, owner, JSON).await? else { return Ok(None) };
+        let mut rollout = Rollout::of_workload(revised, &workload);
+        if !self.in_full {
+            return Ok(Some(rollout));
+        }
+        let (its_own, the_others) =
+            (format!("{REVISION_HASH}={label}"), format!("{REVISION_HASH},{REVISION_HASH}!={label}"));
+        let its_held = format!("{its_own},{}", names::HELD);
+        let (revisions, held, own_running, others_running) = tokio::try_join!(
+            self.list("controllerrevisions", &workload, "", &owner.uid),
+            self.list("pods", &workload, &its_held, &owner.uid),
+            self.running(&workload, &its_own, &owner.uid),
+            self.running(&workload, &the_others, &owner.uid),
+        )?;
+        let sighted = |name: &str, made| Sighted {
+            made,
+            has_running_pods: own_running.iter().chain(&others_running).any(|pod| pod.is_of_revision(name)),
+            is_wanted: false,
+            was_let_through: self.was_let_through(&owner.uid, Some(name), made),
+        };
+        let others = revisions.iter().filter(|other| other.name != name);
+        let family = Family {
+            pod_created: self.case.created,
+            revised,
+            own: sighted(name, revision.created()),
+            others: others.map(|other| sighted(&other.name, other.created)).collect(),
+            workload: &workload,
+        };
+        let held_before = held.iter().filter(|other| (other.created, other.name.as_str()) < (self.case.created, pod));
+        rollout.standing = Some(family.of_controller_revisions(name, held_before.count()));
+        rollout.workload = Some(ResourceType::namespaced("apps", plural).named(&owner.name));
+        Ok(Some(rollout))
     }
 
     /// Whether the revision is too old for any installer to be at work still, and nothing else is asked.
@@ -103,12 +221,25 @@ impl Reader<'_> {
         !self.in_full && age >= policy.settle.max(policy.look_ahead)
     }
 
-    async fn owner(
+    fn was_let_through(&self, owner_uid: &str, revision: Option<&str>, made: Timestamp) -> Option<bool> {
+        self.rollouts.let_through.lock().get(self.case.namespace, owner_uid, revision, made)
+    }
+
+    async fn list(
         &self,
         plural: &'static str,
-        owner: &Owner,
-        accept: &'static str,
-    ) -> Result<Option<Arc<Resource>>, Error> {
+        workload: &Resource,
+        more: &str,
+        uid: &str,
+    ) -> Result<Vec<Sibling>, Error> {
+        self.rollouts.siblings.all(self.case.namespace, plural, workload, more, uid, self.barrier).await
+    }
+
+    async fn running(&self, workload: &Resource, more: &str, uid: &str) -> Result<Vec<Sibling>, Error> {
+        self.rollouts.siblings.some_running(self.case.namespace, workload, more, uid, self.barrier).await
+    }
+
+    async fn owner(&self, plural: &'static str, owner: &Owner, accept: &'static str) -> Read {
         Ok(self.get(plural, &owner.name, accept).await?.filter(|found| found.metadata.uid == owner.uid))
     }
 
@@ -117,13 +248,9 @@ impl Reader<'_> {
         if !is_object_name(name) {
             return Ok(None);
         }
-        let (Rollouts { api, reads }, namespace) = (self.rollouts, self.case.namespace);
-        let prefix = if plural == "jobs" { "/apis/batch/v1" } else { "/apis/apps/v1" };
-        let call = Call::get("read_owner", Path::new(prefix, Some(namespace), plural).join(name)).accept(accept);
+        let (Rollouts { api, reads, .. }, namespace) = (self.rollouts, self.case.namespace);
+        let call = Call::get("read_owner", path(namespace, plural, name)).accept(accept);
         let key = (namespace.to_owned(), plural, name.to_owned(), accept);
-        match reads.get(key, self.barrier, || resources::get(api.clone(), call)).await {
-            Err(error) if resources::is_beyond_reach(&error) => Ok(None),
-            other => other,
-        }
+        reads.get(key, self.barrier, || resources::get(api.clone(), call)).await
     }
 }

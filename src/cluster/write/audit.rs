@@ -8,12 +8,10 @@ use crate::{
         Api, Error,
         client::api::{Call, MERGE_PATCH, METADATA, Path},
     },
-    model::{
-        Finding,
-        audit::{FORMAT, MOST_CAUSES, Report},
-    },
+    model::audit::{FORMAT, MOST_CAUSES, Report},
 };
 use http::{Method, StatusCode};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use parking_lot::Mutex;
 use serde_json::json;
@@ -53,9 +51,10 @@ impl AuditLog {
         Self { api, path, batch: Mutex::default(), reviews: AtomicUsize::new(0) }
     }
 
-    pub fn note(&self, namespace: &str, workload: &str, findings: Option<&[Finding]>) {
+    /// `note` gets the batch and the time.
+    pub fn note(&self, note: impl FnOnce(&mut Report, Timestamp)) {
         let mut batch = self.batch.lock();
-        batch.note(namespace, workload, findings, self.api.clock.now());
+        note(&mut batch, self.api.clock.now());
         if self.reviews.fetch_add(1, Ordering::Relaxed).is_multiple_of(TRIM_EVERY) {
             batch.keep_newest(MOST_CAUSES);
         }

@@ -18,8 +18,8 @@ use serde_json::json;
 /// The object that an Event is about. The Event goes into `namespace`.
 #[derive(Clone, Debug)]
 pub struct Involved {
-    pub api_version: &'static str,
-    pub kind: &'static str,
+    pub api_version: String,
+    pub kind: String,
     pub namespace: String,
     pub name: String,
     pub uid: String,
@@ -29,7 +29,7 @@ impl From<&Identity> for Involved {
     fn from(id: &Identity) -> Self {
         let Identity { kind, namespace, name, uid } = id.clone();
         let api_version = if kind == HeldKind::Job { "batch/v1" } else { "v1" };
-        Self { api_version, kind: kind.title(), namespace, name, uid }
+        Self { api_version: api_version.into(), kind: kind.title().into(), namespace, name, uid }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{
     },
     model::stale::history::{History, Uid},
 };
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use http::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -97,8 +97,10 @@ impl Ledger {
     pub async fn run(self, leaving: impl Future<Output = ()>) {
         let collection = Path::core(Some(&self.namespace), "configmaps");
         let (path, selector) = (collection.clone().join(&self.name), format!("metadata.name={}", self.name));
-        let mut changes = watch::changes(self.api.clone(), collection, Some(selector), METADATA).boxed();
+        let changes = watch::changes(self.api.clone(), collection, Some(selector), METADATA);
         let (mut contents, mut retry) = (Contents::default(), Retry::default());
+        // A watch that is refused reports nothing, so the first read does not wait for it.
+        let mut changes = stream::once(async {}).chain(changes.map(drop)).boxed();
         let mut comparisons = interval_at(Instant::now() + COMPARE_EVERY, COMPARE_EVERY);
         let (mut leaving, mut is_leaving) = (std::pin::pin!(leaving), false);
         loop {
@@ -135,7 +137,10 @@ impl Ledger {
         loop {
             match api::optional(self.api.json(Call::get("ledger", path.clone())).await) {
                 Ok(contents) => return contents.unwrap_or_default(),
-                Err(error) => warn!(ledger = self.name, %error, "cannot read the ledger, and will try again"),
+                Err(error) => {
+                    warn!(ledger = self.name, %error, "cannot read the ledger, and will try again");
+                    self.holders.ledger_failed(error);
+                }
             }
             retry.wait().await;
         }
@@ -148,9 +153,9 @@ impl Ledger {
         names: &BTreeSet<Name>,
         leaving: bool,
     ) -> Result<(), Error> {
-        let wanted = |name: &Name| match self.holders.follows(&name.0) {
-            true => Some((name.clone(), self.holders.export(name, leaving)?)),
-            false => Some((name.clone(), None)),
+        let wanted = |name: &Name| {
+            let history = if self.holders.has_let_go(&name.0) { None } else { self.holders.export(name, leaving)? };
+            Some((name.clone(), history))
         };
         let (changes, left_out) = contents.changes(names.iter().filter_map(wanted).collect());
         if left_out > 0 {

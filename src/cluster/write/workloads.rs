@@ -12,9 +12,12 @@ use crate::{
     },
     model::{
         Version,
-        hold::workload::{HeldKind, HeldWorkload, Identity},
+        hold::{
+            unconfirmed::Unconfirmed,
+            workload::{HeldKind, HeldWorkload, Identity},
+        },
         names,
-        verdict::decide::Clearance,
+        verdict::clearance::Clearance,
         wire::pod::{Job, Pod},
     },
 };
@@ -62,6 +65,16 @@ pub fn watch_labelled_pods(
     except: &BTreeSet<String>,
 ) -> impl Stream<Item = Event<Pod>> + Send + use<> {
     watch::objects(within(api, scope), watch::config().labels(names::HELD).fields(&outside(except).join(",")))
+}
+
+pub fn watch_unconfirmed_pods(api: &Api, scope: &Scope) -> impl Stream<Item = Event<Pod>> + Send + use<> {
+    watch::objects(within(api, scope), watch::config().labels(names::UNCONFIRMED).fields("status.phase=Running"))
+}
+
+/// Those that are running, or are about to.
+pub async fn unconfirmed_pods(api: &Api, namespace: Option<&str>) -> Result<Vec<Unconfirmed>, Error> {
+    let path = collection(HeldKind::Pod, namespace).query("labelSelector", names::UNCONFIRMED);
+    api.list("list_pods", path, JSON, |pod| Unconfirmed::of(&pod)).await
 }
 
 pub fn watch_held_jobs(api: &Api, scope: &Scope) -> impl Stream<Item = Event<Job>> + Send + use<> {
@@ -129,6 +142,12 @@ pub async fn refresh(api: &Api, id: &Identity) -> Result<Option<HeldWorkload>, E
 
 pub async fn patch(api: &Api, id: &Identity, patch: &Patch) -> Result<Version, Error> {
     written(api, Call::write("patch", Method::PATCH, path(id), JSON_PATCH, patch)).await
+}
+
+/// Fails unless it is still that very Pod, at that version.
+pub async fn delete(api: &Api, id: &Identity, version: &Version) -> Result<(), Error> {
+    let options = json!({"preconditions": {"uid": id.uid, "resourceVersion": version}});
+    api.send(Call::write("delete", Method::DELETE, path(id), JSON, &options)).await.map(drop)
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -20,7 +20,7 @@ use crate::{
     },
     model::{
         Version,
-        hold::workload::{HeldKind, HeldWorkload},
+        hold::workload::{HeldKind, HeldWorkload, Why},
     },
 };
 use std::{
@@ -131,6 +131,12 @@ impl Schedule {
         self.index.entries.values().map(|entry| &*entry.workload)
     }
 
+    /// Those that a check of this replica has found a reason to hold.
+    pub fn explained(&self) -> impl Iterator<Item = (&HeldWorkload, &Why)> {
+        let held = self.index.entries.values().filter(|entry| entry.workload.is_held());
+        held.filter_map(|entry| Some((&*entry.workload, entry.why.as_deref()?)))
+    }
+
     pub fn take(&mut self, input: Input, now: Instant) {
         let covers = |watch: &WatchId, entry: &Entry| {
             let is_its_kind = !matches!(watch.resource, Watched::Held(kind) if kind != entry.workload.id.kind);
@@ -171,6 +177,7 @@ impl Schedule {
                 self.send(draft, Occasion::Change, now)
             }
             Input::Noticed(_) => {}
+            Input::Did(draft) => self.send(draft, Occasion::Ending, now),
         }
     }
 

@@ -1,10 +1,6 @@
 //! Takes what came of a task, and decides when the next one is due.
 
 use super::{PROGRESS_PAUSE, QueuedWrite, REPAIR_DELAY, Schedule, TICK, Ticket};
-use crate::controller::{
-    index::{Key, Refused, State},
-    messages::{Done, Holding, Outcome},
-};
 use crate::{
     cluster::client::barrier::ReadBarrier,
     model::{
@@ -15,6 +11,14 @@ use crate::{
         },
         verdict::decide::Wake,
     },
+};
+use crate::{
+    controller::{
+        index::{Key, Refused, State},
+        messages::{Done, Holding, Outcome},
+    },
+    model::hold::workload::Why,
+    telemetry::METRICS,
 };
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::time::Instant;
@@ -74,6 +78,7 @@ impl Schedule {
                 let (delay, is_held) = (entry.next_delay(), entry.workload.is_held());
                 (entry.refused, entry.barrier) = (Some(kind), ReadBarrier::now());
                 if is_check && is_held {
+                    entry.why = Some(Box::new(Why::of_refusal(&refusal)));
                     self.report(&key, Waiting::for_refusal(&refusal));
                 }
                 self.act_at(&key, now + delay);
@@ -109,12 +114,19 @@ impl Schedule {
         self.act_at(key, now + CLOSE_DELAY);
     }
 
-    fn held(&mut self, key: &Key, Holding { waiting, reason, wake, age, earlier }: Holding, now: Instant) {
+    fn held(&mut self, key: &Key, Holding { waiting, why, wake, age, earlier }: Holding, now: Instant) {
         let was_overtaken = self.index.listen(key, &wake);
         self.report(key, waiting);
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         let cache_has_advanced = entry.barrier.precedes(self.progressed);
-        (entry.reason, entry.earlier, entry.barrier) = (reason, earlier, ReadBarrier::now());
+        // A condition from before this replica's first check may have been written after the timeout.
+        let was_overdue = entry.why.as_ref().map_or(entry.workload.waiting.is_some(), |before| before.is_overdue);
+        if why.is_overdue && !was_overdue && self.peers.goes_first(&entry.workload.id.namespace) {
+            METRICS.timeouts.get_or_create(&[("action", "held")]).inc();
+        }
+        entry.why = Some(Box::new(why));
+        entry.earlier = earlier;
+        entry.barrier = ReadBarrier::now();
         // Its turn among the retries is used up by the condition, if that is what was refused.
         entry.refused.take_if(|refused| *refused == Refused::Release || entry.report.is_none());
         // A Job is watched by its label, so nothing would report a change to one that could not be given it.

@@ -90,7 +90,7 @@ impl Schedule {
                 // Only once, so as not to fight whatever removes the label.
                 relabel: !entry.relabelled,
                 first_seen: entry.first_seen,
-                waited_for: entry.reason,
+                waited_for: entry.why.as_ref().map(|why| why.reason),
             };
             let task = Task::Check { workload: entry.workload.clone(), plan };
             let version = Some(entry.workload.version.clone());
@@ -120,6 +120,7 @@ impl Schedule {
     fn report_task(&mut self, key: &Key) -> Option<Task> {
         let entry = self.index.entries.get_mut(key)?;
         let waiting = *entry.report.take()?;
+        let why = *entry.why.clone()?;
         let again = match entry.state {
             State::Idle => None,
             State::Paced => Some(self.next_retry),
@@ -131,7 +132,7 @@ impl Schedule {
             State::Queued | State::Busy { .. } => return None,
         };
         entry.state = State::Busy { again };
-        Some(Task::Report { workload: entry.workload.clone(), waiting })
+        Some(Task::Report { workload: entry.workload.clone(), waiting, why })
     }
 
     fn close_task(&mut self, key: &Key) -> Option<Task> {
@@ -155,10 +156,13 @@ impl Schedule {
         let mut events = Vec::new();
         for entry in self.index.entries.values_mut().filter(|entry| now >= entry.announced + REPEAT_AFTER) {
             entry.announced = now;
-            let (workload, waiting) = (&entry.workload, entry.workload.waiting.as_ref());
-            if workload.is_held() && self.peers.goes_first(&workload.id.namespace) {
-                let lasting = waiting.filter(|waiting| waiting.is_warning());
-                events.extend(lasting.into_iter().flat_map(|waiting| report::waiting_events(workload, waiting)));
+            let workload = &entry.workload;
+            if let Some((waiting, why)) = workload.waiting.as_ref().zip(entry.why.as_deref())
+                && why.is_warning()
+                && workload.is_held()
+                && self.peers.goes_first(&workload.id.namespace)
+            {
+                events.extend(report::waiting_events(workload, waiting, why));
             }
         }
         events.into_iter().for_each(|(draft, occasion)| self.send(draft, occasion, now));

@@ -1,11 +1,9 @@
 //! How a hold ended, for the condition, the Event, the log and the metrics.
 
 use crate::model::{
-    Finding, Policy,
+    Finding, Hold, Policy, Reason,
     hold::workload::{Form, HeldWorkload, Recorded},
-    names,
-    needs::policy::Limit,
-    text,
+    names, text,
     verdict::message,
 };
 
@@ -14,11 +12,11 @@ pub enum How {
     Confirmed,
     GraceExpired,
     TimedOut,
+    /// Without a wait, because that would take from what ran before.
     Superseded,
     Skipped,
-
     ByHand,
-    /// By a replica that stopped before it could say why.
+    /// Without its steering, or by a replica that stopped before it could say why.
     Unexplained,
 }
 
@@ -62,18 +60,20 @@ impl How {
 
 impl Ending {
     pub fn after_check(waived: &[Finding], policy: &Policy) -> Self {
-        let Some(limit) = waived.iter().map(|finding| finding.hold.limit()).max() else {
+        let Some(longest) = waived.iter().map(|finding| finding.hold).max() else {
             return Self { how: How::Confirmed, message: "Released: every reference is confirmed".into() };
         };
-        let (length, unmet) = (policy.length(limit), message::list(waived));
-        let (how, what) = match limit {
-            Limit::Superseded => {
-                let message =
-                    format!("Released because it only replaces a Pod of an earlier revision, although {unmet}");
+        let (length, unmet) = (policy.length(longest).unwrap_or(policy.timeout), message::list(waived));
+        let (how, what) = match longest {
+            Hold::NotAtAll if waived.iter().any(|finding| finding.reason() == Reason::StaleNodes) => {
+                return Self { how: How::Unexplained, message: format!("Released although {unmet}") };
+            }
+            Hold::NotAtAll => {
+                let message = format!("Released at once, because it is no part of a new release, although {unmet}");
                 return Self { how: How::Superseded, message };
             }
             _ if length == policy.timeout => (How::TimedOut, "timeout"),
-            Limit::Brief | Limit::LookAhead => (How::TimedOut, "limit"),
+            Hold::Brief | Hold::LookAhead => (How::TimedOut, "limit"),
             _ => (How::GraceExpired, "grace period"),
         };
         Self { how, message: format!("Released after the {what} of {}, although {unmet}", text::duration(length)) }

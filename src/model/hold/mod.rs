@@ -5,4 +5,5 @@ pub mod ending;
 pub mod job;
 pub mod patch;
 pub mod steering;
+pub mod unconfirmed;
 pub mod workload;

@@ -49,6 +49,7 @@ pub struct Shape {
     has_labels: bool,
     has_annotations: bool,
     pub held: bool,
+    unconfirmed: bool,
     pub recorded: bool,
     /// Bytes left for annotations, not counting a record.
     room: usize,
@@ -68,6 +69,7 @@ impl Shape {
             has_labels: meta.is_some_and(|meta| meta.labels.is_some()),
             has_annotations: annotations.is_some(),
             held: meta.is_some_and(|meta| names::label(meta, names::HELD).is_some()),
+            unconfirmed: meta.is_some_and(|meta| names::label(meta, names::UNCONFIRMED).is_some()),
             recorded: annotations.is_some_and(|map| map.contains_key(names::CONFIRMED)),
             room: ANNOTATION_BYTES.saturating_sub(others.map(|(key, value)| key.len() + value.len()).sum()),
         }
@@ -105,14 +107,23 @@ impl Shape {
     }
 
     pub fn set_held(&mut self, edits: &mut Edits, held: bool) {
-        match (std::mem::replace(&mut self.held, held), held) {
-            (false, true) => self.label(edits, names::HELD, "true"),
-            (true, false) => edits.remove(&[self.path, &["labels", names::HELD]].concat()),
-            _ => {}
+        let had = std::mem::replace(&mut self.held, held);
+        self.switch(edits, names::HELD, had, held);
+    }
+
+    fn switch(&mut self, edits: &mut Edits, label: &str, had: bool, wanted: bool) {
+        if wanted && !had {
+            self.label(edits, label, "true");
+        } else if had && !wanted {
+            edits.remove(&[self.path, &["labels", label]].concat());
         }
     }
 
-    fn set_record(&mut self, edits: &mut Edits, record: Option<&Record>) {
+    /// The label follows the record, so that a copy of an unconfirmed Pod is not taken for one.
+    pub fn set_record(&mut self, edits: &mut Edits, record: Option<&Record>) {
+        let unconfirmed = record.is_some_and(|record| !record.unmet.is_empty());
+        let had = std::mem::replace(&mut self.unconfirmed, unconfirmed);
+        self.switch(edits, names::UNCONFIRMED, had, unconfirmed);
         let value = record.and_then(|record| record.encode(self.room.saturating_sub(names::CONFIRMED.len())));
         let written = value.is_some_and(|value| self.annotate(edits, names::CONFIRMED, &value));
         if std::mem::replace(&mut self.recorded, written) && !written {
@@ -192,7 +203,9 @@ mod tests {
         ]));
         let gates = spec.unwrap().scheduling_gates.into_iter().flatten().map(|gate| gate.name);
         let keys = metadata.labels.into_iter().chain(metadata.annotations).flat_map(|map| map.into_keys());
-        gates.chain(keys).partition(|name| [names::GATE, names::HELD, names::CONFIRMED].contains(&name.as_str()))
+        gates
+            .chain(keys)
+            .partition(|name| [names::GATE, names::HELD, names::UNCONFIRMED, names::CONFIRMED].contains(&name.as_str()))
     }
 
     proptest! {

@@ -3,6 +3,7 @@
 use crate::model::{
     Record,
     hold::patch::Edits,
+    needs::origin::Origin,
     stale::{
         placement::{Placement, is_empty},
         steer::Exclusion,
@@ -43,24 +44,44 @@ pub fn exclude(placement: &Placement, edits: &mut Edits, nodes: &BTreeSet<String
     }
 }
 
-/// A warning for a Pod that the scheduler cannot place, and that refgate has kept off some node.
-pub fn warning(pod: &Pod, record: &Record) -> Option<String> {
+pub fn is_unschedulable(pod: &Pod) -> bool {
     let mut conditions = pod.status.conditions.iter();
     conditions
-        .find(|condition| condition.type_ == "PodScheduled" && condition.reason.as_deref() == Some("Unschedulable"))?;
+        .any(|condition| condition.type_ == "PodScheduled" && condition.reason.as_deref() == Some("Unschedulable"))
+}
+
+/// The nodes that refgate has kept the Pod off, as far as its record lists them.
+pub fn excluded(pod: &Pod, record: &Record) -> BTreeSet<String> {
     let placement = Placement::of(&pod.spec);
-    let excluded: BTreeSet<_> = record
+    record
         .stale_nodes()
         .filter(|node| record.steered || placement.excludes(node))
         .map(|node| text::printable(node))
-        .collect();
-    (!excluded.is_empty()).then(|| {
-        format!(
-            "This Pod is still unschedulable. The cause may be that refgate keeps it off {}, which held a stale copy. \
-             That cannot be undone: delete the Pod to clear it",
-            text::some_of(&excluded, 10, ", ")
-        )
-    })
+        .collect()
+}
+
+/// A steered Pod may yet be scheduled, and a pipeline's controller fails its run if the Pod goes. So it is deleted only for
+/// a Job, or for a controller that keeps revisions.
+pub fn is_replaceable(pod: &Pod) -> bool {
+    let Origin::Owned { owner, revision, .. } = Origin::of_pod(&pod.metadata) else { return false };
+    owner.is_controller && (revision.is_some() || owner.is("apps", "ReplicaSet") || owner.is("batch", "Job"))
+}
+
+/// A warning for a Pod that the scheduler cannot place, and that refgate has kept off some node.
+pub fn warning(pod: &Pod, record: &Record) -> Option<String> {
+    let excluded = excluded(pod, record);
+    if !is_unschedulable(pod) || excluded.is_empty() {
+        return None;
+    }
+    let remedy = if is_replaceable(pod) {
+        "Once such a node is clean, refgate deletes the Pod, unless that would fail its Job"
+    } else {
+        "That cannot be undone: once such a node is clean, delete the Pod and create it again from its manifest"
+    };
+    Some(format!(
+        "This Pod is still unschedulable. The cause may be that refgate keeps it off {}, which held a stale copy. {remedy}",
+        text::some_of(&excluded, 10, ", ")
+    ))
 }
 
 #[cfg(test)]

@@ -1,30 +1,32 @@
 //! A stored Pod or Job that refgate holds, reduced to what it takes to decide on it and to let it go.
 
 use crate::model::{
-    Finding, Needs, Policy, Reason, Record, Version, fingerprint,
+    Finding, Hold, Needs, Policy, Reason, Record, Version, fingerprint,
     hold::{
         job::{JobView, Resumed},
         patch::{Edits, PodShape, Shape},
         steering,
     },
     names,
-    needs::{
-        origin::{Origin, Owner},
-        policy::Limit,
-    },
+    needs::origin::{Origin, Owner},
     stale::placement::Placement,
     text,
-    verdict::{decide::Clearance, finding::leading_reason, message},
+    verdict::{
+        clearance::Clearance,
+        finding::{Cause, leading_reason},
+        message,
+    },
     wire::pod::{Job, JobSpec, Pod},
 };
 use jiff::Timestamp;
 use json_patch::Patch;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 /// A use takes about 130 bytes. These two bound what is kept of a Pod between its checks to about 8 kB.
 const MOST_KEPT_USES: usize = 32;
 const MOST_KEPT_MESSAGE_BYTES: usize = 1024;
+const MOST_SUMMARY_BYTES: usize = 700;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum HeldKind {
@@ -76,17 +78,43 @@ impl Waiting {
     pub fn is_for(&self, reason: Reason) -> bool {
         self.reason == reason.name()
     }
+}
+
+/// Why the last check held it, as far as the Events and the metrics have to know.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Why {
+    pub reason: Reason,
+    pub is_overdue: bool,
+    /// It is the same for Pods that wait for the same thing.
+    pub summary: Box<str>,
+    /// The kinds of producer that it waits for, each with whether it has failed.
+    pub producers: Box<[(&'static str, bool)]>,
+}
+
+impl Why {
+    pub fn of_findings(findings: &[Finding], policy: &Policy, age: Duration) -> Self {
+        let mut producers = BTreeSet::new();
+        for finding in findings {
+            if let Cause::Producer(unsynced) = &finding.cause {
+                producers.insert((unsynced.kind, unsynced.has_failed));
+            }
+        }
+        Self {
+            reason: leading_reason(findings).unwrap_or(Reason::ApiError),
+            is_overdue: age >= policy.timeout,
+            summary: text::shorten(&message::summary(findings), MOST_SUMMARY_BYTES).into(),
+            producers: producers.into_iter().collect(),
+        }
+    }
+
+    pub fn of_refusal(refusal: &str) -> Self {
+        let summary = text::shorten(&message::refused(refusal), MOST_SUMMARY_BYTES).into();
+        Self { reason: Reason::ReleaseFailed, is_overdue: false, summary, producers: Box::default() }
+    }
 
     /// Whether it is unlikely to end without someone's help.
     pub fn is_warning(&self) -> bool {
-        let reasons = [
-            Reason::ReleaseFailed,
-            Reason::InvalidAnnotation,
-            Reason::ApiError,
-            Reason::ProducerFailed,
-            Reason::StaleNodes,
-        ];
-        message::is_overdue(&self.message) || reasons.into_iter().any(|reason| self.is_for(reason))
+        self.is_overdue || self.reason <= Reason::ProducerFailed || self.reason == Reason::StaleNodes
     }
 }
 
@@ -265,25 +293,39 @@ impl HeldWorkload {
     pub fn release(&self, clearance: Option<&Clearance>) -> Patch {
         let mut edits = Edits::guarded(&self.id.uid, &self.version);
         match &self.form {
-            Form::Pod { shape, .. } if !self.is_held() => { shape.meta }.set_held(&mut edits, false),
+            Form::Pod { shape, .. } if !self.is_held() => {
+                let mut meta = shape.meta;
+                meta.set_held(&mut edits, false);
+                if !meta.recorded {
+                    meta.set_record(&mut edits, Some(&self.unchecked()).filter(|record| !record.unmet.is_empty()));
+                }
+            }
             Form::Job { meta, spec, .. } if !self.is_held() => JobView::new(Some(meta), spec).unmark(&mut edits),
             Form::Pod { shape, placement, .. } => {
-                let unchecked = Record::new(true);
-                shape.clone().release(&mut edits, Some(clearance.map_or(&unchecked, |clearance| &clearance.record)));
-                clearance.inspect(|clearance| {
-                    steering::exclude(placement, &mut edits, &clearance.avoid, &clearance.exclusion)
-                });
+                let record = clearance.map_or_else(|| self.unchecked(), Clearance::record);
+                shape.clone().release(&mut edits, Some(&record));
+                if let Some(clearance) = clearance {
+                    steering::exclude(placement, &mut edits, &clearance.avoid, &clearance.exclusion);
+                }
             }
             Form::Job { meta, spec, .. } => JobView::new(Some(meta), spec).resume(&mut edits, resumed(clearance)),
         }
         edits.into_patch()
+    }
+
+    /// The record of a Pod that goes without a check. What its condition last said is unmet, unless it has opted out.
+    fn unchecked(&self) -> Record {
+        let mut record = Record::new(true);
+        let waiting = self.waiting.iter().filter(|waiting| !self.skipped && !waiting.is_for(Reason::ReleaseFailed));
+        record.note_unmet(waiting.map(|waiting| waiting.reason.clone()));
+        record
     }
 }
 
 fn resumed(clearance: Option<&Clearance>) -> Resumed {
     match clearance {
         None => Resumed::Unchecked,
-        Some(clearance) if clearance.waived.iter().any(|finding| finding.hold.limit() > Limit::Grace) => {
+        Some(clearance) if clearance.waived.iter().any(|finding| finding.hold > Hold::Grace) => {
             Resumed::TimedOut(clearance.waived.iter().map(Finding::waiver).collect())
         }
         Some(_) => Resumed::InTime,

@@ -12,7 +12,7 @@ pub mod policy;
 pub mod references;
 
 use crate::model::{
-    DataRef, Directives,
+    DataRef, Directives, names,
     needs::{
         annotations::{AnnotationMatch, Condition},
         references::{Place, Use},
@@ -33,6 +33,8 @@ pub struct Needs {
     /// Without the lists of Secrets and ConfigMaps, which have gone into `objects`.
     pub directives: Directives,
     pub mount_creates_secrets: bool,
+    /// It has another scheduling gate, or is in a gang. What it lacks may then be made only once refgate has let it go.
+    pub keeps_others_waiting: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -67,7 +69,14 @@ impl Needs {
         };
         let mut objects: Vec<_> = objects.into_iter().map(need).collect();
         objects.shrink_to_fit();
-        Self { objects, too_many, directives, mount_creates_secrets: found.mount_creates_secrets }
+        let has_another_gate = spec.scheduling_gates.iter().flatten().any(|gate| gate.name != names::GATE);
+        Self {
+            objects,
+            too_many,
+            directives,
+            mount_creates_secrets: found.mount_creates_secrets,
+            keeps_others_waiting: has_another_gate || spec.scheduling_group.or(spec.workload_ref).is_some(),
+        }
     }
 
     /// Whether a check of it reads nothing.
@@ -75,13 +84,16 @@ impl Needs {
         self.objects.is_empty() && self.directives.resources.is_empty()
     }
 
+    pub fn get(&self, data: &DataRef) -> Option<&Need> {
+        self.objects.binary_search_by(|need| need.object.cmp(data)).ok().map(|index| &self.objects[index])
+    }
+
     pub fn names(&self, data: &DataRef) -> bool {
-        self.objects.binary_search_by(|need| need.object.cmp(data)).is_ok()
+        self.get(data).is_some()
     }
 
     pub fn is_cached_by_kubelet(&self, data: &DataRef) -> bool {
-        let found = self.objects.binary_search_by(|need| need.object.cmp(data));
-        found.is_ok_and(|index| self.objects[index].places().any(Place::is_cached_by_kubelet))
+        self.get(data).is_some_and(|need| need.places().any(Place::is_cached_by_kubelet))
     }
 }
 
@@ -92,6 +104,11 @@ impl Need {
             _ => None,
         };
         self.expected.iter().flatten().filter_map(wanted).collect()
+    }
+
+    /// No container reads such a Secret, and a pull that fails says so.
+    pub fn is_only_for_pulls(&self) -> bool {
+        self.uses.iter().all(|used| used.place == Place::PullSecret) && !self.uses.is_empty()
     }
 
     pub fn places(&self) -> impl Iterator<Item = &Place> {

@@ -1,64 +1,23 @@
-//! The settings that apply to one Pod, and how long each kind of finding holds under them.
+//! The settings that apply to one Pod, and how long each kind of hold lasts under them.
 
-use jiff::Timestamp;
 use std::{str::FromStr, time::Duration};
 
-/// The first three are in order of strictness.
+/// The longest that a Pod whose absence may be an outage is held.
+pub const BRIEF: Duration = Duration::from_secs(60);
+
+/// How long a finding holds a Pod, from the shortest to the longest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Hold {
+    NotAtAll,
+    Settle,
     /// Probably a race, but possibly by design.
     Grace,
+    LookAhead,
+    Brief,
     /// Kubernetes would fail loudly too, so letting go is the same as not having refgate.
     Timeout,
     /// Letting go would start a container with the wrong data.
     UntilResolved,
-    /// refgate has inferred a wait that nobody asked for, so it has a deadline whatever else happens.
-    Inferred(Deadline),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Deadline {
-    pub limit: Limit,
-    /// How long before the Pod's creation the time began to run. So a wait that never ends delays only the first Pods.
-    pub head_start: Duration,
-    /// Whether `on-timeout: hold` removes it.
-    pub can_be_lifted: bool,
-}
-
-/// From the shortest to the longest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Limit {
-    NotHeld,
-    /// Not held either, because the Pod only replaces one of an earlier revision.
-    Superseded,
-    Settle,
-    LookAhead,
-    Grace,
-    /// For a Pod whose absence may be an outage.
-    Brief,
-    Timeout,
-}
-
-impl Hold {
-    /// For an error that only keeps refgate from inferring a wait.
-    pub const BRIEFLY: Self =
-        Hold::Inferred(Deadline { limit: Limit::Grace, head_start: Duration::ZERO, can_be_lifted: false });
-    pub const SUPERSEDED: Self =
-        Hold::Inferred(Deadline { limit: Limit::Superseded, head_start: Duration::ZERO, can_be_lifted: true });
-
-    /// A wait that counts from `start`, or from the Pod's creation if that is earlier.
-    pub fn counted_from(start: Timestamp, created: Timestamp, limit: Limit, can_be_lifted: bool) -> Self {
-        let head_start = created.duration_since(start).try_into().unwrap_or_default();
-        Hold::Inferred(Deadline { limit, head_start, can_be_lifted })
-    }
-
-    pub fn limit(self) -> Limit {
-        match self {
-            Hold::Grace => Limit::Grace,
-            Hold::Timeout | Hold::UntilResolved => Limit::Timeout,
-            Hold::Inferred(deadline) => deadline.limit,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -172,37 +131,24 @@ impl Policy {
         }
     }
 
-    /// The age at which a finding stops holding, if it ever does.
-    pub fn expiry(&self, hold: Hold) -> Option<Duration> {
-        match (self.on_timeout, hold) {
-            (OnTimeout::Hold, Hold::Inferred(Deadline { can_be_lifted: true, .. })) => None,
-            (_, Hold::Inferred(deadline)) => Some(self.length(deadline.limit).saturating_sub(deadline.head_start)),
-            (OnTimeout::Hold, _) | (OnTimeout::Safe, Hold::UntilResolved) => None,
-            _ => Some(self.length(hold.limit())),
-        }
-    }
-
-    /// None is longer than the timeout.
-    pub fn length(&self, limit: Limit) -> Duration {
-        let length = match limit {
-            Limit::NotHeld | Limit::Superseded => Duration::ZERO,
-            Limit::Settle => self.settle,
-            Limit::LookAhead => self.look_ahead,
-            Limit::Grace => self.grace,
-            Limit::Brief => Duration::from_secs(60),
-            Limit::Timeout => self.timeout,
+    /// How long it lasts, if it ends by time at all. None that does is longer than the timeout.
+    pub fn length(&self, hold: Hold) -> Option<Duration> {
+        let length = match hold {
+            Hold::NotAtAll => Duration::ZERO,
+            Hold::Settle => self.settle,
+            Hold::Grace => self.grace,
+            Hold::LookAhead => self.look_ahead,
+            Hold::Brief => BRIEF,
+            Hold::Timeout => self.timeout,
+            Hold::UntilResolved if self.on_timeout == OnTimeout::Release => self.timeout,
+            Hold::UntilResolved => return None,
         };
-        length.min(self.timeout)
+        Some(length.min(self.timeout))
     }
 
-    pub fn holds(&self, hold: Hold, age: Duration) -> bool {
-        self.expiry(hold).is_none_or(|expiry| age < expiry)
-    }
-
-    /// The next age at which the passing of time alone changes something: an expiry, or the Warning at the timeout.
-    pub fn next_change(&self, holds: impl IntoIterator<Item = Hold>, age: Duration) -> Option<Duration> {
-        let moments = holds.into_iter().filter_map(|hold| self.expiry(hold)).chain([self.timeout]);
-        moments.filter(|moment| *moment > age).min()
+    /// Whether it still holds once it has lasted this long.
+    pub fn holds(&self, hold: Hold, lasted: Duration) -> bool {
+        self.length(hold).is_none_or(|length| lasted < length)
     }
 }
 
@@ -222,27 +168,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_policy_lets_go_when_the_manual_says() {
-        let table = [
-            (OnTimeout::Safe, [Some(10), Some(600), None]),
-            (OnTimeout::Hold, [None, None, None]),
-            (OnTimeout::Release, [Some(10), Some(600), Some(600)]),
-        ];
-        for (on_timeout, want) in table {
-            let policy = Policy { on_timeout, ..Policy::default() };
-            let got = [Hold::Grace, Hold::Timeout, Hold::UntilResolved]
-                .map(|hold| policy.expiry(hold).map(|at| at.as_secs()));
+    fn only_release_ends_every_hold_and_none_outlasts_the_timeout() {
+        for (on_timeout, timeout, want) in [
+            (OnTimeout::Safe, 600, [Some(10), Some(60), Some(600), None]),
+            (OnTimeout::Safe, 15, [Some(10), Some(15), Some(15), None]),
+            (OnTimeout::Release, 600, [Some(10), Some(60), Some(600), Some(600)]),
+        ] {
+            let policy = Policy { on_timeout, timeout: Duration::from_secs(timeout), ..Policy::default() };
+            let got = [Hold::Grace, Hold::Brief, Hold::Timeout, Hold::UntilResolved]
+                .map(|hold| policy.length(hold).map(|length| length.as_secs()));
             assert_eq!(got, want, "{on_timeout:?}");
         }
-    }
-
-    #[test]
-    fn the_next_change_is_the_nearest_expiry_or_the_timeout() {
-        let next = |hold, age| Policy::default().next_change([hold], Duration::from_secs(age)).map(|at| at.as_secs());
-        assert_eq!(
-            [next(Hold::Grace, 4), next(Hold::UntilResolved, 4), next(Hold::UntilResolved, 600)],
-            [Some(10), Some(600), None]
-        );
     }
 
     #[test]

@@ -96,7 +96,7 @@ impl Scene<'_> {
         if std::mem::take(&mut needs.mount_creates_secrets) {
             let is_known = self.pods.classes.iter().all(|class| self.bundle.has_class(class, self.namespace()));
             let judged: BTreeSet<_> = findings.iter().filter_map(Finding::data).collect();
-            for finding in judge(&needs, &pins, self.now) {
+            for finding in judge(&needs, &pins) {
                 if finding.data().is_none_or(|object| judged.contains(object)) {
                     continue;
                 }
@@ -237,6 +237,7 @@ impl Scene<'_> {
             catalog: &self.bundle.catalog,
             created: self.now,
             age: Duration::ZERO,
+            downtime: &[],
             will_be_scheduled: false,
             has_time: false,
         };

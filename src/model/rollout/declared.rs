@@ -52,10 +52,19 @@ pub struct Context<'a> {
     /// The generation that it has to have reached.
     pub generation: i64,
     pub target_exists: bool,
+    /// When the target's content was last written, where no other producer can have done that.
+    pub target_filled: Option<Timestamp>,
     pub target_has_certificate: bool,
     /// Whether the target names another producer of this kind, which still writes it.
     pub target_is_taken: bool,
     pub namespace_labels: Option<&'a BTreeMap<String, String>>,
+}
+
+impl Context<'_> {
+    /// Times are in whole seconds, so a write in the second of a change may be from before it, unless nothing came before.
+    pub fn was_filled_since(&self, changed: Timestamp) -> bool {
+        self.target_filled.is_some_and(|filled| filled > changed || (filled == changed && self.generation == 1))
+    }
 }
 
 /// The metadata of a Secret or ConfigMap.
@@ -82,7 +91,7 @@ pub const PRODUCERS: [ProducerKind; 7] = [
         creates: |it| !matches!(it.text("/target/creationPolicy"), Some("None" | "Merge")),
         keys: external_secret_keys,
         named_by: |marks| {
-            let managers = marks.writes.0.iter().map(|write| write.manager.as_str());
+            let managers = marks.writes.all.iter().map(|write| write.manager.as_str());
             managers.filter_map(|manager| manager.strip_prefix("externalsecrets.external-secrets.io/")).collect()
         },
         state: external_secret,
@@ -107,7 +116,9 @@ pub const PRODUCERS: [ProducerKind; 7] = [
     vault("VaultDynamicSecret", "vaultdynamicsecrets"),
     ProducerKind {
         state: |it, context| match vault_secret(it, context) {
-            State::Synced if it.status["valid"] != true => State::Failed,
+            State::Synced if it.status["valid"] != true && !context.was_filled_since(it.spec_written()) => {
+                State::Failed
+            }
             other => other,
         },
         ..vault("VaultPKISecret", "vaultpkisecrets")
@@ -224,9 +235,11 @@ fn external_secret(it: &Resource, context: Context<'_>) -> State {
     // A new label or annotation, such as `force-sync`, causes a refresh with no new generation.
     let refreshed = it.status["refreshTime"].as_str().and_then(|time| time.parse::<Timestamp>().ok());
     let relabelled = it.metadata.managed_fields.latest(|write| write.owns_labels_or_annotations);
-    let is_current = context.generation == it.metadata.generation && !it.condition_is("Ready", "False");
+    // The refresh time is on the controller's clock. The time of a status that reports success is on the API server's.
+    let reported = it.metadata.managed_fields.status.filter(|_| it.condition_is("Ready", "True"));
+    let is_current = context.generation == it.metadata.generation;
     relabelled
-        .filter(|time| is_current && refreshed.is_some_and(|refreshed| *time > refreshed))
+        .filter(|time| is_current && refreshed.is_some() && Some(*time) > refreshed.max(reported))
         .map_or(State::Synced, State::Unsure)
 }
 
@@ -244,8 +257,8 @@ fn vault_secret(it: &Resource, context: Context<'_>) -> State {
         State::Never
     } else if it.status["lastGeneration"].as_i64() < Some(context.generation) {
         State::Pending
-    } else if it.condition_is("Healthy", "False") {
-        // `lastGeneration` advances on a failure too.
+    } else if it.condition_is("Healthy", "False") && !context.was_filled_since(it.spec_written()) {
+        // `lastGeneration` advances on a failure too. Only the Secret shows that what failed was a later refresh.
         State::Failed
     } else {
         State::Synced
@@ -277,7 +290,9 @@ fn bundle(it: &Resource, context: Context<'_>) -> State {
     let selector = selector.and_then(|selector| Selector::try_from(selector).ok());
     let is_selected =
         |selector: Selector| context.namespace_labels.map_or(context.target_exists, |labels| selector.matches(labels));
-    if !selector.is_none_or(is_selected) {
+    // A Bundle that has become a ClusterBundle never reports `Synced` again.
+    let is_retired = it.condition_is("Deprecated", "True") || it.condition_is("Migrated", "True");
+    if is_retired || !selector.is_none_or(is_selected) {
         State::Never
     } else if it.condition("Synced").and_then(|synced| synced.observed_generation()) >= Some(context.generation) {
         by_condition(it, "Synced")
@@ -345,6 +360,7 @@ mod tests {
         let context = Context {
             generation: 2,
             target_exists: fields["absent"].is_null(),
+            target_filled: fields["filled"].as_i64().map(at),
             target_has_certificate: true,
             target_is_taken: fields["taken"] == true,
             namespace_labels: Some(&labels),
@@ -433,6 +449,10 @@ mod tests {
             ("Bundle", with(json!([condition("Synced", "True", 2)])), Synced),
             ("Bundle", with(json!([condition("Synced", "False", 2)])), Failed),
             ("Bundle", with(json!([condition("Synced", "True", 1)])), Pending),
+            ("Bundle", with(json!([condition("Synced", "True", 1), condition("Deprecated", "True", 2)])), Never),
+            ("Bundle", with(json!([condition("Migrated", "True", 2)])), Never),
+            ("VaultStaticSecret", json!({"filled": 1, "status": vault(2, "False")["status"]}), Synced),
+            ("VaultStaticSecret", json!({"filled": 0, "status": vault(2, "False")["status"]}), Failed),
             ("Bundle", selecting("a"), Pending),
             ("Bundle", selecting("b"), Never),
         ] {

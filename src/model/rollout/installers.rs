@@ -6,7 +6,6 @@
 
 use crate::model::{
     Finding, Hold, Policy, ResourceRef,
-    needs::policy::Limit,
     rollout::{helm::HelmRelease, producers, revision::Rollout},
     verdict::{
         case::Case,
@@ -71,7 +70,7 @@ pub fn may_be_under_way(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<
     let Policy { settle, look_ahead, .. } = case.policy;
     let any_written_by = |sends_data_late, is_it: &dyn Fn(&str) -> bool| {
         let is_affected =
-            |writes: Option<&Writes>| writes.is_none_or(|writes| writes.0.iter().any(|write| is_it(&write.manager)));
+            |writes: Option<&Writes>| writes.is_none_or(|writes| writes.all.iter().any(|write| is_it(&write.manager)));
         dependencies(case, evidence, awaited, sends_data_late).into_iter().any(|(_, writes)| is_affected(writes))
     };
     !settle.max(look_ahead).is_zero()
@@ -85,37 +84,41 @@ fn sends_data_late(policy: &Policy, manager: &str) -> bool {
 }
 
 pub fn judge(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>], rollout: &Rollout) -> Apply {
-    let Case { policy, created, age, .. } = case;
+    let Case { policy, created, .. } = case;
     let Some((applied, managers)) = &rollout.applied else { return Apply::NotFresh };
     let Some(manager) = managers.iter().find(|manager| is_installer(&policy, manager)) else { return Apply::NotFresh };
     let has_record =
         rollout.installation.helm_release.as_ref().is_some_and(|(_, namespace)| namespace == case.namespace)
             && manager.starts_with("helm")
             && !policy.look_ahead.is_zero();
-    let hold = |limit| Hold::counted_from(*applied, created, limit, false);
-    let was_in_time = |limit| policy.holds(hold(limit), std::time::Duration::ZERO);
+    let since = created.min(*applied);
+    let was_in_time = |hold| !case.came_after(hold, since);
     // A scale-up or an eviction has a revision from before the write, or a write from long ago.
     let is_fresh = rollout.revised >= *applied && !rollout.is_superseded && !rollout.installation.is_hook;
-    if !is_fresh || !(was_in_time(Limit::Settle) || (has_record && was_in_time(Limit::LookAhead))) {
+    if !is_fresh || !(was_in_time(Hold::Settle) || (has_record && was_in_time(Hold::LookAhead))) {
         return Apply::NotFresh;
     }
     let unsent = unsent(case, evidence, awaited, rollout, manager, *applied);
     // The record is read after its deadline too, so that a Pod which goes on without a change gets a Warning.
-    if has_record && !unsent.is_empty() && was_in_time(Limit::LookAhead) {
+    if has_record && !unsent.is_empty() && was_in_time(Hold::LookAhead) {
         match &evidence.helm {
             Observed::NotAsked if case.has_time => return Apply::NeedsHelmRecord,
-            Observed::NotAsked => return Apply::UnderWay(vec![Cause::HelmUnread.holds(hold(Limit::LookAhead))]),
+            Observed::NotAsked => return Apply::UnderWay(vec![Cause::HelmUnread.holds(Hold::LookAhead).since(since)]),
             Observed::Present(release) => {
-                return look_ahead(evidence, release, manager, *applied, hold(Limit::LookAhead));
+                return look_ahead(evidence, release, manager, *applied, since);
             }
-            Observed::Absent | Observed::Failed(_) => {}
+            Observed::Failed(error) => {
+                return Apply::UnderWay(vec![Cause::HelmUnreadable(error.clone()).holds(Hold::Brief)]);
+            }
+            Observed::Absent => {}
         }
     }
-    if unsent.is_empty() || !policy.holds(hold(Limit::Settle), age) {
-        return Apply::Finished;
+    let mut findings = Vec::new();
+    for dependency in unsent {
+        findings.push(Cause::MayBeApplied { dependency, manager: manager.clone() }.holds(Hold::Settle).since(since));
     }
-    let finding = |dependency| Cause::MayBeApplied { dependency, manager: manager.clone() }.holds(hold(Limit::Settle));
-    Apply::UnderWay(unsent.into_iter().map(finding).collect())
+    // That nothing came is the usual end of this wait, and no reason for a Warning.
+    if findings.iter().any(|finding| case.is_held_by(finding)) { Apply::UnderWay(findings) } else { Apply::Finished }
 }
 
 /// What the installer has written before but not since it wrote the workload, and what it may be about to create.
@@ -140,7 +143,13 @@ fn unsent(
     unsent
 }
 
-fn look_ahead(evidence: &Evidence, release: &HelmRelease, manager: &str, applied: Timestamp, hold: Hold) -> Apply {
+fn look_ahead(
+    evidence: &Evidence,
+    release: &HelmRelease,
+    manager: &str,
+    applied: Timestamp,
+    since: Timestamp,
+) -> Apply {
     // A release that began after the workload was written has not reached it yet, and may be waiting for a hook.
     let changes = release.changes.iter().flatten().filter(|_| release.created <= applied);
     let (mut unread, mut findings) = (Vec::new(), Vec::new());
@@ -151,7 +160,11 @@ fn look_ahead(evidence: &Evidence, release: &HelmRelease, manager: &str, applied
             _ => {
                 let dependency =
                     change.target.clone().map_or_else(|| Dependency::Resource(change.name.clone()), Dependency::Data);
-                findings.push(Cause::HelmPending { dependency, record: release.record.clone() }.holds(hold));
+                findings.push(
+                    Cause::HelmPending { dependency, record: release.record.clone() }
+                        .holds(Hold::LookAhead)
+                        .since(since),
+                );
             }
         }
     }

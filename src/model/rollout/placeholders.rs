@@ -2,15 +2,15 @@
 //!
 //! Each is judged from the object alone. Its source is in another namespace, and is never read.
 
-use crate::model::{needs::policy::Limit, rollout::declared::Marks};
+use crate::model::{Hold, rollout::declared::Marks};
 
 /// An object that has not been filled yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Unfilled {
     /// The controller's name.
     pub by: &'static str,
-    /// How long after the object's last write it is waited for.
-    pub limit: Limit,
+    /// The longest that it is waited for, from the object's last write.
+    pub hold: Hold,
     /// The keys that it will get, where that is known.
     pub keys: Option<Vec<String>>,
 }
@@ -26,21 +26,21 @@ const PLACEHOLDERS: [fn(&Marks<'_>, &Content<'_>) -> Option<Unfilled>; 5] = [
     |marks, content| {
         (marks.annotation)("replicator.v1.mittwald.de/replicate-from")?;
         // It writes nothing to a target that has the source's data already, not even its mark.
-        let limit = if content.is_empty { Limit::Timeout } else { Limit::Grace };
+        let hold = if content.is_empty { Hold::UntilResolved } else { Hold::Grace };
         let is_filled = (marks.annotation)("replicator.v1.mittwald.de/replicated-from-version").is_some();
-        (!is_filled).then_some(Unfilled { by: "kubernetes-replicator", limit, keys: None })
+        (!is_filled).then_some(Unfilled { by: "kubernetes-replicator", hold, keys: None })
     },
     |marks, _| {
         (marks.annotation)("reflector.v1.k8s.emberstack.com/reflects")?;
         let version = (marks.annotation)("reflector.v1.k8s.emberstack.com/reflected-version");
-        version.is_none_or(str::is_empty).then_some(Unfilled { by: "Reflector", limit: Limit::Timeout, keys: None })
+        version.is_none_or(str::is_empty).then_some(Unfilled { by: "Reflector", hold: Hold::UntilResolved, keys: None })
     },
     |marks, content| {
         let keys = (marks.annotation)("secret-generator.v1.mittwald.de/autogenerate").filter(|_| content.is_secret)?;
         awaits(
             content,
             "kubernetes-secret-generator",
-            Limit::Timeout,
+            Hold::UntilResolved,
             keys.split(',').map(str::trim).filter(|key| !key.is_empty()),
         )
     },
@@ -48,25 +48,25 @@ const PLACEHOLDERS: [fn(&Marks<'_>, &Content<'_>) -> Option<Unfilled>; 5] = [
     |marks, content| {
         let keys = ["service.beta.openshift.io/inject-cabundle", "service.alpha.openshift.io/inject-cabundle"];
         keys.into_iter().find(|key| !content.is_secret && (marks.annotation)(key) == Some("true"))?;
-        awaits(content, "OpenShift's service CA", Limit::Grace, ["service-ca.crt"])
+        awaits(content, "OpenShift's service CA", Hold::Grace, ["service-ca.crt"])
     },
     |marks, content| {
         marks
             .labels
             .get("config.openshift.io/inject-trusted-cabundle")
             .filter(|value| !content.is_secret && *value == "true")?;
-        awaits(content, "OpenShift's network operator", Limit::Grace, ["ca-bundle.crt"])
+        awaits(content, "OpenShift's network operator", Hold::Grace, ["ca-bundle.crt"])
     },
 ];
 
 fn awaits<'a>(
     content: &Content<'_>,
     by: &'static str,
-    limit: Limit,
+    hold: Hold,
     keys: impl IntoIterator<Item = &'a str>,
 ) -> Option<Unfilled> {
     let keys: Vec<String> = keys.into_iter().filter(|key| !(content.has_value)(key)).map(Into::into).collect();
-    (!keys.is_empty()).then_some(Unfilled { by, limit, keys: Some(keys) })
+    (!keys.is_empty()).then_some(Unfilled { by, hold, keys: Some(keys) })
 }
 
 pub fn unfilled(marks: &Marks<'_>, content: &Content<'_>) -> Option<Unfilled> {
@@ -86,22 +86,25 @@ mod tests {
         let service_ca = json!({"annotations": {"service.beta.openshift.io/inject-cabundle": "true"}});
         let trusted_ca = json!({"labels": {"config.openshift.io/inject-trusted-cabundle": "true"}});
         for (object, want) in [
-            (json!({"metadata": {"annotations": reflects("")}}), Some(Limit::Timeout)),
+            (json!({"metadata": {"annotations": reflects("")}}), Some(Hold::UntilResolved)),
             (json!({"metadata": {"annotations": reflects("7")}}), None),
-            (json!({"metadata": generates, "type": "Opaque", "data": {"a": "eA==", "b": ""}}), Some(Limit::Timeout)),
+            (
+                json!({"metadata": generates, "type": "Opaque", "data": {"a": "eA==", "b": ""}}),
+                Some(Hold::UntilResolved),
+            ),
             (json!({"metadata": generates, "type": "Opaque", "data": {"a": "eA==", "b": "eA=="}}), None),
             (json!({"metadata": generates}), None),
-            (json!({"metadata": service_ca}), Some(Limit::Grace)),
+            (json!({"metadata": service_ca}), Some(Hold::Grace)),
             (json!({"metadata": service_ca, "data": {"service-ca.crt": "x"}}), None),
             (json!({"metadata": service_ca, "type": "Opaque"}), None),
-            (json!({"metadata": trusted_ca, "data": {"other": "x"}}), Some(Limit::Grace)),
+            (json!({"metadata": trusted_ca, "data": {"other": "x"}}), Some(Hold::Grace)),
             (json!({"metadata": trusted_ca, "data": {"ca-bundle.crt": "x"}}), None),
         ] {
-            let limit = match &stored(object.clone(), &[]).placeholder {
-                Some(Placeholder::Unfilled(unfilled)) => Some(unfilled.limit),
+            let hold = match &stored(object.clone(), &[]).placeholder {
+                Some(Placeholder::Unfilled(unfilled)) => Some(unfilled.hold),
                 _ => None,
             };
-            assert_eq!(limit, want, "{object}");
+            assert_eq!(hold, want, "{object}");
         }
     }
 }

@@ -2,20 +2,14 @@
 
 use crate::model::{
     DataRef, Finding, Hold, Reason, ResourceRef,
-    needs::policy::Limit,
-    rollout::{
-        declared::{Context, ProducerKind, State},
-        revision::Rollout,
-    },
+    rollout::declared::{Context, ProducerKind, State},
     verdict::{
         case::Case,
-        evidence::{Evidence, Observed, Progress},
+        evidence::{Evidence, FirstAwaited, Observed, Progress},
         finding::{Cause, Unsynced},
     },
     wire::resource::Resource,
 };
-use jiff::Timestamp;
-use std::time::Duration;
 
 /// A producer that writes one of the Pod's objects.
 pub struct Producer<'a> {
@@ -23,13 +17,6 @@ pub struct Producer<'a> {
     pub kind: &'static ProducerKind,
     pub object: &'a Resource,
     pub target: DataRef,
-}
-
-/// A producer that the Pod would have to wait for.
-pub struct Behind {
-    unsynced: Unsynced,
-    state: State,
-    spec_written: Timestamp,
 }
 
 /// The producers that the pinned objects name, and that have not been read.
@@ -49,55 +36,61 @@ pub fn found<'a>(case: Case<'a>, evidence: &'a Evidence) -> impl Iterator<Item =
     })
 }
 
-pub fn behind(case: Case<'_>, evidence: &Evidence) -> Vec<Behind> {
+/// A finding for each producer that has not synced its latest change.
+pub fn judge(case: Case<'_>, evidence: &Evidence) -> Vec<Finding> {
     let all: Vec<_> = found(case, evidence).collect();
-    let behind = |Producer { name, kind, object, target }: &Producer<'_>| {
-        let facts = evidence.pins.get(target).present();
-        let first_seen = evidence.progress.generations.get(name).filter(|(uid, _)| *uid == object.metadata.uid);
-        let is_rival =
-            |other: &Producer<'_>| other.name.of == name.of && other.name != *name && other.target == *target;
-        let context = Context {
-            generation: first_seen.map_or(object.metadata.generation, |(_, generation)| *generation),
-            target_exists: facts.is_some(),
-            target_has_certificate: facts.is_some_and(|facts| facts.keys.get("tls.crt").is_some_and(|key| !key.empty)),
-            target_is_taken: facts
-                .is_some_and(|facts| all.iter().any(|other| is_rival(other) && facts.producers.contains(other.name))),
-            namespace_labels: evidence.namespace_labels.as_ref(),
-        };
-        let state = Some(kind.state(object, context)).filter(|state| !matches!(state, State::Never | State::Synced))?;
-        let (data, producer, namespace) = (target.clone(), (*name).clone(), case.namespace.into());
-        let unsynced = Unsynced { data, producer, kind: kind.kind, namespace, has_failed: state == State::Failed };
-        Some(Behind { unsynced, state, spec_written: object.spec_written() })
-    };
-    all.iter().filter_map(behind).collect()
+    all.iter().filter_map(|producer| judge_one(case, evidence, producer, &all)).collect()
 }
 
-/// A failed producer may stall its own rollout, and nothing else. So the deadline depends on what waiting would cost.
-pub fn finding(case: Case<'_>, Behind { unsynced, state, spec_written }: Behind, rollout: &Rollout) -> Finding {
-    // Correcting a producer that has failed must not take the Pods that wait for it out of the release.
-    let is_in_release = rollout.is_in_release(spec_written.min(case.created));
-    let can_stall = rollout.can_stall || rollout.recovery_ends(case.created).is_some_and(|ends| case.age < ends);
-    let (start, limit, can_be_lifted) = match (state, is_in_release, can_stall) {
-        (State::Unsure(since), ..) => (since, Limit::Grace, false),
-        // The release that would repair the producer cannot go on until this hook has run.
-        (State::Failed, true, _) if rollout.installation.is_early_hook => (spec_written, Limit::Grace, false),
-        (_, true, _) if rollout.installation.is_early_hook => (spec_written, Limit::Brief, false),
-        (_, true, true) => (spec_written, Limit::Timeout, true),
-        (State::Failed, true, false) => (spec_written, Limit::Grace, true),
-        (_, true, false) => (spec_written, Limit::Brief, true),
-        (State::Failed, false, _) => (spec_written, Limit::NotHeld, false),
-        (_, false, _) => (spec_written, Limit::Grace, false),
+fn judge_one(case: Case<'_>, evidence: &Evidence, producer: &Producer<'_>, all: &[Producer<'_>]) -> Option<Finding> {
+    let Producer { name, kind, object, target } = producer;
+    let facts = evidence.pins.get(target).present();
+    let is_named = |name: &ResourceRef| facts.is_some_and(|facts| facts.producers.contains(name));
+    let rivals = Vec::from_iter(all.iter().filter(|other| other.name != *name && other.target == *target));
+    let first_seen = evidence.progress.awaited.get(name).filter(|first| first.uid == object.metadata.uid);
+    let context = Context {
+        generation: first_seen.map_or(object.metadata.generation, |first| first.generation),
+        target_exists: facts.is_some(),
+        target_filled: facts.and_then(|facts| facts.filled()).filter(|_| rivals.is_empty()),
+        target_has_certificate: facts.is_some_and(|facts| facts.keys.get("tls.crt").is_some_and(|key| !key.empty)),
+        target_is_taken: rivals.iter().any(|rival| rival.name.of == name.of && is_named(rival.name)),
+        namespace_labels: evidence.namespace_labels.as_ref(),
     };
-    Cause::Producer(Box::new(unsynced)).holds(Hold::counted_from(start, case.created, limit, can_be_lifted))
+    let state = kind.state(object, context);
+    let changed = if let State::Unsure(since) = state { since } else { object.spec_written() };
+    // Whoever filled the target by hand may have done so for this very Pod, which the producer needs in order to work.
+    let is_seeded = !is_named(name) && context.target_filled.is_some_and(|filled| filled <= object.created());
+    let is_filled = !is_seeded && context.was_filled_since(changed);
+    let may_have_synced = match state {
+        State::Never | State::Synced => return None,
+        State::Unsure(_) if is_filled => return None,
+        State::Unsure(_) => true,
+        // A controller that fails to write its status may not try again.
+        State::Pending => is_filled,
+        State::Failed => false,
+    };
+    // A failure that was reported before the change may be what the change repairs, so the controller gets a moment.
+    let is_old_report = object.metadata.managed_fields.status.is_some_and(|reported| reported < changed);
+    let fails_at =
+        Some(changed + case.policy.grace).filter(|at| state == State::Failed && is_old_report && case.now() < *at);
+    let has_failed = state == State::Failed && fails_at.is_none();
+    let (data, producer, namespace) = (target.clone(), (*name).clone(), case.namespace.into());
+    let unsynced =
+        Unsynced { data, producer, kind: kind.kind, namespace, changed, has_failed, fails_at, may_have_synced };
+    let hold = if may_have_synced || is_seeded { Hold::Brief } else { Hold::UntilResolved };
+    Some(
+        Cause::Producer(Box::new(unsynced))
+            .holds(hold)
+            .since(first_seen.map_or(changed, |first| first.changed.min(changed))),
+    )
 }
 
 /// A finding for each producer that could not be read just now. One that is forbidden reads as absent.
 pub fn unreadable(evidence: &Evidence, is_awaited: impl Fn(&ResourceRef) -> bool) -> impl Iterator<Item = Finding> {
     evidence.resources.iter().filter(move |(name, _)| !is_awaited(name)).filter_map(|(name, read)| match read {
-        Observed::Failed(error) => Some(
-            Cause::ResourceUnreadable { resource: name.clone(), error: error.clone() }
-                .holds(evidence.progress.hold_on_error()),
-        ),
+        Observed::Failed(error) => {
+            Some(Cause::ProducerUnreadable { producer: name.clone(), error: error.clone() }.holds(Hold::UntilResolved))
+        }
         _ => None,
     })
 }
@@ -105,26 +98,21 @@ pub fn unreadable(evidence: &Evidence, is_awaited: impl Fn(&ResourceRef) -> bool
 /// What the next check of a Pod that these findings hold has to know.
 pub fn progress(case: Case<'_>, evidence: &Evidence, findings: &[Finding]) -> Progress {
     let mut progress = evidence.progress.clone();
-    let waits = || {
-        findings
-            .iter()
-            .filter(|finding| matches!(finding.cause, Cause::Producer(_)) && case.policy.holds(finding.hold, case.age))
-    };
-    let longest =
-        waits().map(|finding| finding.hold).max_by_key(|hold| case.policy.expiry(*hold).unwrap_or(Duration::MAX));
-    if !findings.iter().any(Finding::is_failure) {
-        progress.hold = longest;
-    }
+    let is_failing = findings.iter().any(Finding::is_failure);
+    progress.failing_since = is_failing.then(|| progress.failing_since.unwrap_or(case.now()));
     // While the installer is at work, the generation that the Pod is meant for may be still to come.
     let is_applying = findings.iter().any(|finding| finding.reason() == Reason::ApplyInProgress);
-    for finding in waits().filter(|_| !is_applying) {
+    for finding in findings.iter().filter(|finding| !is_applying && case.is_held_by(finding)) {
         if let Cause::Producer(unsynced) = &finding.cause
             && let Some(object) = evidence.resource(&unsynced.producer).present()
-            && progress.generations.get(&unsynced.producer).is_none_or(|(uid, _)| *uid != object.metadata.uid)
+            && progress.awaited.get(&unsynced.producer).is_none_or(|first| first.uid != object.metadata.uid)
         {
-            progress
-                .generations
-                .insert(unsynced.producer.clone(), (object.metadata.uid.clone(), object.metadata.generation));
+            let first = FirstAwaited {
+                uid: object.metadata.uid.clone(),
+                generation: object.metadata.generation,
+                changed: unsynced.changed,
+            };
+            progress.awaited.insert(unsynced.producer.clone(), first);
         }
     }
     progress

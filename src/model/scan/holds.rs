@@ -8,7 +8,6 @@ use crate::model::{
     verdict::{data, evidence::Pins, finding::Cause},
     wire::resource::Resource,
 };
-use jiff::Timestamp;
 use std::{
     collections::{HashMap, HashSet},
     time::Duration,
@@ -34,8 +33,8 @@ impl Producers {
     }
 }
 
-pub fn is_worth_a_check(needs: &Needs, pins: &Pins, producers: [&Producers; 2], now: Timestamp) -> bool {
-    waits_on_others(needs, producers) || data::judge(needs, pins, now).iter().any(|finding| !finding.is_failure())
+pub fn is_worth_a_check(needs: &Needs, pins: &Pins, producers: [&Producers; 2]) -> bool {
+    waits_on_others(needs, producers) || data::judge(needs, pins).iter().any(|finding| !finding.is_failure())
 }
 
 /// Whether a Pod may wait for more than its Secrets and ConfigMaps. Such a wait depends on what has made the Pod.
@@ -66,7 +65,7 @@ mod tests {
     use super::*;
     use crate::model::{
         rollout::declared::PRODUCERS,
-        testing::{annotated, at, from, mounting, secret, stored},
+        testing::{annotated, from, mounting, secret, stored},
         verdict::evidence::Observed,
     };
     use serde_json::json;
@@ -88,7 +87,7 @@ mod tests {
                 json!({"metadata": {"name": "db", "generation": 1}, "status": {"syncedResourceVersion": synced}});
             let mut producers = Producers::default();
             producers.add(&PRODUCERS[0], &from(producer));
-            assert_eq!(is_worth_a_check(&needs, &pins, [&producers, &Producers::default()], at(0)), want, "{name}");
+            assert_eq!(is_worth_a_check(&needs, &pins, [&producers, &Producers::default()]), want, "{name}");
         }
     }
 }

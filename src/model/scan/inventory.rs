@@ -2,7 +2,7 @@
 
 use crate::model::{
     DataRef, Needs, Record,
-    hold::job::JobView,
+    hold::{job::JobView, unconfirmed::what_was_unmet},
     names,
     needs::origin::{Origin, Owner},
     scan::inputs::Inputs,
@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, de::IgnoredAny};
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     hash::Hash,
     rc::Rc,
 };
@@ -32,6 +32,8 @@ pub struct Workload {
     /// What its next Pods would need. That comes from its template, or else from each Pod that differs.
     pub next_pods: Vec<NextPod>,
     pub running: Vec<RunningPod>,
+    /// The names of the Pods that started with something unmet, by what that was.
+    pub unconfirmed: BTreeMap<String, BTreeSet<String>>,
     /// Whether the workload itself was listed, and is not only known as the owner of a Pod.
     pub is_listed: bool,
     /// It is paused or updates on deletion only, so `kubectl rollout restart` would not replace its Pods.
@@ -150,6 +152,9 @@ impl Inventory {
         let (id, containers) = (self.workload_of(&name, &origin), self.containers(&pod));
         let workloads = self.namespaces.entry(meta.namespace.clone().unwrap_or_default()).or_default();
         let workload = workloads.entry(id).or_default();
+        if let Some(what) = what_was_unmet(&pod) {
+            workload.unconfirmed.entry(what).or_default().insert(name.clone());
+        }
         if !containers.is_empty() {
             let entries = Record::read_trusted(meta).into_iter().flat_map(|record| record.objects);
             let mut record: Vec<(DataRef, _)> =

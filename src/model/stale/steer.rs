@@ -1,7 +1,7 @@
 //! What to do with a Pod, given the nodes that have an old copy of its objects.
 
 use crate::model::{
-    DataRef, Finding, Hold,
+    DataRef, Finding, Hold, Needs,
     needs::policy::StaleNodeAction,
     stale::copies::FORCE_DELETED_LINGERS,
     verdict::{
@@ -21,6 +21,8 @@ pub struct StaleObject {
     /// False where nothing has that name any more.
     pub recreated: bool,
     pub nodes: BTreeMap<String, StaleNode>,
+    /// A Pod is steered off these nodes where it can be, and never waits for them.
+    pub is_only_for_pulls: bool,
 }
 
 pub struct Steering {
@@ -31,7 +33,7 @@ pub struct Steering {
 }
 
 /// How the node affinity rules out the nodes to avoid.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exclusion {
     /// It works on any cluster, but Karpenter adds no node for a Pod whose affinity names one.
     ByName {
@@ -56,26 +58,32 @@ impl Exclusion {
 }
 
 /// The objects with old copies, and a finding for each about which nothing can be said yet. Not knowing is no proof
-/// of stale data, so a watch that stays behind holds a Pod only until the timeout.
-pub fn sort_out(copies: &Observed<Vec<(DataRef, OldCopies)>>, pins: &Pins) -> (Vec<StaleObject>, Vec<Finding>) {
+/// of stale data, so a watch that stays behind holds a Pod only briefly.
+pub fn sort_out(
+    needs: &Needs,
+    copies: &Observed<Vec<(DataRef, OldCopies)>>,
+    pins: &Pins,
+) -> (Vec<StaleObject>, Vec<Finding>) {
     let (mut stale, mut unknown) = (Vec::new(), Vec::new());
     if let Observed::Failed(error) = copies {
-        unknown.push(Cause::CopiesUnknown(error.clone()).holds(Hold::UntilResolved));
+        unknown.push(Cause::CopiesUnknown(error.clone()).holds(Hold::Brief));
     }
     for (data, copies) in copies.present().into_iter().flatten().cloned() {
+        let is_only_for_pulls = needs.get(&data).is_some_and(|need| need.is_only_for_pulls());
+        let hold = if is_only_for_pulls { Hold::NotAtAll } else { Hold::Brief };
         let nodes = match copies {
             OldCopies::On(nodes) => nodes,
             OldCopies::WatchBehind => {
-                unknown.push(Cause::WatchBehind(data).holds(Hold::Timeout));
+                unknown.push(Cause::WatchBehind(data).holds(hold));
                 continue;
             }
             OldCopies::RecentGap(nodes) => {
-                unknown.push(Cause::RecentGap(data.clone()).holds(Hold::Timeout));
+                unknown.push(Cause::RecentGap(data.clone()).holds(hold));
                 nodes
             }
         };
         if !nodes.is_empty() {
-            stale.push(StaleObject { recreated: pins.get(&data).present().is_some(), data, nodes });
+            stale.push(StaleObject { recreated: pins.get(&data).present().is_some(), data, nodes, is_only_for_pulls });
         }
     }
     (stale, unknown)
@@ -101,28 +109,34 @@ pub fn steer(
         let awaited = candidates.intersection(&all).find(is_nearly_clean).filter(|_| may_wait);
         let blocked = awaited.and_then(|node| {
             let data = stale.iter().find(|object| object.nodes.contains_key(node))?.data.clone();
-            Some(Cause::NodeLettingGo { data, node: node.clone() }.holds(Hold::Timeout))
+            Some(Cause::NodeLettingGo { data, node: node.clone() }.holds(Hold::Brief))
         });
         return Steering { avoid: all, blocked: Vec::from_iter(blocked) };
     }
-    let certain: BTreeSet<_> = nodes().filter(|(_, node)| node.certain).map(|(name, _)| name.clone()).collect();
-    // At the timeout it may go to a node that is in doubt, but still to none that is certain.
-    let (hold, avoid) =
-        if candidates.is_subset(&certain) { (Hold::UntilResolved, BTreeSet::new()) } else { (Hold::Timeout, certain) };
-    let blocked = stale.iter().filter_map(|object| blocked(namespace, object, candidates));
-    Steering { avoid, blocked: blocked.map(|blocked| Cause::StaleNodes(Box::new(blocked)).holds(hold)).collect() }
+    // With no clean node to go to, one that is only in doubt will do. The Pod is then not confirmed.
+    let read = || stale.iter().filter(|object| !object.is_only_for_pulls);
+    let certain = read().flat_map(|object| &object.nodes).filter(|(_, node)| node.certain);
+    let certain: BTreeSet<_> = certain.map(|(name, _)| name.clone()).collect();
+    if !candidates.is_subset(&certain) {
+        let is_open = |name: &String| candidates.contains(name) && !certain.contains(name);
+        let in_doubt = read().filter(|object| object.nodes.keys().any(is_open));
+        let blocked = in_doubt.map(|object| Cause::NodesInDoubt(object.data.clone()).holds(Hold::NotAtAll)).collect();
+        return Steering { avoid: certain, blocked };
+    }
+    let blocked = read().filter_map(|object| blocked(namespace, object, candidates));
+    let blocked = blocked.map(|blocked| Cause::StaleNodes(Box::new(blocked)).holds(Hold::UntilResolved));
+    Steering { avoid: BTreeSet::new(), blocked: blocked.collect() }
 }
 
 fn blocked(namespace: &str, object: &StaleObject, candidates: &BTreeSet<String>) -> Option<Blocked> {
-    let fitting = || object.nodes.iter().filter(|(name, _)| candidates.contains(*name));
-    let (easiest, node) = fitting().min_by_key(|(_, node)| (node.certain, node.pods.len()))?;
+    let fitting = || object.nodes.iter().filter(|(name, node)| node.certain && candidates.contains(*name));
+    let (easiest, node) = fitting().min_by_key(|(_, node)| node.pods.len())?;
     Some(Blocked {
         namespace: namespace.into(),
         data: object.data.clone(),
         recreated: object.recreated,
         nodes: fitting().map(|(name, _)| name.clone()).collect(),
         easiest: easiest.clone(),
-        certain: node.certain,
         pods: node.pods.clone(),
     })
 }
@@ -146,20 +160,30 @@ mod tests {
         [StaleObject {
             data: secret("s"),
             recreated: true,
+            is_only_for_pulls: false,
             nodes: [node("certain", true), node("doubtful", false)].into(),
         }]
     }
 
     #[test]
-    fn a_pod_is_let_onto_a_doubtful_node_at_the_timeout_but_never_onto_a_certain_one() {
+    fn a_pod_waits_only_if_every_node_that_fits_is_certain_to_be_stale() {
         for (candidates, avoid, hold) in [
             ("", "certain doubtful", None),
             ("certain fresh", "certain doubtful", None),
-            ("certain doubtful", "certain", Some(Hold::Timeout)),
+            ("certain doubtful", "certain", Some(Hold::NotAtAll)),
             ("certain", "", Some(Hold::UntilResolved)),
         ] {
             let steering = steer("ns", &stale(), &fitting(candidates, false), Duration::ZERO, StaleNodeAction::Avoid);
             assert_eq!((steering.avoid, steering.blocked.first().map(|finding| finding.hold)), (set(avoid), hold));
+        }
+    }
+
+    #[test]
+    fn an_old_copy_of_a_pull_secret_is_steered_around_and_holds_nothing() {
+        let stale = stale().map(|object| StaleObject { is_only_for_pulls: true, ..object });
+        for (candidates, avoid) in [("certain fresh", "certain doubtful"), ("certain", "")] {
+            let steering = steer("ns", &stale, &fitting(candidates, false), Duration::ZERO, StaleNodeAction::Avoid);
+            assert_eq!((steering.avoid, steering.blocked), (set(avoid), Vec::new()));
         }
     }
 

@@ -13,7 +13,6 @@ use crate::model::{
         finding::{Cause, Problem},
     },
 };
-use jiff::Timestamp;
 use std::collections::BTreeMap;
 
 /// The findings that take no read.
@@ -23,8 +22,7 @@ pub fn judge_spec(needs: &Needs) -> Vec<Finding> {
     invalid.map(|cause| cause.holds(Hold::UntilResolved)).chain(too_many).collect()
 }
 
-/// `created` is the time of the Pod's creation.
-pub fn judge(needs: &Needs, pins: &Pins, created: Timestamp) -> Vec<Finding> {
+pub fn judge(needs: &Needs, pins: &Pins) -> Vec<Finding> {
     let mut findings = judge_spec(needs);
     for need in &needs.objects {
         let (data, mut shortfalls) = (&need.object, Shortfalls::default());
@@ -35,11 +33,16 @@ pub fn judge(needs: &Needs, pins: &Pins, created: Timestamp) -> Vec<Finding> {
             Observed::Failed(error) => findings.push(unreadable(error)),
             Observed::Absent if !data.can_exist() => shortfalls.absent(needs, need, Problem::InvalidName),
             Observed::Absent => shortfalls.absent(needs, need, Problem::Absent),
-            Observed::Present(facts) if facts.deleting => shortfalls.absent(needs, need, Problem::Deleting),
-            Observed::Present(facts) => shortfalls.present(need, facts, pins, created),
+            Observed::Present(facts) => shortfalls.present(need, facts, pins),
         }
-        let finding = |(problem, (hold, places))| Cause::Data { data: data.clone(), problem, places }.holds(hold);
-        findings.extend(shortfalls.0.into_iter().map(finding));
+        for (problem, (hold, places)) in shortfalls.0 {
+            let since = pins.get(data).present().and_then(|facts| match problem {
+                Problem::Deleting => facts.deleted,
+                Problem::Placeholder(Placeholder::Unfilled(_)) => facts.last_written(),
+                _ => None,
+            });
+            findings.push(Finding { cause: Cause::Data { data: data.clone(), problem, places }, hold, since });
+        }
     }
     findings
 }
@@ -69,7 +72,7 @@ impl Shortfalls {
         }
     }
 
-    fn present(&mut self, need: &Need, facts: &Facts, pins: &Pins, created: Timestamp) {
+    fn present(&mut self, need: &Need, facts: &Facts, pins: &Pins) {
         for used in &need.uses {
             if let (Some(key), Some(hold)) = (&used.key, used.hold)
                 && let Some(problem) = key_problem(used, key, facts, pins)
@@ -80,11 +83,13 @@ impl Shortfalls {
         for problem in need.expected.iter().flatten().filter_map(|condition| unmet(condition, facts)) {
             self.add(problem, Hold::UntilResolved, &Place::WaitFor);
         }
+        // Something is likely to take its place, as it would after a change of its producer.
+        for place in need.places().filter(|place| facts.deleted.is_some() && **place != Place::PullSecret) {
+            self.add(Problem::Deleting, Hold::UntilResolved, place);
+        }
         let Some(placeholder) = &facts.placeholder else { return };
         let hold = match placeholder {
-            Placeholder::Unfilled(unfilled) => {
-                Hold::counted_from(facts.last_written().unwrap_or(created), created, unfilled.limit, true)
-            }
+            Placeholder::Unfilled(unfilled) => unfilled.hold,
             Placeholder::BlankKey(_) => Hold::Grace,
         };
         for place in need.places() {
@@ -130,12 +135,11 @@ fn unmet(condition: &Condition, facts: &Facts) -> Option<Problem> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::needs::policy::Limit::{Grace, Timeout};
     use crate::model::{
         names::{IGNORE, WAIT_FOR},
         testing::{annotated, from, mounting, stored},
     };
-    use Hold::UntilResolved;
+    use Hold::{Grace, Timeout, UntilResolved};
     use serde_json::{Value, json};
 
     /// Judges a Pod for which every object is stored as `object`.
@@ -144,11 +148,7 @@ mod tests {
         let read = |need: &Need| {
             object.clone().map_or(Observed::Absent, |object| Observed::Present(stored(object, &need.matches())))
         };
-        judge(
-            &needs,
-            &Pins(needs.objects.iter().map(|need| (need.object.clone(), read(need))).collect()),
-            Timestamp::UNIX_EPOCH,
-        )
+        judge(&needs, &Pins(needs.objects.iter().map(|need| (need.object.clone(), read(need))).collect()))
     }
 
     fn env(source: &str, optional: bool) -> Value {
@@ -201,7 +201,8 @@ mod tests {
         let table = [
             ("missing object", volume.clone(), None, Some(Timeout)),
             ("merely empty", volume.clone(), empty.clone(), None),
-            ("being deleted", volume.clone(), deleting, Some(Timeout)),
+            ("being deleted", volume.clone(), deleting.clone(), Some(UntilResolved)),
+            ("a pull secret that is being deleted", json!({"imagePullSecrets": [{"name": "db"}]}), deleting, None),
             ("optional object", optional_volume.clone(), None, None),
             ("optional key", env("secretKeyRef", true), empty.clone(), None),
             ("key with an empty value", env("secretKeyRef", false), Some(json!({"data": {"password": ""}})), None),
@@ -217,7 +218,7 @@ mod tests {
             ("subPath of a key", sub_path(&volume, "./password"), full, None),
             ("subPath of an optional key", sub_path(&optional_volume, "password"), empty.clone(), None),
             ("subPath of a token", sub_path(&token, "t"), empty, None),
-            ("unfilled replica", optional_volume, replica("other"), Some(Timeout)),
+            ("unfilled replica", optional_volume, replica("other"), Some(UntilResolved)),
             ("replica that may be up to date", volume.clone(), Some(copied), Some(Grace)),
             ("filled replica", volume.clone(), replica("replicator.v1.mittwald.de/replicated-from-version"), None),
             ("blank TLS", volume.clone(), tls(""), Some(Grace)),
@@ -225,7 +226,7 @@ mod tests {
             ("blank token", volume, Some(json!({"type": "kubernetes.io/service-account-token"})), Some(Grace)),
         ];
         for (name, spec, object, want) in table {
-            let holds: Vec<_> = findings(&spec, &[], object).iter().map(|finding| finding.hold.limit()).collect();
+            let holds: Vec<_> = findings(&spec, &[], object).iter().map(|finding| finding.hold).collect();
             assert_eq!(holds, Vec::from_iter(want), "{name}");
         }
     }

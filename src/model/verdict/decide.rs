@@ -4,17 +4,25 @@
 //! lacks its Secret from costing a probe, and every other Pod from costing a list of nodes.
 
 use crate::model::{
-    DataRef, Finding, Hold, Record, ResourceRef,
+    DataRef, Finding, Hold, ResourceRef,
     needs::policy::StaleNodeAction,
-    rollout::{helm::Interest, producers},
-    stale::steer::{self, Exclusion, StaleObject, Steering},
+    rollout::{
+        absence::{Absence, Standing},
+        helm::Interest,
+        installers::{self, Apply},
+        producers,
+        revision::Rollout,
+    },
+    stale::steer,
     verdict::{
         case::Case,
-        evidence::{Coverage, Evidence, Fitting, Observed, Pins, Progress},
+        clearance::{Clearance, Nodes},
+        data,
+        evidence::{Coverage, Evidence, Fitting, Observed, Progress},
         finding::Cause,
-        stored,
+        limits,
+        wait_for::{self, Awaited},
     },
-    wire::record::Pin,
 };
 use std::{collections::BTreeSet, time::Duration};
 
@@ -24,7 +32,8 @@ pub enum Stage {
     Resources(Vec<ResourceRef>),
     /// Read each Secret and ConfigMap from the store, and before it the producers that are known to write it.
     Pins,
-    /// Read the Pod's owners. Unless it is wanted `in_full`, a revision that is too old for any installer will do.
+    /// Read the Pod's owners. Unless it is wanted `in_full`, with the Pod's standing, a revision that is too old for any
+    /// installer will do.
     Rollout { in_full: bool },
     /// Read the latest record of this Helm release.
     Helm { release: String, interest: Interest },
@@ -51,6 +60,8 @@ pub enum Verdict {
         findings: Vec<Finding>,
         wake: BTreeSet<Wake>,
         progress: Progress,
+        /// Its controller wants another Pod in its place, and waits for this one to go.
+        is_abandoned: bool,
     },
     Release(Clearance),
 }
@@ -72,107 +83,204 @@ pub enum Wake {
     At(Duration),
 }
 
-/// What goes with a release.
-#[derive(Debug)]
-pub struct Clearance {
-    pub record: Record,
-    /// The objects that some node has an old copy of.
-    pub stale: Vec<StaleObject>,
-    /// The nodes to keep the Pod off.
-    pub avoid: BTreeSet<String>,
-    pub exclusion: Exclusion,
-    /// Findings that no longer hold because their time is up.
-    pub waived: Vec<Finding>,
+pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
+    verdict(case, evidence).map_or_else(Step::Gather, Step::Done)
 }
 
-pub fn decide(case: Case<'_>, evidence: &Evidence) -> Step {
-    let Evidence { pins, caches, copies, nodes, .. } = evidence;
-    let mut findings = match stored::judge(case, evidence) {
-        Ok(findings) => findings,
-        Err(stage) => return Step::Gather(stage),
-    };
-    let unlisted = evidence.producers_unlisted.clone().map(Cause::ProducersUnlisted);
-    findings.extend(unlisted.map(|cause| cause.holds(evidence.progress.hold_on_error())));
-    if is_held(case, &findings) {
-        return hold(case, evidence, findings);
-    }
+/// The findings that take no read.
+pub fn judge_spec(case: Case<'_>) -> Vec<Finding> {
+    [data::judge_spec(case.needs), wait_for::resolve(case).1].concat()
+}
 
-    match caches {
-        Observed::NotAsked if pins.known().next().is_some() => return Step::Gather(Stage::Caches),
-        Observed::Failed(error) => findings.push(Cause::ServersUnknown(error.clone()).holds(Hold::UntilResolved)),
-        Observed::Present(lagging) => {
-            findings.extend(lagging.iter().map(|lag| Cause::CacheBehind(lag.clone()).holds(Hold::UntilResolved)))
-        }
-        Observed::NotAsked | Observed::Absent => {}
+/// Here and in the four steps that it takes, an `Err` is the stage that has to be gathered first.
+fn verdict(case: Case<'_>, evidence: &Evidence) -> Result<Verdict, Stage> {
+    let mut found = Found { case, evidence, findings: Vec::new() };
+    if evidence.is_out_of_time {
+        found.findings.push(Cause::OutOfTime.holds(Hold::UntilResolved));
+        return Ok(found.conclude(Nodes::default()));
     }
+    let (awaited, unresolved) = wait_for::resolve(case);
+    found.add([stored(case, evidence, &awaited)?, unresolved].concat())?;
+    found.add(still_to_be_sent(case, evidence, &awaited)?)?;
+    if let Observed::Failed(error) = &evidence.rollout {
+        found.add(vec![Cause::RolloutUnreadable(error.clone()).holds(Hold::UntilResolved)])?;
+    }
+    if !found.holds() {
+        found.add(caches(evidence)?)?;
+    }
+    let mut nodes = Nodes::default();
+    if !found.holds() {
+        found.add(stale_nodes(case, evidence, &mut nodes)?)?;
+    }
+    Ok(found.conclude(nodes))
+}
+
+/// Whether the store has what the Pod should start with, and no producer is about to change that.
+fn stored(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>]) -> Result<Vec<Finding>, Stage> {
+    let mut unread = producers::unread(case, evidence);
+    unread.extend(
+        awaited.iter().map(|awaited| awaited.name.clone()).filter(|name| !evidence.resources.contains_key(name)),
+    );
+    if !unread.is_empty() {
+        return Err(Stage::Resources(unread));
+    }
+    if case.needs.objects.iter().any(|need| matches!(evidence.pins.get(&need.object), Observed::NotAsked)) {
+        return Err(Stage::Pins);
+    }
+    let mut findings = data::judge(case.needs, &evidence.pins);
+    findings.extend(wait_for::judge(awaited, evidence));
+    findings.extend(producers::unreadable(evidence, |name| awaited.iter().any(|awaited| awaited.name == *name)));
+    findings.extend(producers::judge(case, evidence));
+    // Nothing shows that there is a producer, and one kind that cannot be listed must not stall every release.
     findings
-        .extend((evidence.coverage == Coverage::Searching).then(|| Cause::ServersSought.holds(Hold::UntilResolved)));
-    if is_held(case, &findings) {
-        return hold(case, evidence, findings);
+        .extend(evidence.producers_unlisted.clone().map(|error| Cause::ProducersUnlisted(error).holds(Hold::Brief)));
+    Ok(findings)
+}
+
+/// Whether an installer may have more to send.
+fn still_to_be_sent(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>]) -> Result<Vec<Finding>, Stage> {
+    let rollout = match &evidence.rollout {
+        Observed::NotAsked if installers::may_be_under_way(case, evidence, awaited) => {
+            return Err(Stage::Rollout { in_full: false });
+        }
+        Observed::Present(rollout) => rollout,
+        _ => return Ok(Vec::new()),
+    };
+    let waits = match installers::judge(case, evidence, awaited, rollout) {
+        Apply::NotFresh => return Ok(Vec::new()),
+        Apply::NeedsHelmRecord => return Err(helm_stage(case, awaited, rollout)),
+        Apply::NeedsResources(unread) => return Err(Stage::Resources(unread)),
+        Apply::UnderWay(waits) => waits,
+        Apply::Finished => Vec::new(),
+    };
+    let has_tried = evidence.progress.has_listed || evidence.producers_unlisted.is_some();
+    let is_over = !waits.iter().any(|wait| case.is_held_by(wait));
+    if is_over && case.has_time && case.policy.waits_for_producers && !has_tried {
+        return Err(Stage::ProducerLists);
+    }
+    Ok(waits)
+}
+
+fn helm_stage(case: Case<'_>, awaited: &[Awaited<'_>], rollout: &Rollout) -> Stage {
+    let data = case.needs.objects.iter().map(|need| need.object.clone()).filter(|_| case.policy.waits_for_producers);
+    let awaited = awaited.iter().map(|awaited| (awaited.name.clone(), awaited.served.kind.clone()));
+    let interest = Interest { namespace: case.namespace.into(), data: data.collect(), awaited: awaited.collect() };
+    Stage::Helm { release: rollout.installation.helm_release.clone().unwrap_or_default().0, interest }
+}
+
+/// Whether every API server would give a kubelet what is stored.
+fn caches(evidence: &Evidence) -> Result<Vec<Finding>, Stage> {
+    let mut causes = match &evidence.caches {
+        Observed::NotAsked if evidence.pins.known().next().is_some() => return Err(Stage::Caches),
+        Observed::NotAsked | Observed::Absent => Vec::new(),
+        Observed::Failed(error) => vec![Cause::ServersUnknown(error.clone())],
+        Observed::Present(lagging) => lagging.iter().cloned().map(Cause::CacheBehind).collect(),
+    };
+    if evidence.coverage == Coverage::Searching {
+        causes.push(Cause::ServersSought);
+    }
+    Ok(causes.into_iter().map(|cause| cause.holds(Hold::UntilResolved)).collect())
+}
+
+/// Whether the Pod has a node to go to that keeps no old copy.
+fn stale_nodes(case: Case<'_>, evidence: &Evidence, nodes: &mut Nodes) -> Result<Vec<Finding>, Stage> {
+    let action = case.policy.stale_nodes;
+    if !case.will_be_scheduled || action == StaleNodeAction::Off || evidence.pins.known().next().is_none() {
+        return Ok(Vec::new());
+    }
+    if matches!(evidence.copies, Observed::NotAsked) {
+        return Err(Stage::Copies);
+    }
+    let (stale, mut findings) = steer::sort_out(case.needs, &evidence.copies, &evidence.pins);
+    nodes.is_unsure = !findings.is_empty();
+    nodes.stale = stale;
+    findings.retain(|finding| finding.hold != Hold::NotAtAll);
+    if action == StaleNodeAction::Warn {
+        // Where there would only be a warning, the seconds after a gap are not worth a wait.
+        findings.retain(|finding| !matches!(finding.cause, Cause::RecentGap(_)));
+        return Ok(findings.into_iter().map(|finding| finding.cause.holds(Hold::Grace)).collect());
+    }
+    match &evidence.nodes {
+        _ if nodes.stale.is_empty() => {}
+        Observed::NotAsked => return Err(Stage::Nodes),
+        Observed::Failed(error) => findings.push(Cause::CopiesUnknown(error.clone()).holds(Hold::UntilResolved)),
+        fitting => {
+            let anywhere = Fitting::default();
+            let fitting = fitting.present().unwrap_or(&anywhere);
+            let steering = steer::steer(case.namespace, &nodes.stale, fitting, case.age, action);
+            nodes.avoid = steering.avoid;
+            findings.extend(steering.blocked);
+        }
+    }
+    Ok(findings)
+}
+
+/// The findings so far, each with the hold that this Pod can bear.
+struct Found<'a> {
+    case: Case<'a>,
+    evidence: &'a Evidence,
+    findings: Vec<Finding>,
+}
+
+impl Found<'_> {
+    fn add(&mut self, findings: Vec<Finding>) -> Result<(), Stage> {
+        let standing = match &self.evidence.rollout {
+            Observed::Present(Rollout { standing: Some(standing), .. }) => *standing,
+            Observed::NotAsked | Observed::Present(_) if findings.iter().any(|it| self.needs_standing(it)) => {
+                return Err(Stage::Rollout { in_full: true });
+            }
+            // Nothing is cut short for a Pod whose workload may yet show that it can wait.
+            Observed::Failed(_) => Standing { absence: Absence::Stall, ..Standing::default() },
+            _ => Standing { revised: self.case.created, ..Standing::default() },
+        };
+        for finding in findings {
+            self.findings.extend(limits::apply(self.case, &standing, &self.evidence.progress, finding));
+        }
+        Ok(())
     }
 
-    let action = if case.will_be_scheduled { case.policy.stale_nodes } else { StaleNodeAction::Off };
-    if action != StaleNodeAction::Off && matches!(copies, Observed::NotAsked) && pins.known().next().is_some() {
-        return Step::Gather(Stage::Copies);
+    fn needs_standing(&self, finding: &Finding) -> bool {
+        let may_be_abandoned = self.case.origin.owner().is_some_and(|owner| owner.is("apps", "StatefulSet"));
+        limits::depends_on_standing(self.case, finding) || (may_be_abandoned && finding.problem().is_some())
     }
-    let (stale, unknown) = steer::sort_out(copies, pins);
-    let (mut avoid, is_unsure) = (BTreeSet::new(), !unknown.is_empty());
 
-    if matches!(action, StaleNodeAction::Avoid | StaleNodeAction::Steer) {
-        findings.extend(unknown);
-        match nodes {
-            _ if stale.is_empty() => {}
-            Observed::NotAsked => return Step::Gather(Stage::Nodes),
-            Observed::Failed(error) => findings.push(Cause::CopiesUnknown(error.clone()).holds(Hold::UntilResolved)),
-            fitting => {
-                let Steering { avoid: nodes, blocked } = steer::steer(
-                    case.namespace,
-                    &stale,
-                    fitting.present().unwrap_or(&Fitting::default()),
-                    case.age,
-                    action,
-                );
-                avoid = nodes;
-                findings.extend(blocked);
+    fn holds(&self) -> bool {
+        self.findings.iter().any(|finding| self.case.is_held_by(finding))
+    }
+
+    fn conclude(self, nodes: Nodes) -> Verdict {
+        let Self { case, evidence, .. } = self;
+        if !self.holds() {
+            return Verdict::Release(Clearance::new(case, evidence, nodes, self.findings));
+        }
+        let rollout = evidence.rollout.present();
+        let standing = rollout.and_then(|rollout| rollout.standing);
+        let mut wake = BTreeSet::from_iter(self.findings.iter().flat_map(|finding| wakes(&finding.cause)));
+        // An object that is in order now can still be deleted, which changes what the condition has to say.
+        wake.extend(case.needs.objects.iter().map(|need| Wake::Data(need.object.clone())));
+        wake.extend(evidence.resources.keys().cloned().map(Wake::Resource));
+        wake.extend(standing.and(rollout).and_then(|rollout| rollout.workload.clone()).map(Wake::Resource));
+        if matches!(evidence.rollout, Observed::Failed(_)) {
+            wake.insert(Wake::Retry);
+        }
+        wake.extend(self.next_change().map(|left| Wake::At(case.age + left)));
+        let progress = producers::progress(case, evidence, &self.findings);
+        let is_abandoned = standing.is_some_and(|standing| standing.is_abandoned);
+        Verdict::Hold { findings: self.findings, wake, progress, is_abandoned }
+    }
+
+    /// How long until time alone changes something: a hold ends, a failure is believed, or the timeout brings its Warning.
+    fn next_change(&self) -> Option<Duration> {
+        let Case { policy, age, .. } = self.case;
+        let mut moments = vec![policy.timeout.saturating_sub(age)];
+        moments.extend(self.findings.iter().filter_map(|finding| self.case.time_left(finding)));
+        for finding in &self.findings {
+            if let Cause::Producer(unsynced) = &finding.cause {
+                moments.extend(unsynced.fails_at.map(|at| at.duration_since(self.case.now()).unsigned_abs()));
             }
         }
-    } else {
-        // Where there would only be a warning, the seconds after a gap are not worth a wait.
-        let lasting = unknown.into_iter().filter(|finding| !matches!(finding.cause, Cause::RecentGap(_)));
-        findings.extend(lasting.map(|finding| finding.cause.holds(Hold::Grace)));
+        moments.into_iter().filter(|left| !left.is_zero()).min()
     }
-    if is_held(case, &findings) {
-        return hold(case, evidence, findings);
-    }
-    let exclusion = Exclusion::choose(&avoid, case.policy.node_label, nodes.present());
-    let mut record = record(pins, &stale, &avoid, is_unsure || !findings.is_empty());
-    record.nodes_checked &= action != StaleNodeAction::Off;
-    record.partial = evidence.coverage != Coverage::Full;
-    record.steered = matches!(exclusion, Exclusion::ByLabel { .. });
-    Step::Done(Verdict::Release(Clearance { record, stale, avoid, exclusion, waived: findings }))
-}
-
-pub(super) fn is_held(case: Case<'_>, findings: &[Finding]) -> bool {
-    let waived = &case.needs.directives.waived;
-    findings.iter().any(|finding| case.policy.holds(finding.hold, case.age) && !waived.contains(&finding.waiver()))
-}
-
-fn hold(case: Case<'_>, evidence: &Evidence, findings: Vec<Finding>) -> Step {
-    // An object that is in order now can still be deleted, which changes what the condition has to say.
-    let objects = case.needs.objects.iter().map(|need| Wake::Data(need.object.clone()));
-    let deployment = evidence.rollout.present().and_then(|rollout| rollout.deployment.as_ref());
-    let depends_on_rollout =
-        |finding: &Finding| finding.is_tied_to_a_release() || matches!(finding.cause, Cause::Producer(_));
-    let resources = evidence.resources.keys().chain(deployment.filter(|_| findings.iter().any(depends_on_rollout)));
-    let deadline = case.policy.next_change(findings.iter().map(|finding| finding.hold), case.age);
-    let mut wake: BTreeSet<_> = findings.iter().flat_map(|finding| wakes(&finding.cause)).collect();
-    wake.extend(objects.chain(resources.cloned().map(Wake::Resource)).chain(deadline.map(Wake::At)));
-
-    let recovery_ends = evidence.rollout.present().and_then(|rollout| rollout.recovery_ends(case.created));
-    wake.extend(recovery_ends.filter(|ends| *ends > case.age).map(Wake::At));
-
-    let progress = producers::progress(case, evidence, &findings);
-    Step::Done(Verdict::Hold { findings, wake, progress })
 }
 
 /// What can end a finding, beside a change to the Pod, to an object that the check read, or to what the cluster serves.
@@ -187,9 +295,13 @@ fn wakes(cause: &Cause) -> Vec<Wake> {
         | Cause::Resource(_)
         | Cause::Producer(_)
         | Cause::MayBeApplied { .. }
+        | Cause::SteeringRefused(_)
         | Cause::HelmUnread => Vec::new(),
         Cause::HelmPending { record, .. } => vec![Wake::Data(record.clone())],
         Cause::ResourceUnreadable { .. }
+        | Cause::ProducerUnreadable { .. }
+        | Cause::HelmUnreadable(_)
+        | Cause::OutOfTime
         | Cause::ProducersUnlisted(_)
         | Cause::RolloutUnreadable(_)
         | Cause::Unreadable { .. }
@@ -200,34 +312,19 @@ fn wakes(cause: &Cause) -> Vec<Wake> {
         Cause::CacheBehind(_) | Cause::ServersSought => vec![Wake::Cache, Wake::Retry],
         Cause::NodeLettingGo { data, .. } => vec![Wake::Holders(data.clone()), Wake::Retry],
         // Nodes are not watched, and a new one would be a place to go.
+        Cause::NodesInDoubt(data) => vec![Wake::Holders(data.clone())],
         Cause::StaleNodes(blocked) => vec![Wake::Holders(blocked.data.clone()), Wake::Retry],
     }
-}
-
-fn record(pins: &Pins, stale: &[StaleObject], avoid: &BTreeSet<String>, incomplete: bool) -> Record {
-    let mut record = Record::new(incomplete);
-    for (data, facts) in pins.known() {
-        let pin = facts.map(|facts| Pin::new(facts.uid.clone(), facts.version.clone(), facts.immutable));
-        record.objects.insert(data.to_string(), pin);
-    }
-    record.nodes_checked = !record.objects.is_empty();
-    for StaleObject { data, nodes, .. } in stale {
-        // A Pod that lands on one of these counts as proof, so a doubtful node is listed only if it cannot.
-        let listed = nodes.iter().filter(|(name, node)| node.certain || avoid.contains(*name));
-        let listed = record.note_stale(data, listed.map(|(name, _)| name));
-        record.nodes_checked &= nodes.keys().all(|name| avoid.contains(name) || listed.contains(name));
-    }
-    record
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::model::{
-        Needs, Policy, names,
+        Needs, Policy, Record, names,
         stale::holder::{NodeWas, Pinned},
         testing::{annotated, case, from, mounting, secret, stored},
-        verdict::evidence::{Lag, Lagging, OldCopies, StaleNode},
+        verdict::evidence::{Lag, Lagging, OldCopies, Pins, StaleNode},
     };
     use serde_json::json;
 
@@ -255,6 +352,10 @@ mod tests {
             Scene { annotations: Vec::new(), optional: false, age: 0, action, will_be_scheduled: true, answers };
         change(&mut scene);
         scene
+    }
+
+    fn standing_as(absence: Absence) -> Rollout {
+        Rollout { standing: Some(Standing { absence, ..Standing::default() }), ..Rollout::default() }
     }
 
     impl Scene {
@@ -301,7 +402,7 @@ mod tests {
                 };
                 // A Pod with no owner has a rollout that takes no read.
                 if let Stage::Rollout { .. } = stage {
-                    evidence.rollout = Observed::Absent;
+                    evidence.rollout = Observed::Present(standing_as(Absence::Stall));
                     continue;
                 }
                 assert!(!stages.contains(&stage), "{stage:?} was asked for twice");
@@ -369,7 +470,7 @@ mod tests {
             ("all are stale", |s| s.stale(&[("a", true), ("b", true)]).age = 9999, 4, "hold StaleNodes"),
             (
                 "one is in doubt",
-                |s| s.stale(&[("a", true), ("b", false)]).age = 600,
+                |s| _ = s.stale(&[("a", true), ("b", false)]),
                 4,
                 "release avoiding a despite StaleNodes",
             ),
@@ -394,10 +495,11 @@ mod tests {
             };
             let got = match verdict {
                 Verdict::Hold { findings, .. } => format!("hold{}", reasons(&findings, "")),
-                Verdict::Release(Clearance { avoid, waived, record, .. }) => {
-                    assert_eq!(record.incomplete, !waived.is_empty(), "{name}");
+                Verdict::Release(clearance) => {
+                    let Clearance { avoid, waived, .. } = &clearance;
+                    assert_eq!(clearance.record().incomplete, !waived.is_empty(), "{name}");
                     let avoided: String = avoid.iter().map(|node| format!(" avoiding {node}")).collect();
-                    format!("release{avoided}{}", reasons(&waived, " despite"))
+                    format!("release{avoided}{}", reasons(waived, " despite"))
                 }
             };
             let order = [Stage::Pins, Stage::Caches, Stage::Copies, Stage::Nodes];
@@ -440,9 +542,9 @@ mod tests {
                 if is_absent {
                     scene.pin(Observed::Absent).optional = true;
                 }
-                let (_, Verdict::Release(Clearance { record, .. })) = scene.play() else { panic!("it was held") };
+                let (_, Verdict::Release(clearance)) = scene.play() else { panic!("it was held") };
                 let found = |room| {
-                    let written = annotated(&[(names::CONFIRMED, &record.encode(room).unwrap())]);
+                    let written = annotated(&[(names::CONFIRMED, &clearance.record().encode(room).unwrap())]);
                     match Pinned::of(&Record::read(&written).unwrap(), &secret("s"), landed, true) {
                         Pinned::Object { node, .. } | Pinned::Absent { node } => node,
                         Pinned::NotReviewed => Unknown,
@@ -462,7 +564,7 @@ mod tests {
         {
             let evidence = Evidence { coverage, rollout: Observed::Absent, ..scene(|_| {}).answers };
             let recorded = match decide(case(&needs), &evidence) {
-                Step::Done(Verdict::Release(clearance)) => Some(clearance.record.partial),
+                Step::Done(Verdict::Release(clearance)) => Some(clearance.record().partial),
                 Step::Done(Verdict::Hold { wake, .. }) if wake.contains(&Wake::Cache) => None,
                 other => panic!("{other:?}"),
             };
@@ -471,12 +573,13 @@ mod tests {
     }
 
     #[test]
-    fn producers_that_cannot_be_listed_hold_for_the_grace_period_and_nothing_is_called_confirmed() {
+    fn a_check_that_runs_out_of_time_holds_and_says_so() {
         let needs = Needs::of(&annotated(&[]), &from(mounting(json!({"secret": {"secretName": "s"}}))));
-        let evidence =
-            Evidence { producers_unlisted: Some("429".into()), rollout: Observed::Absent, ..scene(|_| {}).answers };
-        let after = |seconds| decide(Case { age: Duration::from_secs(seconds), ..case(&needs) }, &evidence);
-        assert!(matches!(after(9), Step::Done(Verdict::Hold { wake, .. }) if wake.contains(&Wake::Retry)));
-        assert!(matches!(after(10), Step::Done(Verdict::Release(clearance)) if clearance.record.incomplete));
+        let Step::Done(Verdict::Hold { findings, wake, .. }) =
+            decide(case(&needs), &Evidence { is_out_of_time: true, ..Evidence::default() })
+        else {
+            panic!("it went on")
+        };
+        assert!(findings[0].is_failure() && wake.contains(&Wake::Retry));
     }
 }

@@ -1,10 +1,11 @@
 //! What has been observed for one check so far.
 
 use crate::model::{
-    DataRef, Facts, Hold, ResourceRef,
+    DataRef, Facts, Finding, Reason, ResourceRef,
     rollout::{helm::HelmRelease, revision::Rollout},
     wire::resource::Resource,
 };
+use jiff::Timestamp;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -56,13 +57,22 @@ impl Pins {
         })
     }
 
+    /// Those that a later check may go back to. A pin that was read while its producer was behind, or could not be read,
+    /// would otherwise be paired with the status of a later sync.
+    pub fn into_kept(mut self, findings: &[Finding]) -> Self {
+        for finding in findings.iter().filter(|finding| finding.reason() < Reason::StaleNodes) {
+            self.0.retain(|data, _| finding.data().is_some_and(|troubled| troubled != data));
+        }
+        self
+    }
+
     /// Goes back to the `earlier` pins of objects that have only been updated or created since. Otherwise an object
     /// that changes all the time would keep a Pod waiting for a lagging cache for ever. A pinned object that has
     /// been deleted is not gone back to, because the Pod would be confirmed against something that it cannot read.
     pub fn keep_earlier(&mut self, earlier: &Pins) {
         for (data, pin) in &mut self.0 {
             let still_stands = match (earlier.get(data), &*pin) {
-                (Observed::Present(then), Observed::Present(now)) => then.uid == now.uid && !now.deleting,
+                (Observed::Present(then), Observed::Present(now)) => then.uid == now.uid && now.deleted == then.deleted,
                 (Observed::Absent, Observed::Present(_)) => true,
                 _ => false,
             };
@@ -134,23 +144,24 @@ pub struct Fitting {
     pub has_karpenter: bool,
 }
 
+/// A producer as it was when a Pod first waited for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FirstAwaited {
+    pub uid: String,
+    /// A later one will do as well, so a producer that is edited all the time cannot keep the Pod waiting.
+    pub generation: i64,
+    /// A later change must not take the Pod out of the release.
+    pub changed: Timestamp,
+}
+
 /// How far the checks of one Pod have got with its producers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// Whether the namespace's producers have been listed since the installer finished.
     pub has_listed: bool,
-    /// The UID and the generation at which each producer was first waited for. A later one will do as well, so a
-    /// producer that is edited all the time cannot keep the Pod waiting.
-    pub generations: BTreeMap<ResourceRef, (String, i64)>,
-    /// The longest of the waits for a producer.
-    pub hold: Option<Hold>,
-}
-
-impl Progress {
-    /// A read that fails must not cut short a wait that has begun, nor begin a long one.
-    pub fn hold_on_error(&self) -> Hold {
-        self.hold.unwrap_or(Hold::BRIEFLY)
-    }
+    pub awaited: BTreeMap<ResourceRef, FirstAwaited>,
+    /// Since when each check has had a read fail. A wait for such a read counts from here, and not from the Pod's creation.
+    pub failing_since: Option<Timestamp>,
 }
 
 /// In the order of the stages that gather it.
@@ -172,6 +183,8 @@ pub struct Evidence {
     pub copies: Observed<Vec<(DataRef, OldCopies)>>,
     /// The nodes that the Pod fits.
     pub nodes: Observed<Fitting>,
+    /// The check has taken so long that nothing more is gathered.
+    pub is_out_of_time: bool,
 }
 
 impl Evidence {

@@ -23,7 +23,8 @@ pub struct Facts {
     pub uid: String,
     pub version: Version,
     pub created: Option<Timestamp>,
-    pub deleting: bool,
+    /// When it was deleted, if a finalizer keeps it.
+    pub deleted: Option<Timestamp>,
     pub immutable: bool,
     pub keys: BTreeMap<String, Key>,
     pub placeholder: Option<Placeholder>,
@@ -83,7 +84,7 @@ impl Facts {
             uid: metadata.uid,
             version: metadata.resource_version,
             created: metadata.creation_timestamp.map(|time| time.0),
-            deleting: metadata.deletion_timestamp.is_some(),
+            deleted: metadata.deletion_timestamp.map(|time| time.0),
             immutable: immutable.unwrap_or(false),
             answered: matches.iter().filter(is_true).cloned().collect(),
             keys,
@@ -91,6 +92,11 @@ impl Facts {
             producers,
             writes: metadata.managed_fields,
         })
+    }
+
+    /// When its content was last written, as far as can be told.
+    pub fn filled(&self) -> Option<Timestamp> {
+        self.writes.latest(|write| write.owns_data).filter(|_| self.keys.values().any(|key| !key.empty))
     }
 
     pub fn last_written(&self) -> Option<Timestamp> {

@@ -8,10 +8,11 @@ use crate::model::{
         facts::Placeholder,
     },
 };
+use jiff::Timestamp;
 use std::collections::BTreeSet;
 
 /// Used as the condition's reason and as a metric label, so the names are public. The first is the most telling.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Reason {
     /// No finding has this reason. The check has passed, and the API refuses the release.
     ReleaseFailed,
@@ -68,7 +69,10 @@ impl Reason {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     pub cause: Cause,
+    /// At first the longest that it is worth. [`super::limits`] shortens that to what the Pod's workload can bear.
     pub hold: Hold,
+    /// When the wait began, if not with the Pod. So one that never ends delays only the first Pods.
+    pub since: Option<Timestamp>,
 }
 
 /// It holds nothing that changes by itself, so that replicas agree on what the condition says.
@@ -77,6 +81,8 @@ pub enum Cause {
     /// With the parser's complaint.
     InvalidAnnotation(String),
     TooManyReferences,
+    /// The check as a whole took too long.
+    OutOfTime,
     Unreadable {
         data: DataRef,
         error: String,
@@ -96,6 +102,10 @@ pub enum Cause {
     },
     Resource(Box<Shortfall>),
     Producer(Box<Unsynced>),
+    ProducerUnreadable {
+        producer: ResourceRef,
+        error: String,
+    },
     ProducersUnlisted(String),
     RolloutUnreadable(String),
     MayBeApplied {
@@ -103,6 +113,7 @@ pub enum Cause {
         manager: String,
     },
     HelmUnread,
+    HelmUnreadable(String),
     HelmPending {
         dependency: Dependency,
         record: DataRef,
@@ -112,6 +123,7 @@ pub enum Cause {
     CacheBehind(Lagging),
     WatchBehind(DataRef),
     RecentGap(DataRef),
+    NodesInDoubt(DataRef),
     NodeLettingGo {
         data: DataRef,
         node: String,
@@ -119,6 +131,8 @@ pub enum Cause {
 
     CopiesUnknown(String),
     StaleNodes(Box<Blocked>),
+    /// With the refusal. The Pod goes without the affinity that would have kept it off a stale node.
+    SteeringRefused(String),
 }
 
 /// What is wrong with a Secret or ConfigMap.
@@ -126,6 +140,7 @@ pub enum Cause {
 pub enum Problem {
     InvalidName,
     Absent,
+    /// A finalizer keeps it, and a kubelet reads it as usual.
     Deleting,
     KeyMissing(String),
     KeyEmpty(String),
@@ -163,7 +178,12 @@ pub struct Unsynced {
     pub data: DataRef,
     pub producer: ResourceRef,
     pub kind: &'static str,
+    pub changed: Timestamp,
     pub has_failed: bool,
+    /// When a failure that it reported before the change will count, if it has reported nothing newer by then.
+    pub fails_at: Option<Timestamp>,
+    /// Its status may never show more, so this says nothing about the Pods of a later release.
+    pub may_have_synced: bool,
 }
 
 /// Something of the Pod's that an installer can change, directly or through its producer.
@@ -180,25 +200,31 @@ pub struct Blocked {
     pub data: DataRef,
     pub recreated: bool,
     pub nodes: BTreeSet<String>,
-    /// The node that is easiest to free, whether it is certain to be stale, and the Pods that would have to go.
+    /// The node that is easiest to free, and the Pods that would have to go.
     pub easiest: String,
-    pub certain: bool,
     pub pods: BTreeSet<String>,
 }
 
 impl Cause {
     pub fn holds(self, hold: Hold) -> Finding {
-        Finding { cause: self, hold }
+        Finding { cause: self, hold, since: None }
     }
 }
 
 impl Finding {
+    pub fn since(self, since: Timestamp) -> Self {
+        Self { since: Some(since), ..self }
+    }
+
     pub fn reason(&self) -> Reason {
         match &self.cause {
             Cause::InvalidAnnotation(_) | Cause::Unlisted(_) | Cause::AwaitsOwner(_) => Reason::InvalidAnnotation,
-            Cause::ResourceUnreadable { .. } | Cause::ProducersUnlisted(_) | Cause::RolloutUnreadable(_) => {
-                Reason::ApiError
-            }
+            Cause::ResourceUnreadable { .. }
+            | Cause::ProducerUnreadable { .. }
+            | Cause::ProducersUnlisted(_)
+            | Cause::RolloutUnreadable(_)
+            | Cause::HelmUnreadable(_)
+            | Cause::OutOfTime => Reason::ApiError,
             Cause::NotServed(_) => Reason::ObjectMissing,
             Cause::Resource(shortfall) => match shortfall.problem {
                 ResourceProblem::Absent | ResourceProblem::Deleting => Reason::ObjectMissing,
@@ -210,7 +236,11 @@ impl Finding {
             Cause::TooManyReferences => Reason::TooManyReferences,
             Cause::Unreadable { .. } | Cause::ServersUnknown(_) | Cause::CopiesUnknown(_) => Reason::ApiError,
             Cause::CacheBehind(_) | Cause::WatchBehind(_) | Cause::ServersSought => Reason::CacheBehind,
-            Cause::StaleNodes(_) | Cause::RecentGap(_) | Cause::NodeLettingGo { .. } => Reason::StaleNodes,
+            Cause::StaleNodes(_)
+            | Cause::NodesInDoubt(_)
+            | Cause::RecentGap(_)
+            | Cause::NodeLettingGo { .. }
+            | Cause::SteeringRefused(_) => Reason::StaleNodes,
             Cause::Data { problem, .. } => match problem {
                 Problem::InvalidName | Problem::Absent | Problem::Deleting => Reason::ObjectMissing,
                 Problem::KeyMissing(_) | Problem::KeyEmpty(_) | Problem::KeyOnlyBinary(_) => Reason::KeyMissing,
@@ -228,6 +258,7 @@ impl Finding {
             | Cause::CacheBehind(Lagging { data, .. })
             | Cause::WatchBehind(data)
             | Cause::NodeLettingGo { data, .. }
+            | Cause::NodesInDoubt(data)
             | Cause::RecentGap(data) => Some(data),
             Cause::MayBeApplied { dependency: Dependency::Data(data), .. }
             | Cause::HelmPending { dependency: Dependency::Data(data), .. } => Some(data),
@@ -237,14 +268,18 @@ impl Finding {
         }
     }
 
-    /// Whether it is an expectation that a later release has moved past, so that it may never be met again.
-    pub fn is_tied_to_a_release(&self) -> bool {
+    /// Whether a Pod that goes in spite of it is unconfirmed. It is not for an object or a key that it requires, because
+    /// the kubelet starts no container without that.
+    pub fn leaves_unconfirmed(&self) -> bool {
         match &self.cause {
-            Cause::Data { problem: Problem::Unmet(condition), .. } => {
-                matches!(condition, Condition::Annotation(_) | Condition::Uid(_))
+            Cause::TooManyReferences => false,
+            // Its revision has had its migration, which a restart would wait for in vain.
+            Cause::Resource(_) => self.hold != Hold::NotAtAll,
+            Cause::Data { problem: Problem::Deleting | Problem::Placeholder(_), .. } => true,
+            Cause::Data { places, .. } => {
+                places.iter().any(|place| matches!(place, Place::WaitFor | Place::SubPath { .. }))
             }
-            Cause::Resource(shortfall) => shortfall.has_conditions,
-            _ => false,
+            _ => true,
         }
     }
 
@@ -285,4 +320,12 @@ impl Finding {
 
 pub fn leading_reason(findings: &[Finding]) -> Option<Reason> {
     findings.iter().map(Finding::reason).min()
+}
+
+/// Leaves out what a correct first install looks like: an object or a key that a producer has yet to write.
+pub fn without_first_syncs(findings: &[Finding]) -> Vec<&Finding> {
+    let has = |data, reasons: &[Reason]| findings.iter().any(|it| it.data() == data && reasons.contains(&it.reason()));
+    let is_first_sync =
+        |data| has(data, &[Reason::ProducerPending]) && has(data, &[Reason::ObjectMissing, Reason::KeyMissing]);
+    findings.iter().filter(|finding| !is_first_sync(finding.data())).collect()
 }

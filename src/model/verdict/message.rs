@@ -1,4 +1,4 @@
-//! The sentences for findings, and the only code that reads them back from a stored condition.
+//! The sentences for findings. The alternate form, `{:#}`, leaves out the places in the Pod.
 
 use crate::model::{
     Finding,
@@ -15,15 +15,10 @@ use crate::model::{
         finding::{Blocked, Cause, Dependency, Problem, ResourceProblem, Shortfall, Unsynced},
     },
 };
-use std::{collections::BTreeSet, fmt, time::Duration};
+use std::{fmt, time::Duration};
 
 /// Room for about 200 findings, and small beside the 1.5 MiB that etcd allows a Pod.
 const MESSAGE_BYTES: usize = 16 * 1024;
-const OVERDUE: &str = "Still held after the timeout of ";
-
-const WRITTEN_BY: &str = " is written by ";
-const SYNC_PENDING: &str = "has not synced its latest change yet";
-const SYNC_FAILED: &str = "has failed to sync its latest change";
 
 /// All findings in one line.
 pub fn list(findings: &[Finding]) -> String {
@@ -38,27 +33,19 @@ pub fn list(findings: &[Finding]) -> String {
 }
 
 pub fn overdue(findings: &[Finding], timeout: Duration) -> String {
-    format!("{OVERDUE}{}: {}", text::duration(timeout), list(findings))
+    format!("Still held after the timeout of {}: {}", text::duration(timeout), list(findings))
 }
 
 pub fn refused(refusal: &str) -> String {
     format!("refgate cannot release it, and keeps trying: {refusal}")
 }
 
-/// Whether a stored message was made by [`overdue`].
-pub fn is_overdue(message: &str) -> bool {
-    message.starts_with(OVERDUE)
+/// The same without the places, so that Pods that wait for the same thing say the same.
+pub fn summary(findings: &[Finding]) -> String {
+    text::some_of(findings.iter().map(|finding| format!("{finding:#}")), 10, "; ")
 }
 
-/// The kinds of producer that a stored message names, each with whether it has failed.
-pub fn producers(message: &str) -> BTreeSet<(&str, bool)> {
-    let sentences = message.split(WRITTEN_BY).skip(1).filter_map(|rest| rest.split_once(", which "));
-    sentences
-        .filter_map(|(producer, state)| Some((producer.split(' ').next()?, state.starts_with(SYNC_FAILED))))
-        .collect()
-}
-
-/// A stored message without the places in brackets, so that Pods that wait for the same thing say the same.
+/// A stored message without the places in brackets, for the commands that have only the condition to go by.
 pub fn gist(message: &str) -> String {
     let (mut gist, mut depth, mut quoted, mut escaped) = (String::new(), 0usize, false, false);
     for c in message.chars() {
@@ -87,6 +74,8 @@ impl fmt::Display for Finding {
                 write!(f, "it names more than {MAX_OBJECTS} Secrets and ConfigMaps, so none is checked")
             }
             Cause::Unreadable { data, error } => write!(f, "{} cannot be read: {error}", data.titled()),
+            Cause::OutOfTime => f.write_str("its check did not finish in time"),
+            Cause::Data { data, problem, .. } if f.alternate() => write!(f, "{} {problem}", data.titled()),
             Cause::Data { data, problem, places } => {
                 let places = text::some_of(places.iter().map(ToString::to_string), 5, "; ");
                 write!(f, "{} {problem} ({places})", data.titled())
@@ -106,7 +95,9 @@ impl fmt::Display for Finding {
             Cause::NotServed(resource) => {
                 write!(f, "{resource} does not exist: the cluster does not serve {} ({WAIT_FOR})", resource.of)
             }
-            Cause::ResourceUnreadable { resource, error } => write!(f, "{resource} cannot be read: {error}"),
+            Cause::ResourceUnreadable { resource, error } | Cause::ProducerUnreadable { producer: resource, error } => {
+                write!(f, "{resource} cannot be read: {error}")
+            }
             Cause::Resource(shortfall) => shortfall.fmt(f),
             Cause::Producer(unsynced) => unsynced.fmt(f),
             Cause::ProducersUnlisted(error) => write!(f, "the producers in this namespace cannot be listed: {error}"),
@@ -119,6 +110,7 @@ impl fmt::Display for Finding {
             Cause::HelmUnread => {
                 f.write_str("refgate has yet to see whether this Helm release changes something that it reads")
             }
+            Cause::HelmUnreadable(error) => write!(f, "the record of its Helm release cannot be read: {error}"),
             Cause::HelmPending { dependency, .. } => {
                 let indirectly = if matches!(dependency, Dependency::Data(_)) { "the producer of " } else { "" };
                 write!(f, "Helm has yet to apply its change to {indirectly}{dependency}")
@@ -132,6 +124,7 @@ impl fmt::Display for Finding {
             Cause::NodeLettingGo { data, node } => {
                 write!(f, "waiting a few seconds for {node} to let go of its old copy of {}", data.titled())
             }
+            Cause::NodesInDoubt(data) => write!(f, "every node that fits may hold an old copy of {}", data.titled()),
             Cause::RecentGap(data) => write!(
                 f,
                 "a Pod that was deleted just before refgate began to watch may keep an old copy of {}. Waiting a few \
@@ -140,6 +133,12 @@ impl fmt::Display for Finding {
             ),
             Cause::CopiesUnknown(error) => write!(f, "cannot look for nodes with a stale copy: {error}"),
             Cause::StaleNodes(blocked) => blocked.fmt(f),
+            Cause::SteeringRefused(refusal) => {
+                write!(
+                    f,
+                    "some node has a stale copy, and the node affinity that would keep it away was refused: {refusal}"
+                )
+            }
         }
     }
 }
@@ -194,18 +193,19 @@ impl fmt::Display for Shortfall {
                 write!(f, "has the condition {wanted} only from before its latest change")?
             }
         }
-        write!(f, " ({WAIT_FOR})")
+        if f.alternate() { Ok(()) } else { write!(f, " ({WAIT_FOR})") }
     }
 }
 
 /// It never quotes the producer's own message, which can hold anything that its backend said.
 impl fmt::Display for Unsynced {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Unsynced { namespace, data, producer, kind, has_failed } = self;
-        let state = if *has_failed { SYNC_FAILED } else { SYNC_PENDING };
+        let Unsynced { namespace, data, producer, kind, has_failed, .. } = self;
+        let state =
+            if *has_failed { "has failed to sync its latest change" } else { "has not synced its latest change yet" };
         let place = if producer.of.namespaced { format!("-n {namespace} ") } else { String::new() };
         let (data, name) = (data.titled(), quote(&producer.name));
-        write!(f, "{data}{WRITTEN_BY}{kind} {name}, which {state}. See: kubectl describe {place}{producer}")
+        write!(f, "{data} is written by {kind} {name}, which {state}. See: kubectl describe {place}{producer}")
     }
 }
 
@@ -236,10 +236,14 @@ fn fate(recreated: bool) -> &'static str {
 
 impl fmt::Display for Blocked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Blocked { namespace, data, recreated, nodes, easiest, certain, pods } = self;
-        let holds = if *certain { "holds the old, immutable copy" } else { "may hold an old, immutable copy" };
+        let Blocked { namespace, data, recreated, nodes, easiest, pods } = self;
         let nodes = text::some_of(nodes, 10, ", ");
-        write!(f, "{} {}, and every node that fits ({nodes}) {holds}. ", data.titled(), fate(*recreated))?;
+        write!(
+            f,
+            "{} {}, and every node that fits ({nodes}) holds the old, immutable copy. ",
+            data.titled(),
+            fate(*recreated)
+        )?;
         if pods.is_empty() {
             return write!(f, "Waiting for {easiest} to let go of the Pods that have just ended there");
         }

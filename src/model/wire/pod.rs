@@ -46,6 +46,9 @@ fields! {
         service_account: Option<String>,
         /// A patch has to know whether the list exists.
         scheduling_gates: Option<Vec<PodSchedulingGate>>,
+        /// The Pod's gang. Kubernetes 1.35 has the second name for it.
+        scheduling_group: Option<IgnoredAny>,
+        workload_ref: Option<IgnoredAny>,
         node_selector: BTreeMap<String, String>,
         affinity: Option<Box<Affinity>>,
         tolerations: Vec<Toleration>,

@@ -3,7 +3,7 @@
 //!
 //! Later releases must read format 1 of each, so add fields to them and change none.
 
-use crate::model::{DataRef, Version, names};
+use crate::model::{DataRef, Version, names, text};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +13,8 @@ pub const MAX_BYTES: usize = 8 * 1024;
 const FORMAT: u32 = 1;
 /// In each list of stale nodes.
 const MOST_NODES: usize = 16;
+/// Of the things that were unmet, each in up to 300 bytes.
+const MOST_UNMET: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -26,6 +28,9 @@ pub struct Record {
     /// The Pod was let go with something still unmet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub incomplete: bool,
+    /// What its containers started without, each as a reason and an object. A Pod that has any is unconfirmed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unmet: Vec<String>,
     /// Some API server's cache could not be asked.
     #[serde(default, skip_serializing_if = "is_default")]
     pub partial: bool,
@@ -70,6 +75,7 @@ impl Record {
             objects: BTreeMap::new(),
             omitted: 0,
             incomplete,
+            unmet: Vec::new(),
             partial: false,
             steered: false,
             stale_on: Vec::new(),
@@ -99,6 +105,11 @@ impl Record {
         list
     }
 
+    pub fn note_unmet(&mut self, unmet: impl IntoIterator<Item = String>) {
+        let distinct = BTreeSet::from_iter(unmet);
+        self.unmet = distinct.iter().take(MOST_UNMET).map(|entry| text::shorten(entry, 300)).collect();
+    }
+
     pub fn stale_nodes(&self) -> impl Iterator<Item = &String> {
         self.objects.values().flatten().flat_map(|pin| &pin.stale_on).chain(&self.stale_on)
     }
@@ -113,6 +124,11 @@ impl Record {
             return Some(whole);
         }
         let mut left = room.checked_sub(FRAME)?;
+        let mut unmet = self.unmet.clone();
+        match left.checked_sub(serde_json::to_string(&unmet).ok()?.len() + r#","unmet":"#.len()) {
+            Some(rest) if !unmet.is_empty() => left = rest,
+            _ => unmet.clear(),
+        }
         let mut entries: Vec<_> = self.objects.clone().into_iter().collect();
         entries.sort_by_key(|(_, pin)| !pin.as_ref().is_some_and(|pin| pin.immutable));
         // As a pair an entry is one byte longer than as a member with its comma.
@@ -125,7 +141,7 @@ impl Record {
         // The list for the absent objects is left out, and the nodes in it must not pass for clean.
         let nodes_checked = self.nodes_checked && self.stale_on.is_empty();
         let objects = entries.into_iter().collect();
-        serde_json::to_string(&Self { objects, omitted, stale_on: Vec::new(), nodes_checked, ..*self }).ok()
+        serde_json::to_string(&Self { objects, omitted, unmet, stale_on: Vec::new(), nodes_checked, ..*self }).ok()
     }
 }
 
@@ -179,13 +195,14 @@ mod tests {
         #[test]
         fn a_record_fits_its_room_and_counts_what_it_left_out(count in 0usize..150, room in 0usize..10_000) {
             let entry = |i| (format!("secret/s-{i}"), Some(Pin::new("u".into(), "1".parse().unwrap(), i == 99)));
-            match (Record { objects: (0..count).map(entry).collect(), ..Record::new(true) }).encode(room) {
+            match (Record { objects: (0..count).map(entry).collect(), unmet: vec!["ProducerFailed secret/s-0".into()], ..Record::new(true) }).encode(room) {
                 None => prop_assert!(room < 103),
                 Some(value) => {
                     let record = read(&value).unwrap();
                     prop_assert!(value.len() <= room.min(MAX_BYTES));
                     prop_assert_eq!(record.objects.len() + record.omitted, count);
-                    prop_assert!(count < 100 || room < 200 || record.objects.contains_key("secret/s-99"));
+                    prop_assert!(room < 150 || !record.unmet.is_empty());
+                    prop_assert!(count < 100 || room < 240 || record.objects.contains_key("secret/s-99"));
                 }
             }
         }

@@ -34,9 +34,14 @@ pub struct ResourceMeta {
     pub managed_fields: Writes,
 }
 
-/// Who wrote an object and when, from its `managedFields`. Writes to a subresource, such as the status, are left out.
+/// Who wrote an object and when, from its `managedFields`.
 #[derive(Clone, Debug, Default)]
-pub struct Writes(pub Vec<Write>);
+pub struct Writes {
+    /// Without those to a subresource.
+    pub all: Vec<Write>,
+    /// When the status last changed, on the same clock as the others.
+    pub status: Option<Timestamp>,
+}
 
 /// Its time is in whole seconds, and moves whenever the manager changes any field, even a label.
 #[derive(Clone, Debug)]
@@ -45,6 +50,7 @@ pub struct Write {
     pub time: Option<Timestamp>,
     pub owns_spec: bool,
     pub owns_template: bool,
+    pub owns_data: bool,
     pub owns_labels_or_annotations: bool,
 }
 
@@ -65,31 +71,47 @@ impl<'de> Deserialize<'de> for Writes {
             spec: Option<Inner>,
             #[serde(rename = "f:metadata")]
             metadata: Inner,
+            #[serde(rename = "f:data")]
+            data: Option<IgnoredAny>,
+            #[serde(rename = "f:stringData")]
+            string_data: Option<IgnoredAny>,
+            #[serde(rename = "f:binaryData")]
+            binary_data: Option<IgnoredAny>,
         }
         #[derive(Default, Deserialize)]
         struct Inner {
             #[serde(rename = "f:template")]
             template: Option<IgnoredAny>,
+            #[serde(rename = "f:jobTemplate")]
+            job_template: Option<IgnoredAny>,
             #[serde(rename = "f:labels")]
             labels: Option<IgnoredAny>,
             #[serde(rename = "f:annotations")]
             annotations: Option<IgnoredAny>,
         }
-        let write = |Entry { manager, time, fields_v1: Fields { spec, metadata }, .. }| Write {
-            manager,
-            time: time.map(|time| time.0),
-            owns_spec: spec.is_some(),
-            owns_template: spec.is_some_and(|spec| spec.template.is_some()),
-            owns_labels_or_annotations: metadata.labels.or(metadata.annotations).is_some(),
-        };
-        let entries = Option::<Vec<Entry>>::deserialize(deserializer)?.into_iter().flatten();
-        Ok(Self(entries.filter(|entry| entry.subresource.is_empty()).map(write).collect()))
+        let mut writes = Self::default();
+        for entry in Option::<Vec<Entry>>::deserialize(deserializer)?.into_iter().flatten() {
+            let (time, fields) = (entry.time.map(|time| time.0), entry.fields_v1);
+            match entry.subresource.as_str() {
+                "" => writes.all.push(Write {
+                    manager: entry.manager,
+                    time,
+                    owns_spec: fields.spec.is_some(),
+                    owns_template: fields.spec.is_some_and(|spec| spec.template.or(spec.job_template).is_some()),
+                    owns_data: fields.data.or(fields.string_data).or(fields.binary_data).is_some(),
+                    owns_labels_or_annotations: fields.metadata.labels.or(fields.metadata.annotations).is_some(),
+                }),
+                "status" => writes.status = writes.status.max(time),
+                _ => {}
+            }
+        }
+        Ok(writes)
     }
 }
 
 impl Writes {
     pub fn latest(&self, wanted: impl Fn(&Write) -> bool) -> Option<Timestamp> {
-        self.0.iter().filter(|write| wanted(write)).filter_map(|write| write.time).max()
+        self.all.iter().filter(|write| wanted(write)).filter_map(|write| write.time).max()
     }
 
     pub fn latest_by(&self, manager: &str) -> Option<Timestamp> {

@@ -3,11 +3,17 @@ groups:
   - name: refgate
     rules:
       - alert: RefgateHeldTooLong
-        expr: max(refgate_oldest_hold_seconds) > 900
+        expr: max(refgate_oldest_hold_seconds) > 600
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: A Pod or Job has been held for more than 15 minutes. Run refgate status -A.
+          summary: A Pod or Job has been held for more than 10 minutes. Run refgate status -A.
+      - alert: RefgateUnconfirmedPods
+        expr: max(refgate_unconfirmed_pods) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A Pod runs without the configuration that its release meant. refgate status -A says how to restart it.
       - alert: RefgateFailingOpen
         # The API server's own count is the better one, but a managed cluster may not expose it.
         expr: >-

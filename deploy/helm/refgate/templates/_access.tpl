@@ -56,9 +56,12 @@ namespaceSelector:
 # get pins, list probes a cache, watch wakes. RBAC cannot grant these for metadata alone, or by a namespace's label.
 - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch]}
 {{ include "refgate.releaseRules" . }}
-# To tell which rollout a Pod belongs to.
-- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
-- {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets, controllerrevisions], verbs: [get]}
+# To replace a Pod that refgate has made unable to start. The admission policy confines it to those.
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
+# To tell which rollout a Pod belongs to, and which revision serves meanwhile.
+- {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list, watch]}
+- {apiGroups: [apps], resources: [controllerrevisions], verbs: [get, list]}
+- {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
 {{- if .Values.rollouts.waitForProducers }}
 # The producers. A rule for a kind that is not installed does nothing.
 - {apiGroups: [external-secrets.io], resources: [externalsecrets], verbs: [get, list, watch]}

@@ -48,6 +48,17 @@ request.resource.resource == 'pods' && request.?subResource.orValue('') == ''
 {{- "" }} && {{ $rules | replace "variables.new" "object" | replace "variables.old" "oldObject" }}
 {{- end }}
 
+{{/* The namespaces in which refgate may write to Pods and Jobs. */}}
+{{- define "refgate.wherePatched" -}}
+{{- with include "refgate.served" . | fromJsonArray -}}
+namespaceSelector:
+  matchExpressions:
+    - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+{{- else -}}
+namespaceSelector: {}
+{{- end }}
+{{- end }}
+
 {{- /*
 The policy sees a write after other people's webhooks have changed it, and cannot tell their changes from refgate's.
 So it forbids what a stolen token could do harm with, and not all that refgate has no need for. SECURITY.md has the
@@ -66,13 +77,7 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     matchPolicy: Equivalent
-    {{- with include "refgate.served" . | fromJsonArray }}
-    namespaceSelector:
-      matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
-    {{- else }}
-    namespaceSelector: {}
-    {{- end }}
+    {{- include "refgate.wherePatched" . | nindent 4 }}
     objectSelector: {}
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status], scope: "*"}
@@ -148,6 +153,36 @@ spec:
         && variables.new.?status.?conditions.orValue([]).filter(c, c.type != 'refgate.dev/ReferencesReady')
         == variables.old.?status.?conditions.orValue([]).filter(c, c.type != 'refgate.dev/ReferencesReady'))
 ---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "refgate.metadata" (dict "root" . "suffix" "-deletion" "cluster" true) | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    {{- include "refgate.wherePatched" . | nindent 4 }}
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods], scope: "*"}
+  matchConditions:
+    - {name: is-refgate, expression: {{ quote $isRefgate }}}
+  variables:
+    - {name: old, expression: dyn(oldObject)}
+  validations:
+    - message: refgate may delete no Pod that has been given a node
+      expression: variables.old.spec.?nodeName.orValue('') == ''
+    - message: refgate may delete no Pod that has no controller to replace it
+      expression: variables.old.metadata.?ownerReferences.orValue([]).exists(o, o.?controller.orValue(false))
+    # The token can write a record on any Pod of an opted-in namespace, but can add no affinity without a gate.
+    - message: refgate may delete no Pod but one that it holds, or one that it has steered and that is unschedulable
+      expression: >-
+        variables.old.spec.?schedulingGates.orValue([]).exists(g, g.name == 'refgate.dev/references') || (
+        variables.old.metadata.?annotations[?'refgate.dev/confirmed'].orValue('').contains('"staleOn"')
+        && variables.old.spec.?affinity.?nodeAffinity.?requiredDuringSchedulingIgnoredDuringExecution.hasValue()
+        && variables.old.?status.?conditions.orValue([]).exists(c,
+        c.type == 'PodScheduled' && c.?reason.orValue('') == 'Unschedulable'))
+---
 {{- /*
 Many API servers fail a request that a policy matches if they have not heard of its namespace yet. A selector keeps
 this policy away from the Secrets of every new namespace, such as the record of helm install --create-namespace.
@@ -183,7 +218,7 @@ spec:
         && variables.new.?webhooks.orValue([]).all(new, variables.old.webhooks.exists(old,
         {{ include "refgate.sameExcept" (dict "new" "new" "old" "old" "free" "k == 'clientConfig'") }}
         && {{ include "refgate.sameExcept" (dict "new" "new.clientConfig" "old" "old.clientConfig" "free" "k == 'caBundle'") }})))
-{{- range $suffix := list "" "-certificate" }}
+{{- range $suffix := list "" "-deletion" "-certificate" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -1,17 +1,16 @@
-//! Runs two schedules against a model of the cluster, with seeded delays and faults, and with no resync to hide a lost
-//! wake-up. The verdicts are those of the real `decide`.
+//! Two schedules, with seeded delays and faults between them and the API.
 
-use super::{
-    messages::{Done, Holding, Input, Outcome, Task},
-    schedule::{Schedule, Ticket},
-};
 use crate::{
     cluster::scope::{Scope, WatchId, Watched},
+    controller::{
+        messages::{Done, Holding, Input, Outcome, Task},
+        schedule::{Schedule, Ticket},
+    },
     model::{
         Policy, Version,
         hold::{
             ending::Ending,
-            workload::{HeldKind, HeldWorkload, Waiting},
+            workload::{HeldKind, HeldWorkload, Waiting, Why},
         },
         names,
         needs::policy::OnTimeout,
@@ -20,7 +19,6 @@ use crate::{
             case::Case,
             decide::{Step, Verdict, Wake, decide},
             evidence::{Evidence, Observed, Pins},
-            finding::leading_reason,
         },
     },
 };
@@ -201,7 +199,7 @@ impl World {
                     }
                 }
             }
-            Task::Report { workload, waiting } => {
+            Task::Report { workload, waiting, .. } => {
                 let written = self.write(&workload, self.refuses_conditions, |pod| pod.waiting = Some(waiting.clone()));
                 written.map_or_else(|done| *done, |version| Outcome::Reported(waiting, version).into())
             }
@@ -235,14 +233,17 @@ impl World {
         // No timeout comes to the rescue.
         let (policy, age) = (Policy { on_timeout: OnTimeout::Hold, ..Policy::default() }, Duration::from_secs(9999));
         let case = Case { policy, age, will_be_scheduled: false, ..case(&workload.needs) };
-        match decide(case, &Evidence { pins, caches: Observed::Absent, ..Evidence::default() }) {
+        let evidence = Evidence { pins, caches: Observed::Absent, rollout: Observed::Absent, ..Evidence::default() };
+        match decide(case, &evidence) {
+            Step::Gather(stage) => panic!("the evidence covers {stage:?}"),
             Step::Done(Verdict::Hold { .. }) if workload.is_held() && relabel && !workload.is_labelled() => self
                 .write(workload, false, |pod| pod.labelled = true)
                 .map_or(Outcome::Outdated, |_| Outcome::Relabelled)
                 .into(),
             Step::Done(Verdict::Hold { findings, wake, .. }) if workload.is_held() => {
-                let (waiting, reason) = (Waiting::for_findings(&findings, &policy, age), leading_reason(&findings));
-                Outcome::Held(Box::new(Holding { waiting, reason, wake, age, earlier: None })).into()
+                let (waiting, why) =
+                    (Waiting::for_findings(&findings, &policy, age), Why::of_findings(&findings, &policy, age));
+                Outcome::Held(Box::new(Holding { waiting, why, wake, age, earlier: None })).into()
             }
             _ => {
                 let ending =
