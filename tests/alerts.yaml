@@ -4,7 +4,8 @@ evaluation_interval: 1m
 tests:
   - interval: 1m
     input_series:
-      - {series: 'refgate_oldest_hold_seconds{pod="a"}', values: 0+60x30}
+      - {series: 'refgate_oldest_hold_seconds{pod="a"}', values: 0+0x10 0+60x20}
+      - {series: 'refgate_unconfirmed_pods{pod="a"}', values: 0+0x20 2+0x10}
       - {series: 'refgate_unchecked_pods_total{pod="a"}', values: 0+0x20 1+0x10}
       - {series: 'refgate_coverage_reduced{pod="a"}', values: 0 1 1 0+0x15 1+0x12}
       - {series: 'refgate_certificate_expiry_timestamp_seconds{pod="a"}', values: 605400+0x30}
@@ -15,6 +16,7 @@ tests:
         eval_time: 28m
         exp_samples:
           - {labels: '{alertname="RefgateHeldTooLong"}', value: 1}
+          - {labels: '{alertname="RefgateUnconfirmedPods"}', value: 1}
           - {labels: '{alertname="RefgateFailingOpen"}', value: 1}
           - {labels: '{alertname="RefgateReducedCoverage"}', value: 1}
           - {labels: '{alertname="RefgateCertificateExpiring"}', value: 1}

@@ -1,4 +1,5 @@
-//! Tests on throwaway clusters. Arguments are cargo's usual ones: `cargo test --test e2e -- stale`.
+//! Tests on throwaway clusters. Arguments are cargo's usual ones: `cargo test --test e2e -- stale`. The filter may
+//! have several names, with commas between them.
 
 use anyhow::Result;
 use futures::future::LocalBoxFuture;
@@ -50,6 +51,7 @@ mod access;
 mod admission;
 mod audit;
 mod balancer;
+mod broken;
 mod certificates;
 mod chart;
 mod clocks;
@@ -76,6 +78,7 @@ mod platforms;
 mod producers;
 mod races;
 mod recipes;
+mod remakes;
 mod resources;
 mod rollouts;
 mod scan;
@@ -118,6 +121,8 @@ fn run_all() -> Result<ExitCode> {
         stale::all,
         rollouts::all,
         producers::all,
+        broken::all,
+        remakes::all,
         placeholders::all,
         resources::all,
         recipes::all,
@@ -156,6 +161,9 @@ fn run_all() -> Result<ExitCode> {
     ];
     let mut tests: Vec<_> = modules.iter().flat_map(|module| module()).collect();
     tests.sort_by_key(|test| test.tier);
+    if let Some(names) = arguments.filter.take_if(|filter| filter.contains(',')) {
+        tests.retain(|test| names.split(',').any(|name| test.name.contains(name)));
+    }
     let is_wanted = |test: &Test| !arguments.is_filtered_out(&Trial::test(&test.name, || Ok(())));
     let lanes = Vec::from_iter(tests.iter().enumerate().map(|(position, test)| lanes::of(test, position)));
     let wanted = Vec::from_iter(tests.iter().zip(&lanes).filter(|(test, _)| is_wanted(test)).map(|(_, lane)| *lane));

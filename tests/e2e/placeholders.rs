@@ -114,7 +114,7 @@ async fn a_placeholder_that_is_never_filled_does_not_delay_later_pods(cluster: &
         ns.create(plural, name, json!({"metadata": metadata})).await?;
         ensure!(is_gated(&ns.annotated_pod(name, annotations.clone(), spec.clone()).await?), "{name} was not gated");
         assert_has(let_go(&ns, name, ending).await?, &[&format!("\"{name}\"")]);
-        passes_in_silence(&ns, &format!("after-{name}"), annotations, spec).await
+        goes_unconfirmed(&ns, &format!("after-{name}"), annotations, spec).await
     };
     // Charts carry OpenShift's marks to clusters where nothing answers them.
     let outside_openshift = |name, metadata| {
@@ -123,7 +123,13 @@ async fn a_placeholder_that_is_never_filled_does_not_delay_later_pods(cluster: &
     let service_ca = outside_openshift("service-ca", json!({"annotations": {SERVICE_CA: "true"}}));
     let trusted_ca = outside_openshift("trusted-ca", json!({"labels": {TRUSTED_CA: "true"}}));
     let mirror = json!({"annotations": {REFLECTS: "platform/login"}});
-    let reflector =
-        play("secrets", "mirror", mirror, json!({TIMEOUT: "8s"}), parked("mirror", Via::EnvFrom), "TimedOut");
+    let reflector = play(
+        "secrets",
+        "mirror",
+        mirror,
+        json!({TIMEOUT: "8s", ON_TIMEOUT: "release"}),
+        parked("mirror", Via::EnvFrom),
+        "TimedOut",
+    );
     side_by_side![service_ca, trusted_ca, reflector]
 }

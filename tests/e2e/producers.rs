@@ -4,7 +4,7 @@ use crate::support::*;
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use harness::{
-    Cluster, Kind, Namespace, Producer, Via, condition, deployment, is_gated, keeper, merged, parked, reader, stays,
+    Cluster, Kind, Namespace, Producer, Via, condition, deployment, is_gated, keeper, parked, reader, stays,
     throughout, until,
 };
 use serde_json::{Value, json};
@@ -16,12 +16,12 @@ tests! {
         every_kind_holds_while_it_is_pending_or_failed_and_releases_once_it_has_synced,
         the_warning_the_event_and_the_commands_name_the_producer_and_never_quote_it,
         every_external_secret_that_merges_into_a_secret_is_waited_for,
-        a_pod_is_let_go_with_a_warning_at_the_deadline_and_later_pods_are_not_held,
-        a_stateful_set_waits_for_a_failed_producer_for_the_grace_period,
+        a_bare_pod_stalls_unless_told_to_go_and_one_made_after_the_timeout_is_not_held,
+        an_early_hook_waits_for_a_failed_producer_for_the_grace_period,
         an_old_revision_waits_for_a_pending_producer_for_the_grace_period,
         a_renewal_and_a_failed_routine_refresh_hold_nothing,
         a_producer_that_will_never_write_holds_nothing,
-        garbage_in_a_producer_never_holds_past_the_deadline,
+        garbage_in_a_producer_is_never_quoted_and_ends_no_watch,
         constant_edits_starve_nothing;
     Nodes:
         containers_read_the_new_value_where_a_plain_namespace_gives_them_the_old,
@@ -90,12 +90,27 @@ pub async fn let_go(ns: &Namespace, name: &str, reason: &str) -> Result<String> 
     Ok(text(&event["message"]).into())
 }
 
-/// Creates a Pod whose deadline has passed already, and checks that refgate neither gates it nor reports on it.
-pub async fn passes_in_silence(ns: &Namespace, name: &str, annotations: Value, spec: Value) -> Result<()> {
+/// Creates a Pod whose wait is over already, and checks that it goes at once, with the label.
+pub async fn goes_unconfirmed(ns: &Namespace, name: &str, annotations: Value, spec: Value) -> Result<()> {
     next_second().await?;
-    ensure!(!is_gated(&ns.annotated_pod(name, annotations, spec).await?), "{name} was gated after the deadline");
-    stays(&format!("{name} has no Event of refgate's"), async || {
-        Ok(ns.events(name).await?.iter().all(|event| event["reason"] == "FailedScheduling"))
+    next_second().await?;
+    ns.annotated_pod(name, annotations, spec).await?;
+    unconfirmed_at_once(ns, name).await
+}
+
+pub async fn unconfirmed_at_once(ns: &Namespace, name: &str) -> Result<()> {
+    let pod = judged(ns, name).await?;
+    ensure!(
+        is_unconfirmed(&pod) && condition(&pod)["status"] != "False",
+        "{name} has the condition {}",
+        condition(&pod)
+    );
+    until("a Warning", async || {
+        let events = ns.events(name).await?;
+        Ok(events
+            .iter()
+            .any(|event| event["source"]["component"] == "refgate" && event["type"] == "Warning")
+            .then_some(()))
     })
     .await
 }
@@ -156,9 +171,12 @@ async fn every_kind_holds_while_it_is_pending_or_failed_and_releases_once_it_has
         producer.fail().await?;
         held_as(&ns, name, "ProducerFailed", &format!("{subject}, {FAILED}")).await?;
 
-        // Only the status can tell that a write of the target is the one that was asked for.
+        // Only the status can tell that a write of the target is the one that was asked for. Vault's cannot, because it
+        // reports a failed refresh in the same way.
         let written = producer.write_target(&object).await?;
-        ns.stays_held(name).await?;
+        if !kind.name().starts_with("Vault") {
+            ns.stays_held(name).await?;
+        }
         producer.report(&object, true).await?;
         confirmed_with(&ns, name, &written).await
     })
@@ -219,30 +237,31 @@ async fn every_external_secret_that_merges_into_a_secret_is_waited_for(cluster: 
     confirmed_with(&ns, "p", &producers[1].sync().await?).await
 }
 
-async fn a_pod_is_let_go_with_a_warning_at_the_deadline_and_later_pods_are_not_held(cluster: &Cluster) -> Result<()> {
+async fn a_bare_pod_stalls_unless_told_to_go_and_one_made_after_the_timeout_is_not_held(
+    cluster: &Cluster,
+) -> Result<()> {
     let ns = covered(cluster).await?;
     let producer = Producer::synced(Kind::SealedSecret, &ns, "s", "old").await?;
     producer.apply("new").await?;
-    ns.annotated_pod("first", json!({TIMEOUT: "8s"}), producer.parked()).await?;
-    ns.annotated_pod("patient", json!({TIMEOUT: "8s", ON_TIMEOUT: "hold"}), producer.parked()).await?;
+    ns.annotated_pod("first", json!({TIMEOUT: "8s", ON_TIMEOUT: "release"}), producer.parked()).await?;
+    ns.annotated_pod("patient", json!({TIMEOUT: "8s"}), producer.parked()).await?;
     assert_has(let_go(&ns, "first", "TimedOut").await?, &[r#"SealedSecret "s""#]);
-    passes_in_silence(&ns, "later", json!({TIMEOUT: "8s"}), producer.parked()).await?;
+    goes_unconfirmed(&ns, "later", json!({TIMEOUT: "8s"}), producer.parked()).await?;
     assert!(is_gated(&ns.get("pods", "patient").await?));
     let written = producer.sync().await?;
     assert_eq!(record(&ns.released("patient").await?)?["objects"]["secret/s"], pin(&written));
     Ok(())
 }
 
-async fn a_stateful_set_waits_for_a_failed_producer_for_the_grace_period(cluster: &Cluster) -> Result<()> {
+async fn an_early_hook_waits_for_a_failed_producer_for_the_grace_period(cluster: &Cluster) -> Result<()> {
     let ns = covered(cluster).await?;
     let producer = Producer::synced(Kind::ExternalSecret, &ns, "s", "old").await?;
     producer.apply("new").await?;
     producer.fail().await?;
-    let pod = merged(producer.parked(), json!({"restartPolicy": "Always"}));
-    workload(&ns, "statefulsets", "db", pod, json!({})).await?;
+    ns.annotated_pod("hook", json!({"helm.sh/hook": "pre-upgrade"}), producer.parked()).await?;
     ns.job("job", json!({}), producer.parked()).await?.json()?;
-    assert_has(let_go(&ns, "db-0", "GraceExpired").await?, &[FAILED]);
-    // A Job that waits is no outage, so it has the whole timeout.
+    assert_has(let_go(&ns, "hook", "GraceExpired").await?, &[FAILED]);
+    // A Job that waits is no outage, so it stalls.
     held_as(&ns, "job", "ProducerFailed", FAILED).await.map(drop)
 }
 
@@ -341,7 +360,7 @@ async fn a_producer_that_will_never_write_holds_nothing(cluster: &Cluster) -> Re
     .await
 }
 
-async fn garbage_in_a_producer_never_holds_past_the_deadline(cluster: &Cluster) -> Result<()> {
+async fn garbage_in_a_producer_is_never_quoted_and_ends_no_watch(cluster: &Cluster) -> Result<()> {
     let ns = covered(cluster).await?;
     let status = json!({
         "syncedResourceVersion": {"a": Producer::MESSAGE},
@@ -356,14 +375,13 @@ async fn garbage_in_a_producer_never_holds_past_the_deadline(cluster: &Cluster) 
     for_every_kind(&ns, async |producer| {
         let starts = async |case: &str| {
             let name = format!("{case}-{}", producer.kind.plural());
-            ns.annotated_pod(&name, json!({TIMEOUT: "2s"}), producer.parked()).await?;
+            ns.annotated_pod(&name, json!({TIMEOUT: "2s", ON_TIMEOUT: "release"}), producer.parked()).await?;
             ns.released(&name).await.map(drop)
         };
         producer.apply("new").await?;
         producer.await_noticed().await?;
         producer.set_status(status.clone()).await?;
         starts("status").await?;
-        // The deadline counts from the last change of the spec, so each case makes one.
         producer.apply("newer").await?;
         producer.set_status(json!({"conditions": Producer::MESSAGE, "syncedResourceVersion": "9".repeat(50)})).await?;
         starts("conditions").await?;
@@ -461,14 +479,14 @@ async fn a_failed_producer_stalls_its_rollout_while_old_pods_are_replaced_and_sc
     // For a moment nothing is available.
     ns.delete("pods", &first).await?;
     let replacement = ns.another_pod_of(1, &[&first]).await?;
-    never_held(&ns, &replacement).await?;
+    unconfirmed_at_once(&ns, &replacement).await?;
     assert_eq!(prints(&ns, &replacement).await?, "old");
     available(1).await?;
 
     // The Deployment shares the new replicas out between its two revisions.
     ns.api.patch(&(ns.path("deployments", "web") + "/scale"), json!({"spec": {"replicas": 3}})).await?;
     let added = ns.another_pod_of(1, &[&first, &replacement]).await?;
-    never_held(&ns, &added).await?;
+    unconfirmed_at_once(&ns, &added).await?;
     assert_eq!(prints(&ns, &added).await?, "old");
 
     assert!(is_gated(&ns.get("pods", &stalled).await?));

@@ -1,8 +1,12 @@
 //! Runs the examples in docs/recipes.md.
 
-use crate::{producers::covered, support::*};
+use crate::{
+    broken::serving,
+    producers::{PENDING, covered, prints},
+    support::*,
+};
 use anyhow::{Context, Result};
-use harness::{BUSYBOX, Cluster, Kind, Producer, is_gated, keeper, merged, run};
+use harness::{BUSYBOX, Cluster, Kind, Namespace, Producer, deployment, is_gated, keeper, merged, run};
 use serde_json::json;
 
 tests! {
@@ -12,6 +16,8 @@ tests! {
         a_chart_with_an_external_secret_and_no_hint,
         a_chart_that_waits_for_a_revision,
         a_deployment_that_waits_for_its_migration,
+        a_pipeline_that_rolls_a_broken_release_back,
+        a_rotation_by_force_sync,
         an_env_from_that_needs_one_key;
 }
 
@@ -108,7 +114,7 @@ async fn rotating_an_immutable_secret_with_every_node_stale(cluster: &Cluster) -
         merged(keeper("signing-key"), json!({"topologySpreadConstraints": spread, "terminationGracePeriodSeconds": 1}));
     workload(&ns, "deployments", "signer", pod, json!({"replicas": 2})).await?;
     all_print(&ns, 2, "old").await?;
-    shell(cluster, &ns, &example("Rotating")?).await?.success()?;
+    shell(cluster, &ns, &example("Rotating an")?).await?.success()?;
     ns.held_for("signer", "every node that fits (node-0, node-1)").await?;
     let explained = cluster.refgate(&format!("explain deployment/signer -n {}", ns.name)).await?.success()?;
     let command = explained
@@ -117,4 +123,50 @@ async fn rotating_an_immutable_secret_with_every_node_stale(cluster: &Cluster) -
         .context("no command to run")?;
     shell(cluster, &ns, command).await?.success()?;
     all_print(&ns, 2, "new").await
+}
+
+/// Runs an example that also calls `refgate`.
+async fn run_example(cluster: &Cluster, ns: &Namespace, heading: &str) -> Result<harness::Output> {
+    let refgate = format!("refgate() {{ '{}' -n {} \"$@\"; }}\n", cluster.options.binary.display(), ns.name);
+    shell(cluster, ns, &format!("{refgate}cd '{}'\n{}", cluster.sandbox.home.display(), example(heading)?)).await
+}
+
+async fn serving_old(ns: &Namespace) -> Result<Producer> {
+    let producer = Producer { name: "db".into(), ..Producer::new(Kind::ExternalSecret, ns, "s") };
+    producer.sync_from(&producer.apply("old").await?).await?;
+    ns.apply("test", &deployment(1, keeper("s"))).await?;
+    serving(ns, 1, 1).await?;
+    next_second().await?;
+    Ok(producer)
+}
+
+async fn a_pipeline_that_rolls_a_broken_release_back(cluster: &Cluster) -> Result<()> {
+    let ns = covered(cluster).await?;
+    let producer = serving_old(&ns).await?;
+    cluster.write("release.yaml", format!("{}\n{}", producer.manifest("new"), deployment(2, keeper("s"))))?;
+    let (ran, ()) = tokio::try_join!(run_example(cluster, &ns, "A pipeline"), async {
+        ns.held_for(&ns.pod_of(2).await?, PENDING).await?;
+        producer.fail().await
+    })?;
+    assert_has(&ran.stdout, &["deployment/web is stalled", "ExternalSecret", "rolled back"]);
+    assert_eq!(ran.code, Some(1));
+    all_print(&ns, 1, "old").await?;
+    ns.delete("deployments", "web").await.map(drop)
+}
+
+async fn a_rotation_by_force_sync(cluster: &Cluster) -> Result<()> {
+    let ns = covered(cluster).await?;
+    let producer = serving_old(&ns).await?;
+    let (ran, restarted) = tokio::try_join!(run_example(cluster, &ns, "Rotating a password"), async {
+        ns.held_for("web", PENDING).await?;
+        let name = ns
+            .await_pod("web", "the held Pod", |pod| is_gated(pod).then(|| text(&pod["metadata"]["name"]).to_owned()))
+            .await?;
+        // The store has another value under the same key.
+        producer.sync_from(&merged(producer.get().await?, json!({"spec": producer.manifest("new")["spec"]}))).await?;
+        Ok(name)
+    })?;
+    ran.success()?;
+    assert_eq!(prints(&ns, &restarted).await?, "new");
+    ns.delete("deployments", "web").await.map(drop)
 }

@@ -1,7 +1,7 @@
 //! `wait-for` on other resources, on a number that only rises, and on a Pod whose revision has been left behind.
 
 use crate::{producers::*, support::*};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use harness::{Cluster, Kind, Namespace, Producer, Via, deployment, is_gated, merged, parked, reader};
 use serde_json::{Value, json};
 
@@ -12,7 +12,7 @@ tests! {
         a_resource_that_is_not_listed_gets_a_message_that_names_the_chart_value,
         an_entry_that_names_the_owner_of_the_pod_is_refused,
         an_annotation_can_be_asked_to_have_reached_a_number,
-        a_superseded_pod_is_exempt_from_its_hints_unless_it_asks_to_be_held;
+        a_superseded_pod_is_exempt_from_its_hints_even_if_it_asks_to_be_held;
     Nodes:
         a_pod_starts_only_after_its_migration_has_completed;
 }
@@ -150,7 +150,7 @@ async fn an_annotation_can_be_asked_to_have_reached_a_number(cluster: &Cluster) 
     held_as(&ns, "bad", "InvalidAnnotation", ">=ten").await.map(drop)
 }
 
-async fn a_superseded_pod_is_exempt_from_its_hints_unless_it_asks_to_be_held(cluster: &Cluster) -> Result<()> {
+async fn a_superseded_pod_is_exempt_from_its_hints_even_if_it_asks_to_be_held(cluster: &Cluster) -> Result<()> {
     let replace_an_old_pod = async |on_timeout: &str| {
         let ns = cluster.gated().await?;
         let release = async |revision: u32| {
@@ -170,14 +170,9 @@ async fn a_superseded_pod_is_exempt_from_its_hints_unless_it_asks_to_be_held(clu
         let replacement = evict(&ns, 1).await?;
         anyhow::Ok((ns, replacement))
     };
-    let exempt = async {
-        let (ns, pod) = replace_an_old_pod("safe").await?;
-        let_go(&ns, &pod, "Superseded").await.map(drop)
-    };
-    let held = async {
-        let (ns, pod) = replace_an_old_pod("hold").await?;
-        held_as(&ns, &pod, "ExpectationUnmet", "does not have annotation").await?;
-        ns.stays_held(&pod).await
-    };
-    side_by_side![exempt, held]
+    for on_timeout in ["safe", "hold"] {
+        let (ns, pod) = replace_an_old_pod(on_timeout).await?;
+        unconfirmed_at_once(&ns, &pod).await.context(on_timeout)?;
+    }
+    Ok(())
 }

@@ -20,7 +20,7 @@ tests! {
         what_is_past_a_limit_gets_a_clear_answer_in_bounded_memory;
 }
 
-fn as_refgate(cluster: &Cluster) -> Client {
+pub fn as_refgate(cluster: &Cluster) -> Client {
     cluster.api.with_header("impersonate-user", &format!("system:serviceaccount:{SYSTEM}:refgate"))
 }
 
@@ -182,7 +182,7 @@ async fn refgates_token_can_do_only_what_refgate_needs(cluster: &Cluster) -> Res
         ("PATCH", system.path("configmaps", "refgate-ledger"), &data, 200),
         ("PATCH", system.path("configmaps", "kube-root-ca.crt"), &data, 403),
         ("DELETE", system.path("configmaps", "refgate-ledger"), &Value::Null, 403),
-        ("DELETE", free.into(), &Value::Null, 403),
+        ("DELETE", free.into(), &Value::Null, 422),
         ("POST", ns.path("secrets", ""), &json!({"metadata": {"name": "refgate-tls"}}), 403),
     ] {
         assert_eq!(refgate.call(method, &format!("{path}?dryRun=All"), body).await?.status, status, "{method} {path}");

@@ -255,10 +255,13 @@ impl Soak<'_> {
                     !then.exists || self.deletions.iter().any(|(deleted, step)| deleted == index && *step > then.since)
                 }
             };
+            // A Pod that fits only nodes which are in doubt is not held, and says so.
+            let stored = self.ns.get("pods", pod).await?;
             assert!(
-                is_fresh,
-                "with seed {seed}, {pod} read {saw} from s{index}, which had last changed in step {}",
-                then.since
+                is_fresh || (*index >= FIRST_IMMUTABLE && is_unconfirmed(&stored)),
+                "with seed {seed}, {pod} read {saw} from s{index}, which had last changed in step {}. Its record is {:?}",
+                then.since,
+                record(&stored)
             );
         }
         self.ns.delete("pods", "").await?;

@@ -151,7 +151,11 @@ async fn a_pod_pinned_to_a_stale_node_that_is_being_drained_is_held_and_not_stee
         ns.released("holder").await?;
         let binding = json!({"metadata": {"name": "holder"}, "target": {"kind": "Node", "name": node}});
         ns.api.post(&(ns.path("pods", "holder") + "/binding"), binding).await?;
-        ns.api.patch(&(ns.path("pods", "holder") + "/status"), json!({"status": {"phase": "Running"}})).await?;
+        let pod = ns.get("pods", "holder").await?;
+        let state = json!({"running": {"startedAt": pod["metadata"]["creationTimestamp"]}});
+        let container = json!({"name": pod["spec"]["containers"][0]["name"], "ready": true, "state": state});
+        let status = json!({"phase": "Running", "containerStatuses": [container]});
+        ns.api.patch(&(ns.path("pods", "holder") + "/status"), json!({"status": status})).await?;
         next_second().await?;
         recreate(&ns, true).await?;
 
@@ -235,7 +239,9 @@ async fn pods_that_predate_refgate_count_after_a_restart(cluster: &Cluster) -> R
     ns.pod("pinned", on("node-0", reader("s", Via::Volume))).await?;
     ns.pod("free", preferring_node_0()).await?;
     assert_eq!(ns.saw("free").await?, "new");
-    assert_eq!(condition(&ns.get("pods", "pinned").await?)["reason"], "StaleNodes");
+    // Nothing shows that the old object was immutable, so the node is only in doubt.
+    assert_eq!(ns.event("pinned", "StaleCopyPossible").await?["type"], "Warning");
+    assert!(is_unconfirmed(&ns.released("pinned").await?));
     Ok(())
 }
 

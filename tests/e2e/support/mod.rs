@@ -34,6 +34,10 @@ pub fn record(pod: &Value) -> Result<Value> {
     Ok(serde_json::from_str(pod["metadata"]["annotations"][CONFIRMED].as_str().context("the Pod has no record")?)?)
 }
 
+pub fn is_unconfirmed(pod: &Value) -> bool {
+    pod["metadata"]["labels"]["refgate.dev/unconfirmed"] == "true"
+}
+
 /// What a record says of this version of a mutable object.
 pub fn pin(object: &Value) -> Value {
     json!({"uid": object["metadata"]["uid"], "rv": object["metadata"]["resourceVersion"]})

@@ -234,6 +234,15 @@ impl Cluster {
         Ok(kill(Pid::from_raw(pid.context("it is not running")? as i32), Signal::SIGTERM)?)
     }
 
+    /// Freezes etcd for this long. No connection breaks, and no request that needs the store is answered.
+    pub async fn pause_etcd(&self, period: Duration) -> Result<()> {
+        let pid = self.processes.lock().await.get("etcd").and_then(Child::id).context("etcd is not running")?;
+        let pid = Pid::from_raw(pid as i32);
+        kill(pid, Signal::SIGSTOP)?;
+        tokio::time::sleep(period).await;
+        Ok(kill(pid, Signal::SIGCONT)?)
+    }
+
     /// Delays the Secret and ConfigMap cache of the API server that the kubelets use.
     pub fn set_lag(&self, lag: Duration) {
         self.lag.send_replace(lag);

@@ -242,7 +242,13 @@ impl Producer {
     pub async fn await_noticed(&self) -> Result<()> {
         let words = format!("is written by {:?} \"{}\"", self.kind, self.name);
         until(&format!("a warning that the target {words}"), async || {
-            let warnings = self.namespace.dry_run(json!({"spec": self.parked()})).await?.warnings;
+            // A target that is required and has yet to be written for the first time gets no warning.
+            let mut spec = self.parked();
+            let source = &mut spec["containers"][0];
+            let reference = if self.kind == Kind::Bundle { "configMapRef" } else { "secretRef" };
+            (source["env"], source["envFrom"]) =
+                (json!([]), json!([{reference: {"name": self.target, "optional": true}}]));
+            let warnings = self.namespace.dry_run(json!({"spec": spec})).await?.warnings;
             Ok(warnings.concat().contains(&words).then_some(()))
         })
         .await
