@@ -1,4 +1,5 @@
-//! `make demo`: plays two races without and with refgate: one with a Secret's producer, and one with a cache.
+//! `make demo`: plays two races without and with refgate: one with a Secret's producer, and one with a cache. Then
+//! it plays a release that is broken.
 
 use anyhow::{Result, ensure};
 use harness::{
@@ -27,6 +28,7 @@ fn main() -> Result<()> {
             None => {
                 producer_race(&cluster).await?;
                 cache_race(&cluster).await?;
+                broken_release(&cluster).await?;
             }
             Some(why) => {
                 producer_gate_only(&cluster).await?;
@@ -61,6 +63,26 @@ async fn producer_race(cluster: &Cluster) -> Result<()> {
         (stale.as_str(), fresh.as_str()) == ("old-password", "new-password"),
         "that is not how it should have gone"
     );
+    Ok(())
+}
+
+async fn broken_release(cluster: &Cluster) -> Result<()> {
+    let gated = cluster.gated().await?;
+    let producer = install(cluster, &gated).await?;
+    println!("\nA release that is broken, with refgate");
+    let pod = upgrade(cluster, &producer).await?;
+    println!("  External Secrets cannot fetch new-password, and says so in the ExternalSecret's status.");
+    producer.fail().await?;
+    let wait = format!("wait deployment/web -n {}", gated.name);
+    let stalled = cluster.refgate(&wait).await?;
+    print!("  refgate wait exits with {}: {}", stalled.code.unwrap_or_default(), stalled.stdout);
+    let old = printed(&gated, &gated.pod_of(1).await?).await?;
+    println!("  The rollout stalls, however long this lasts. The old Pod goes on serving, with: {old}");
+    println!("  Someone repairs the store, and External Secrets writes the Secret.");
+    producer.sync().await?;
+    let fresh = printed(&gated, &pod).await?;
+    println!("  The rollout goes on by itself, and the new Pod reads: {fresh}");
+    ensure!(stalled.code == Some(1) && fresh == "new-password", "that is not how it should have gone");
     Ok(())
 }
 
