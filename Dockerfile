@@ -5,6 +5,7 @@ WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY tests/harness tests/harness
 COPY src src
+COPY deploy/helm/refgate/files/producers.yaml deploy/helm/refgate/files/producers.yaml
 # Naming the target keeps crt-static away from procedural macros, which cannot be linked statically.
 RUN target=$(rustc --print host-tuple) \
  && RUSTFLAGS="-C target-feature=+crt-static" cargo build --profile dist --locked --bin refgate --target "$target" \

@@ -5,8 +5,12 @@ use crate::{
     confirm::Checker,
     model::{
         Policy, ResourceType,
-        needs::policy::{JobHold, OnTimeout, StaleNodeAction, parse_duration},
+        needs::{
+            catalog::Catalog,
+            policy::{JobHold, OnTimeout, StaleNodeAction, parse_duration},
+        },
         offline::catalog,
+        rollout::declared::Declared,
     },
 };
 use clap::{Args, Command, FromArgMatches};
@@ -35,15 +39,18 @@ pub struct Settings {
     /// Wait for the controller that writes a Secret or ConfigMap to sync its latest change: true or false
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set, hide_possible_values = true, value_name = "BOOL")]
     wait_for_producers: bool,
-    /// How long after changing a workload an installer may still be sending the rest; 0 turns that wait off
+    /// How long after its latest write an installer may still be sending the rest; 0 turns that wait off
     #[arg(long, default_value = "4s", value_parser = parse_duration, value_name = "DURATION")]
     settle: Duration,
     /// How long to wait for a producer that Helm's record shows is about to change; 0 never reads the record
     #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "DURATION")]
     helm_look_ahead: Duration,
-    /// A field manager to treat as an installer, beside kubectl, Helm, Argo CD and Flux; may be repeated
+    /// A field manager whose Jobs and Pods come from manifests, though it does not apply them; may be repeated
     #[arg(long, value_name = "MANAGER")]
     installer: Vec<String>,
+    /// More kinds of producer, as JSON in the form of the chart's value producers
+    #[arg(long, value_name = "DECLARATIONS")]
+    pub producers: Option<Declared>,
     /// What refgate.dev/wait-for may name, such as jobs.batch,cluster:nodes; may be empty [default: as in the chart]
     #[arg(long, value_delimiter = ',', num_args = 0..=1, value_name = "RESOURCES")]
     wait_for_resources: Option<Vec<ResourceType>>,
@@ -77,8 +84,9 @@ impl Settings {
             look_ahead: self.helm_look_ahead,
             installers: self.installer.leak(),
         };
-        let listed = self.wait_for_resources.unwrap_or_else(|| catalog::assumed().listed);
-        Checker::new(api.clone(), servers, Namespaces::new(api, self.namespaces.into_iter().collect()), policy, listed)
+        let listed = self.wait_for_resources.unwrap_or_else(|| catalog::assumed(Declared::default()).listed);
+        let catalog = Catalog::new(listed, self.producers.unwrap_or_default());
+        Checker::new(api.clone(), servers, Namespaces::new(api, self.namespaces.into_iter().collect()), policy, catalog)
     }
 }
 

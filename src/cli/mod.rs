@@ -17,9 +17,13 @@ mod self_test;
 mod status;
 mod target;
 mod unconfirmed;
+mod unfollowed;
 mod wait;
 
-use crate::{model::text, serve};
+use crate::{
+    model::{rollout::declared::Declared, text},
+    serve,
+};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use connection::{Connection, Session};
 use std::process::ExitCode;
@@ -65,6 +69,9 @@ enum Command {
     /// What the chart's hooks run
     #[command(hide = true)]
     Hook(hook::Options),
+    /// What the chart runs before an install, so that a bad declaration fails it
+    #[command(hide = true)]
+    CheckProducers { declarations: Declared },
     /// Print a completion script for a shell
     #[command(after_help = "Examples:\n  source <(refgate completion bash)")]
     Completion {
@@ -104,6 +111,9 @@ async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
         Command::SelfTest => return self_test::run(session.await?).await,
         Command::Audit(options) => audit::run(options, session.await?, connection.namespace.as_deref()).await?,
         Command::Hook(options) => hook::run(options, session.await?).await?,
+        Command::CheckProducers { declarations } => {
+            output::print(&format!("{} are declared.\n", output::count(declarations.iter().count(), "producer")))?;
+        }
         Command::Status(options) => status::run(options, session.await?).await?,
         Command::Explain(options) => explain::run(options, session.await?).await?,
         Command::Release(options) => release::run(options, session.await?, connection.namespace.as_deref()).await?,

@@ -17,7 +17,7 @@ use crate::{
         servers::discovery::Servers,
     },
     model::{
-        DataRef, Finding, Kind, Needs, Policy, ResourceType,
+        DataRef, Finding, Kind, Needs, Policy,
         needs::{catalog::Catalog, origin::Origin, policy::OnTimeout},
         stale::placement::Placement,
         verdict::{
@@ -89,15 +89,14 @@ pub struct Checked {
 }
 
 impl Checker {
-    /// `listed` is what `wait-for` may name, beside Secrets and ConfigMaps.
-    pub fn new(api: Api, servers: Servers, namespaces: Namespaces, install: Policy, listed: Vec<ResourceType>) -> Self {
-        let store = Arc::new(Store::new(api.clone()));
+    pub fn new(api: Api, servers: Servers, namespaces: Namespaces, install: Policy, catalog: Catalog) -> Self {
+        let store = Arc::new(Store::new(api.clone(), catalog.producers));
         Self {
             holders: Arc::new(Holders::new(api.clone(), store.clone())),
             store,
             servers: servers.into(),
             namespaces: namespaces.into(),
-            resources: Arc::new(Resources::new(api.clone(), listed, install.waits_for_producers)),
+            resources: Arc::new(Resources::new(api.clone(), catalog, install.waits_for_producers)),
             install,
             rollouts: Rollouts::new(api.clone()),
             downtime: Downtime::new(api.clone()),
@@ -170,7 +169,7 @@ impl Checker {
             Stage::Pins => self.pin(check, case, evidence).await,
             Stage::Rollout { in_full } => evidence.rollout = self.rollouts.read(case, in_full, barrier).await.into(),
             Stage::Helm { release, interest } => {
-                let read = timeout(HELM_PATIENCE, self.helm.latest(&release, interest, barrier)).await;
+                let read = timeout(HELM_PATIENCE, self.helm.latest(&release, interest, case.catalog, barrier)).await;
                 evidence.helm = read.unwrap_or(Err(Error::TimedOut)).into()
             }
             Stage::ProducerLists => self.read_afresh(check, case, evidence).await,

@@ -99,6 +99,9 @@ impl Checker {
             if !name.of.namespaced && read.present().is_some() && evidence.namespace_labels.is_none() {
                 evidence.namespace_labels = self.resources.namespace_labels(case.namespace).await;
             }
+            if let Some(change) = read.present().and_then(|read| self.resources.change(case.namespace, name, read)) {
+                evidence.changes.insert(name.clone(), change);
+            }
             evidence.resources.insert(name.clone(), read);
         }
     }

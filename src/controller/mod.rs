@@ -105,7 +105,7 @@ impl Controller {
                 () = sleep_until(schedule.next_due()) => {}
                 _ = ticks.tick() => {
                     let (clock, now) = (self.api.clock.now(), Instant::now());
-                    report::publish(&schedule, clock);
+                    report::publish(&schedule, releaser.checker.resources.catalog().producers, clock);
                     let busy = BTreeSet::from_iter(schedule.workloads().map(|workload| &workload.id.namespace));
                     let ours = BTreeSet::from_iter(busy.iter().filter(|name| schedule.goes_first(name)));
                     let held = schedule.explained().filter(|(workload, _)| ours.contains(&&workload.id.namespace));

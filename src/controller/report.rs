@@ -18,7 +18,7 @@ use crate::{
             ending::{Ending, How},
             workload::{HeldKind, HeldWorkload, Identity, Waiting, Why},
         },
-        rollout::declared::PRODUCERS,
+        rollout::declared::Declared,
         stale::steer::Exclusion,
         text,
         verdict::clearance::Clearance,
@@ -185,7 +185,7 @@ pub fn count_release(id: &Identity, Ending { how, message }: &Ending, waited_for
 }
 
 /// Sets the gauges. The count by reason goes by the condition, on which all replicas agree.
-pub fn publish(schedule: &Schedule, now: Timestamp) {
+pub fn publish(schedule: &Schedule, producers: Declared, now: Timestamp) {
     let (mut counts, mut for_producers, mut oldest) = (HashMap::new(), HashMap::new(), Duration::ZERO);
     for producer in schedule.explained().flat_map(|(_, why)| &why.producers) {
         *for_producers.entry(*producer).or_default() += 1;
@@ -202,7 +202,7 @@ pub fn publish(schedule: &Schedule, now: Timestamp) {
             METRICS.held.get_or_create(&labels).set(counts.get(&(kind, reason)).copied().unwrap_or(0));
         }
     }
-    for kind in PRODUCERS.map(|producer| producer.kind) {
+    for kind in producers.iter().map(|producer| producer.title.as_str()) {
         for (state, has_failed) in [("Pending", false), ("Failed", true)] {
             let count = for_producers.get(&(kind, has_failed)).copied().unwrap_or(0);
             METRICS.held_for_producer.get_or_create(&[("producer", kind), ("state", state)]).set(count);

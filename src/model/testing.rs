@@ -6,6 +6,7 @@ use crate::model::{
     names,
     needs::{annotations::AnnotationMatch, catalog::Catalog, origin::Origin},
     offline::catalog::assumed,
+    rollout::declared::Declared,
     verdict::case::Case,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -48,7 +49,7 @@ pub fn at(second: i64) -> jiff::Timestamp {
 /// The controller's first check of a Pod with no owner, which was created at second 1000.
 pub fn case(needs: &Needs) -> Case<'_> {
     static ORIGIN: LazyLock<Origin> = LazyLock::new(|| Origin::of_pod(&ObjectMeta::default()));
-    static CATALOG: LazyLock<Catalog> = LazyLock::new(assumed);
+    static CATALOG: LazyLock<Catalog> = LazyLock::new(|| assumed(Declared::default()));
     let (policy, created, age) = (Policy::default(), at(1000), Duration::ZERO);
     Case {
         namespace: "n",
@@ -67,7 +68,7 @@ pub fn case(needs: &Needs) -> Case<'_> {
 pub fn stored(fields: Value, matches: &[AnnotationMatch]) -> Arc<Facts> {
     let mut object = json!({"metadata": {"uid": "u", "resourceVersion": "1"}});
     json_patch::merge(&mut object, &fields);
-    Arc::new(Facts::parse(object.to_string().as_bytes(), matches).unwrap())
+    Arc::new(Facts::parse(object.to_string().as_bytes(), matches, Declared::default()).unwrap())
 }
 
 pub fn apply(document: &Value, edits: Edits) -> Value {

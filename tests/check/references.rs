@@ -127,7 +127,7 @@ fn what_an_operator_may_create_is_held_until_it_is_declared() {
     let operator = object("v1 Pod", "operator", &format!("spec: {}", spec("", "serviceAccountName: writer")));
     let input = [reader("db", "k"), operator, rights("create")].join("\n---\n");
     for (flags, want) in [
-        ("", Held(r#"Pod "operator" may create it. If so, declare it as expected with --expect secret/db"#)),
+        ("", Held(r#"created by Pod "operator". If so, declare it as expected with --expect secret/db"#)),
         ("--expect cm/db", Held("The input has a ConfigMap of that name")),
         ("--expect cm/a,secret/db", Quiet),
         ("--expect db", Error("KIND/NAME")),

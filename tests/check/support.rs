@@ -10,6 +10,7 @@ pub enum Want {
     /// Passes with `--strict`.
     Quiet,
     /// Each of the others says this.
+    Note(&'static str),
     Warning(&'static str),
     Held(&'static str),
     Error(&'static str),
@@ -34,6 +35,7 @@ pub fn mismatch(files: &[(&str, &str)], arguments: &str, want: Want) -> Option<S
     let ((code, said), (strict_code, _)) = (run(files, arguments), run(files, &format!("{arguments} --strict")));
     let (codes, label, text) = match want {
         Want::Quiet => ((0, 0), "Nothing would be held", ""),
+        Want::Note(text) => ((0, 0), "note:", text),
         Want::Warning(text) => ((0, 1), "warning:", text),
         Want::Held(text) => ((1, 1), "held:", text),
         Want::Error(text) => ((2, 2), "error:", text),

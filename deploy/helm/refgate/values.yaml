@@ -38,14 +38,18 @@ fallbackPolicy:
   enabled: false
 
 rollouts:
-  # Wait for External Secrets, Sealed Secrets, the Vault Secrets Operator, cert-manager and trust-manager to sync a change.
+  # Wait for the controller that writes a Secret or ConfigMap to sync a change.
   waitForProducers: true
-  # How long after changing a workload an installer may still be sending the rest. 0 turns that wait off.
+  # How long after its latest write an installer may still be sending the rest. 0 turns that wait off.
   settle: 4s
   # How long to wait for a producer that Helm's release record shows is about to change. 0 never reads the record.
   helmLookAhead: 30s
-  # Field managers to treat as installers, beside kubectl, Helm, Argo CD and Flux.
+  # Field managers whose Jobs and Pods come from manifests, though they create them and do not apply them.
   installers: []
+
+# More kinds of producer, beside those in files/producers.yaml: {PLURAL.GROUP: {}}, or false to turn a built-in one off.
+# refgate may then read them, and refgate.dev/wait-for may name them. docs/producers.md has the fields.
+producers: {}
 
 waitFor:
   # What refgate.dev/wait-for may name beside Secrets and ConfigMaps, as PLURAL.GROUP, or cluster:PLURAL.GROUP for a
@@ -60,6 +64,12 @@ waitFor:
     - vaultdynamicsecrets.secrets.hashicorp.com
     - vaultpkisecrets.secrets.hashicorp.com
     - certificates.cert-manager.io
+    - onepassworditems.onepassword.com
+    - infisicalsecrets.secrets.infisical.com
+    - infisicalstaticsecrets.secrets.infisical.com
+    - dopplersecrets.secrets.doppler.com
+    - sopssecrets.isindir.github.com
+    - azurekeyvaultsecrets.spv.no
 
 webhook:
   # Ignore admits Pods unchecked while refgate is down. Fail refuses them, in opted-in namespaces only.

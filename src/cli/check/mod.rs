@@ -12,22 +12,29 @@ use super::{
 };
 use crate::{
     cluster::client::barrier::ReadBarrier,
+    confirm::Checker,
     model::{
-        DataRef, Needs, Policy, Reason,
+        Needs, Policy, Reason,
+        needs::catalog::Catalog,
         offline::{
             bundle::{Builder, Bundle},
+            catalog::assumed,
+            expected::Expected,
             forecast::{Forecast, Scene},
         },
+        rollout::declared::Declared,
         text::quote,
         verdict::data::judge,
         wire::refs::is_object_name,
     },
 };
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use input::Input;
 use jiff::Timestamp;
 use report::{Checked, Report, Warning};
-use std::path::PathBuf;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use std::path::{Path, PathBuf};
 
 const EXAMPLES: &str =
     "Exits with 0 if nothing would wait beyond the grace period, 1 if something would, and 2 on an error.
@@ -52,9 +59,12 @@ pub struct Options {
     /// Exit with 1 on a warning too
     #[arg(long)]
     strict: bool,
-    /// A Secret or ConfigMap that something else will create, such as secret/db; may be repeated
+    /// A Secret or ConfigMap that something else will create, such as secret/db or 'secret/token-*'; may be repeated
     #[arg(long, value_name = "KIND/NAME", value_delimiter = ',')]
-    expect: Vec<DataRef>,
+    expect: Vec<Expected>,
+    /// A values file of the chart, for its producers [default: those that are installed, or built in]
+    #[arg(long, value_name = "FILE")]
+    values: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
 }
@@ -83,15 +93,9 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
     };
     let namespace = session.as_ref().map(|session| session.namespace.as_str()).or(connection.namespace.as_deref());
     let mut report = Report::default();
-    let (mut bundle, reads) = load(input, Builder::new(namespace, !options.offline, &options.expect), &mut report)?;
-    if let Some(checker) = &checker
-        && checker.resources.discover().await.is_ok()
-    {
-        // The input may bring the CRD of a producer that the cluster does not serve yet.
-        let installed = checker.resources.catalog();
-        bundle.catalog.listed = installed.listed.clone();
-        bundle.catalog.served.splice(..0, installed.served.iter().cloned());
-    }
+    let declared = options.values.as_deref().map(declared_in).transpose()?;
+    let builder = Builder::new(namespace, !options.offline, options.expect, catalog(checker.as_ref(), declared).await);
+    let (bundle, reads) = load(input, builder, &mut report)?;
     let barrier = ReadBarrier::now();
     let now = session.as_ref().map_or_else(Timestamp::now, |session| session.api.clock.now());
     for (workload, Read { file, line, warnings }) in bundle.workloads().zip(reads) {
@@ -131,6 +135,35 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
     Ok(report.passes(options.strict))
 }
 
+fn declared_in(path: &Path) -> anyhow::Result<Declared> {
+    #[derive(Default, Deserialize)]
+    struct Values {
+        producers: Option<Map<String, Value>>,
+    }
+    let file = path.display();
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {file}"))?;
+    // The parser's own message would quote the file, which may hold more than declarations.
+    let values: Option<Values> = serde_saphyr::from_reader(&bytes[..]).map_err(|error| {
+        let line = error.location().map(|place| format!(":{}", place.line())).unwrap_or_default();
+        anyhow!("{file}{line}: this is not YAML in which producers is a map")
+    })?;
+    Declared::with(values.unwrap_or_default().producers.unwrap_or_default()).map_err(|cause| anyhow!("{file}: {cause}"))
+}
+
+async fn catalog(checker: Option<&Checker>, declared: Option<Declared>) -> Catalog {
+    let installed = checker.map(|checker| checker.resources.catalog().producers);
+    let mut catalog = assumed(declared.or(installed).unwrap_or_default());
+    if let Some(checker) = checker
+        && checker.resources.discover().await.is_ok()
+    {
+        // The input may bring the CRD of a producer that the cluster does not serve yet.
+        let installed = checker.resources.catalog();
+        catalog.listed = installed.listed.clone();
+        catalog.served.splice(..0, installed.served.iter().cloned());
+    }
+    catalog
+}
+
 /// Returns one [`Read`] for each of the bundle's workloads.
 fn load(input: Input, mut builder: Builder, report: &mut Report) -> anyhow::Result<(Bundle, Vec<Read>)> {
     for (path, why) in input.passed_over {
@@ -142,6 +175,11 @@ fn load(input: Input, mut builder: Builder, report: &mut Report) -> anyhow::Resu
             is_empty = false;
             let titled = |text| format!("{}: {text}", manifest.titled());
             let added = builder.add(&manifest).map_err(titled)?;
+            if manifest.installs_others() {
+                let message =
+                    titled("not checked, because its workloads are not in the input. Render it to check them".into());
+                report.notes.push(Warning { file: Some(file.clone()), line: Some(line), message });
+            }
             if added.is_workload {
                 reads.push(Read { file: file.clone(), line, warnings: added.warnings });
             } else {

@@ -4,11 +4,15 @@ use crate::cli::output::{BAD, BOLD, CAUTION, GOOD, PLAIN, count, paint};
 use serde::Serialize;
 use std::collections::HashSet;
 
+const MOST_NOTES: usize = 5;
+
 #[derive(Default, Serialize)]
 pub struct Report {
     pub workloads: Vec<Checked>,
     /// Those that are not about a workload that was checked.
     pub warnings: Vec<Warning>,
+    /// What stands for workloads that could not be checked.
+    pub notes: Vec<Warning>,
 }
 
 #[derive(Serialize)]
@@ -65,6 +69,12 @@ impl Report {
             );
         }
         text.extend(self.warnings.iter().map(|warning| labelled(CAUTION, "warning:", &warning.to_string())));
+        let most = if wide { usize::MAX } else { MOST_NOTES };
+        text.extend(self.notes.iter().take(most).map(|note| labelled(PLAIN, "note:", &note.to_string())));
+        if self.notes.len() > most {
+            text +=
+                &labelled(PLAIN, "note:", &format!("{} more were not checked; see -o wide", self.notes.len() - most));
+        }
         let all = count(self.workloads.len(), "workload");
         let mut summary = match self.held() {
             0 if self.warning_count() > 0 => format!("Nothing would be held ({all} checked)."),

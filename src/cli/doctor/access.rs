@@ -2,14 +2,12 @@
 
 use super::{Place, Replicas, Verdict, failed, ok, samples, warning, without_metrics};
 use crate::{
+    cli::unfollowed::Owners,
     cluster::{
         Api, Error,
         read::{catalog::Discovery, grants::ESSENTIAL, inspect},
     },
-    model::{
-        rollout::declared::{PRODUCERS, ProducerKind},
-        text,
-    },
+    model::{needs::catalog::Catalog, rollout::declared::Declared, text},
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
@@ -83,23 +81,23 @@ pub(super) async fn permissions(
     })
 }
 
-pub(super) async fn producers(api: &Api, replicas: &Replicas) -> Result<Verdict, Error> {
+pub(super) async fn producers(api: &Api, declared: Declared, replicas: &Replicas) -> Result<Verdict, Error> {
     const METRIC: &str = "refgate_producer_covered";
     match samples(replicas, METRIC).map(|kinds| kinds.len()).max() {
         None => return Ok(without_metrics(replicas)),
         Some(0) => return Ok(ok("none is waited for: rollouts.waitForProducers is false".into())),
         Some(_) => {}
     }
-    let served = Discovery::new(PRODUCERS.iter().map(ProducerKind::resource_type).collect()).ask(api).await?;
+    let served = Discovery::new(declared.iter().map(|kind| kind.of.clone()).collect()).ask(api).await?;
     let (mut covered, mut unreadable, mut absent) = (Vec::new(), Vec::new(), Vec::new());
-    for producer in &PRODUCERS {
-        let series = format!("{METRIC}{{producer=\"{}\"}}", producer.kind);
-        if !served.iter().any(|served| served.of == producer.resource_type()) {
-            absent.push(producer.kind);
+    for producer in declared.iter() {
+        let series = format!("{METRIC}{{producer=\"{}\"}}", producer.title);
+        if !served.iter().any(|served| served.of == producer.of) {
+            absent.push(producer.title.as_str());
         } else if samples(replicas, &series).all(|values| values == [1]) {
-            covered.push(producer.kind);
+            covered.push(producer.title.as_str());
         } else {
-            unreadable.push(producer.kind);
+            unreadable.push(producer.title.as_str());
         }
     }
     let mut detail = format!("covered: {}", if covered.is_empty() { "none".into() } else { covered.join(", ") });
@@ -110,4 +108,23 @@ pub(super) async fn producers(api: &Api, replicas: &Replicas) -> Result<Verdict,
     }
     let remedy = "Pods do not wait for those; restore its roles with helm upgrade, or look in refgate's log";
     Ok(if unreadable.is_empty() { ok(detail) } else { warning(detail, remedy) })
+}
+
+pub(super) async fn owners(api: &Api, catalog: &Catalog, namespaces: Vec<&str>) -> Result<Verdict, Error> {
+    let mut owners = Owners::default();
+    for namespace in namespaces {
+        for (secret, its_owners) in inspect::owned_secrets(api, namespace).await? {
+            owners.add(catalog, namespace, &secret, &its_owners);
+        }
+    }
+    let unfollowed = owners.unfollowed(api).await;
+    if unfollowed.is_empty() {
+        return Ok(ok("refgate follows every custom resource that owns a Secret".into()));
+    }
+    let each = unfollowed.iter().map(|it| format!("{}, which owns {}", it.resource, it.owns));
+    let lines = unfollowed.iter().map(|it| &it.declaration);
+    Ok(warning(
+        format!("Pods do not wait for {}", text::some_of(each, 10, "; ")),
+        format!("add to the chart's values: {}", text::some_of(lines, 10, "; ")),
+    ))
 }

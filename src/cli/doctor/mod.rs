@@ -122,7 +122,10 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         let within = listed.map(|_| opted_in.collect());
         add("permissions", access::permissions(api, place, within).await.unwrap_or_else(unchecked));
         add("coverage", platform::coverage(&replicas));
-        add("producers", access::producers(api, &replicas).await.unwrap_or_else(unchecked));
+        add(
+            "producers",
+            access::producers(api, checker.resources.catalog().producers, &replicas).await.unwrap_or_else(unchecked),
+        );
         add("fallback", platform::fallback(api, place).await.unwrap_or_else(unchecked));
         add("steering", platform::steering(api, &checker.install).await.unwrap_or_else(unchecked));
         if let Some(listed) = listed {
@@ -135,6 +138,10 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
     let assumed = || Labelled { name: session.namespace.clone(), mode: "true".into(), ..Labelled::default() };
     let labelled = labelled.unwrap_or_else(|_| vec![assumed()]);
     let eligible = labelled.iter().filter(|labelled| typed_namespace.is_none_or(|typed| typed == labelled.name));
+    // Discovery knows the kinds of the declared resources, which their names only suggest.
+    let _ = checker.resources.discover().await;
+    let names = eligible.clone().map(|labelled| labelled.name.as_str()).collect();
+    add("owners", access::owners(api, &checker.resources.catalog(), names).await.unwrap_or_else(unchecked));
     let chosen = eligible.max_by_key(|labelled| (labelled.name == session.namespace, labelled.mode == "true"));
     add(
         "dry run",

@@ -6,7 +6,7 @@ use super::{
     revisions::{self, Pods},
 };
 use crate::{
-    cli::{connection::Session, output, target::Target, unconfirmed},
+    cli::{connection::Session, output, target::Target, unconfirmed, unfollowed::Owners},
     cluster::{
         client::{api::parse, barrier::ReadBarrier},
         read::inspect,
@@ -113,6 +113,11 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
             next: Vec::new(),
         };
         reference.next = advisor.advise(need, &reference, pin.present().map(|facts| &**facts), &own).await;
+        let mut owners = Owners::default();
+        if let Some(facts) = pin.present() {
+            owners.add(&checker.resources.catalog(), namespace, &need.object, &facts.owners);
+        }
+        reference.next.extend(owners.unfollowed(api).await.iter().map(ToString::to_string));
         references.push(reference);
     }
     let mut explanation = Explanation {

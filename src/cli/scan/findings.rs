@@ -33,8 +33,7 @@ pub fn old_values(pods: &[RunningPod], stored: &HashMap<DataRef, History>, produ
     let found = |group: Vec<(&RunningPod, Rewrite<'_>)>| {
         let (_, closest) = group.iter().min_by_key(|(_, rewrite)| rewrite.delay)?;
         let object = &closest.input.object;
-        let producer =
-            stored[object].facts.producers.first().or(producers.by_target.get(object)).map(ToString::to_string);
+        let producer = producers.by_target.get(object).map(ToString::to_string);
         Some(Found {
             r#type: Type::OldValue,
             confidence: closest.basis.confidence(),

@@ -3,7 +3,7 @@
 
 use super::{Affected, Report, Unreadable, advice, findings, progress::Progress};
 use crate::{
-    cli::connection::Session,
+    cli::{connection::Session, unfollowed::Owners},
     cluster::{
         Error,
         client::{api::Path, barrier::ReadBarrier},
@@ -12,7 +12,6 @@ use crate::{
     confirm::{Check, Checked, Checker, Depth},
     model::{
         DataRef, Finding, Needs, Policy,
-        rollout::declared::ProducerKind,
         scan::{
             holds::{self, Producers},
             inventory::{Inventory, NextPod, Workload, WorkloadId},
@@ -53,12 +52,13 @@ struct Scan<'a> {
     producers: HashMap<String, Producers>,
     flags: &'a [String],
     workloads_left: Cell<usize>,
+    owners: RefCell<Owners>,
 }
 
 /// `flags` go into each suggested command, so that it reaches the same cluster.
 pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> anyhow::Result<Report> {
-    let reader = Reader::new(&session.api, &session.namespace, everywhere);
     let (checker, progress) = (session.checker().await?, Progress::start());
+    let reader = Reader::new(&session.api, &session.namespace, everywhere, checker.resources.catalog().producers);
     let (Inventory { namespaces, pods, .. }, saw_any) =
         list_workloads(&reader, &progress).await.context("cannot list the workloads")?;
     if !saw_any {
@@ -67,7 +67,7 @@ pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> an
     }
     let producers = list_producers(&reader, &checker).await.context("cannot list the producers")?;
     let workloads_left = Cell::new(namespaces.values().map(BTreeMap::len).sum());
-    let scan = Scan { reader, checker, progress, producers, flags, workloads_left };
+    let scan = Scan { reader, checker, progress, producers, flags, workloads_left, owners: RefCell::default() };
     let judged = stream::iter(&namespaces).map(|(namespace, workloads)| scan.namespace(namespace, workloads));
     let mut workloads: Vec<_> = judged
         .buffer_unordered(CONCURRENT_NAMESPACES)
@@ -77,7 +77,8 @@ pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> an
     workloads.sort_by(|a, b| (&a.namespace, &a.id).cmp(&(&b.namespace, &b.id)));
     let gaps = scan.reader.into_gaps().into_iter();
     let unreadable = gaps.map(|((resource, namespace), error)| Unreadable { resource, namespace, error }).collect();
-    Ok(Report { scanned_pods: pods, workloads, unreadable })
+    let unfollowed = scan.owners.take().unfollowed(&session.api).await;
+    Ok(Report { scanned_pods: pods, workloads, unreadable, unfollowed })
 }
 
 /// Also says whether any of the lists was allowed.
@@ -101,8 +102,9 @@ async fn list_workloads(reader: &Reader<'_>, progress: &Progress) -> Result<(Inv
 async fn list_producers(reader: &Reader<'_>, checker: &Checker) -> Result<HashMap<String, Producers>, Error> {
     checker.resources.discover().await.or_else(|error| reader.go_on("the list of resources", None, error))?;
     let mut producers = HashMap::<_, Producers>::new();
-    for served in &checker.resources.catalog().served {
-        let Some(kind) = ProducerKind::find(&served.of) else { continue };
+    let catalog = checker.resources.catalog();
+    for served in &catalog.served {
+        let Some(kind) = catalog.producers.find(&served.of) else { continue };
         let take = |json: Box<RawValue>| {
             if let Some(producer) = Resource::parse(json.get().as_bytes()) {
                 producers
@@ -111,7 +113,7 @@ async fn list_producers(reader: &Reader<'_>, checker: &Checker) -> Result<HashMa
                     .add(kind, &producer);
             }
         };
-        match kind.namespaced {
+        match kind.of.namespaced {
             true => drop(reader.list(|namespace| Path::served(served, namespace), take).await?),
             false => reader.list_global(Path::served(served, None), take).await?,
         }
@@ -127,8 +129,13 @@ impl Scan<'_> {
     ) -> Result<Vec<Affected>, Error> {
         self.progress.show(format_args!("Checking workloads: {} to go", self.workloads_left.get()));
         let objects = &self.reader.objects(namespace, &referenced(workloads)).await?;
-        let none = Producers::default();
-        let producers = [namespace, ""].map(|name| self.producers.get(name).unwrap_or(&none));
+        let [mut local, global] = [namespace, ""].map(|name| self.producers.get(name).cloned().unwrap_or_default());
+        let catalog = self.checker.resources.catalog();
+        for (object, history) in &objects.stored {
+            local.add_target(object, history.facts.producers(&catalog));
+            self.owners.borrow_mut().add(&catalog, namespace, object, &history.facts.owners);
+        }
+        let producers = [&local, &global];
         // Workloads that need the same share one check, unless its result may depend on their owners.
         let checks = RefCell::new(HashMap::<_, Rc<OnceCell<_>>>::new());
         let judge = async |(id, workload): (&WorkloadId, &Workload)| {

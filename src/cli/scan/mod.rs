@@ -12,6 +12,7 @@ mod render;
 use super::{
     connection::{Connection, Session},
     output::{self, Output},
+    unfollowed::Unfollowed,
 };
 use crate::model::scan::{Confidence, inventory::WorkloadId};
 use serde::{Serialize, Serializer};
@@ -41,6 +42,7 @@ struct Report {
     /// Only those with a finding.
     workloads: Vec<Affected>,
     unreadable: Vec<Unreadable>,
+    unfollowed: Vec<Unfollowed>,
 }
 
 #[derive(Serialize)]

@@ -28,7 +28,8 @@ pub fn render(report: &Report, namespace: Option<&str>, wide: bool) -> String {
             )
         }
     };
-    format!("{workloads}Scanned {} in {place}. {result}\n", count(report.scanned_pods, "Pod"))
+    let notes: String = report.unfollowed.iter().map(|it| format!("{}\n\n", paint(CAUTION, &it.to_string()))).collect();
+    format!("{workloads}{notes}Scanned {} in {place}. {result}\n", count(report.scanned_pods, "Pod"))
 }
 
 fn workload(affected: &Affected, wide: bool) -> String {

@@ -43,7 +43,8 @@ impl Discovery {
                 Err(error) if error.is(StatusCode::NOT_MODIFIED) => continue,
                 other => other?,
             };
-            document.served = pick(api::parse(response.body())?, &self.wanted);
+            document.served =
+                all_in(api::parse(response.body())?).filter(|served| self.wanted.contains(&served.of)).collect();
             document.etag = response.headers().get(header::ETAG).cloned();
         }
         let answer = self.documents.iter().flat_map(|document| document.served.clone()).collect();
@@ -97,20 +98,26 @@ struct ResponseKind {
     kind: String,
 }
 
-fn pick(groups: Groups, wanted: &[ResourceType]) -> Vec<Served> {
-    let find = |of: &ResourceType| {
-        let group = groups.items.iter().find(|group| group.metadata.name == of.group)?;
-        let is_it = |described: &&Described| {
-            described.resource == of.plural && (described.scope == "Namespaced") == of.namespaced
-        };
-        let (version, described) =
-            group.versions.iter().find_map(|version| Some((version, version.resources.iter().find(is_it)?)))?;
-        Some(Served {
-            of: of.clone(),
-            version: version.version.clone(),
-            kind: described.response_kind.as_ref()?.kind.clone(),
-            aliases: [&described.singular_resource].into_iter().chain(&described.short_names).cloned().collect(),
-        })
-    };
-    wanted.iter().filter_map(find).collect()
+/// Every resource that has a group. For a command that runs once.
+pub async fn everything(api: &Api) -> Result<Vec<Served>, Error> {
+    Ok(all_in(api.json(Call::get("discovery", Path::root("/apis")).accept(AGGREGATED)).await?).collect())
+}
+
+/// A resource comes once for each of its versions, in the order of preference.
+fn all_in(groups: Groups) -> impl Iterator<Item = Served> {
+    let mut all = Vec::new();
+    for Group { metadata, versions } in groups.items {
+        for GroupVersion { version, resources } in versions {
+            for Described { resource, response_kind, scope, singular_resource, short_names } in resources {
+                let Some(ResponseKind { kind }) = response_kind else { continue };
+                let of = ResourceType {
+                    namespaced: scope == "Namespaced",
+                    ..ResourceType::namespaced(&metadata.name, &resource)
+                };
+                let aliases = [singular_resource].into_iter().chain(short_names).collect();
+                all.push(Served { of, version: version.clone(), kind, aliases });
+            }
+        }
+    }
+    all.into_iter()
 }

@@ -13,6 +13,7 @@ use crate::{
     model::{
         DataRef, Facts, Kind, Version,
         needs::{Need, annotations::AnnotationMatch},
+        rollout::declared::Declared,
         verdict::evidence::Pins,
     },
 };
@@ -47,6 +48,7 @@ const LIST_BATCH: Duration = Duration::from_millis(25);
 
 pub struct Store {
     api: Api,
+    producers: Declared,
     reads: SharedReads<Key, Read>,
     deletions: Mutex<BoundedMap<(String, DataRef), (Version, Instant)>>,
     lists: SharedReads<(String, Kind, u128), Option<Arc<Versions>>>,
@@ -65,9 +67,10 @@ struct Burst {
 }
 
 impl Store {
-    pub fn new(api: Api) -> Self {
+    pub fn new(api: Api, producers: Declared) -> Self {
         Self {
             api,
+            producers,
             reads: SharedReads::new(CONCURRENT_READS),
             deletions: Mutex::new(BoundedMap::new(2048)),
             lists: SharedReads::new(8),
@@ -146,9 +149,10 @@ impl Store {
         let key = (namespace.to_owned(), object.clone(), matches.clone());
         let read = || {
             let (api, path) = (self.api.clone(), Path::core(Some(namespace), object.kind.plural()).join(&object.name));
+            let producers = self.producers;
             async move {
                 let body = api::optional(api.send(Call::get("read", path)).await)?;
-                Ok(body.map(|body| Facts::parse(&body, &matches)).transpose()?.map(Arc::new))
+                Ok(body.map(|body| Facts::parse(&body, &matches, producers)).transpose()?.map(Arc::new))
             }
         };
         self.reads.get(key, barrier, read).await

@@ -11,6 +11,7 @@ use crate::{
     },
     model::{
         DataRef, Kind, names,
+        needs::catalog::Catalog,
         rollout::helm::{self, HelmRelease, Interest, Specs},
         wire::refs::is_object_name,
     },
@@ -49,6 +50,7 @@ impl HelmRecords {
         &self,
         release: &str,
         interest: Interest,
+        catalog: &Catalog,
         barrier: ReadBarrier,
     ) -> Result<Option<HelmRelease>, Error> {
         // The name comes from an annotation, and goes into a selector.
@@ -63,19 +65,19 @@ impl HelmRecords {
         let mut release =
             HelmRelease { record: DataRef::new(Kind::Secret, &latest.name), created: latest.created, changes: None };
         if latest.status.starts_with("pending") {
-            let Some(specs) = self.specs(latest, &interest).await? else { return Ok(None) };
+            let Some(specs) = self.specs(latest, &interest, catalog).await? else { return Ok(None) };
             let mut earlier = Vec::new();
             for revision in before {
-                earlier.extend(self.specs(revision, &interest).await?);
+                earlier.extend(self.specs(revision, &interest, catalog).await?);
             }
             release.changes = Some(helm::changes(&specs, &earlier));
         }
         Ok(Some(release))
     }
 
-    async fn specs(&self, revision: &Revision, interest: &Interest) -> Result<Option<Arc<Specs>>, Error> {
+    async fn specs(&self, revision: &Revision, interest: &Interest, catalog: &Catalog) -> Content {
         let read = || {
-            let (api, interest) = (self.api.clone(), interest.clone());
+            let (api, interest, catalog) = (self.api.clone(), interest.clone(), catalog.clone());
             let path = Path::core(Some(&interest.namespace), "secrets").join(&revision.name);
             async move {
                 let secret = match api::optional(api.send(Call::get("read_helm", path).limit(RESOURCE_BYTES)).await) {
@@ -84,7 +86,11 @@ impl HelmRecords {
                     _ => return Ok(None),
                 };
                 // Unpacking a large record would keep the one thread that answers reviews busy.
-                Ok(tokio::task::spawn_blocking(move || interest.find_in(&secret)).await.ok().flatten().map(Arc::new))
+                Ok(tokio::task::spawn_blocking(move || interest.find_in(&secret, &catalog))
+                    .await
+                    .ok()
+                    .flatten()
+                    .map(Arc::new))
             }
         };
         let (key, began) = ((revision.clone(), interest.clone()), ReadBarrier::now());

@@ -7,8 +7,8 @@ use crate::{
         servers::addresses,
     },
     model::{
-        Kind, names,
-        needs::defaults::Defaults,
+        DataRef, Kind, names,
+        needs::{defaults::Defaults, origin::Owner},
         offline::manifest::{Manifest, WorkloadKind},
         wire::{pod::Pod, resource::Resource},
     },
@@ -33,6 +33,14 @@ pub async fn workload(api: &Api, kind: &WorkloadKind, namespace: &str, name: &st
 pub async fn object_names(api: &Api, namespace: &str, kind: Kind) -> Result<Vec<String>, Error> {
     api.list("inspect", Path::core(Some(namespace), kind.plural()), METADATA_LIST, |item: Metadata| item.metadata.name)
         .await
+}
+
+/// Each Secret that has an owner, with its owners.
+pub async fn owned_secrets(api: &Api, namespace: &str) -> Result<Vec<(DataRef, Vec<Owner>)>, Error> {
+    let owned = |Metadata { metadata }| {
+        Some((DataRef::new(Kind::Secret, metadata.name?), metadata.owner_references?.iter().map(Owner::new).collect()))
+    };
+    api.list("inspect", Path::core(Some(namespace), "secrets"), METADATA_LIST, owned).await
 }
 
 pub async fn events(api: &Api, namespace: &str, uid: &str) -> Result<Vec<Event>, Error> {

@@ -1,9 +1,11 @@
 //! Which producers write which Secrets and ConfigMaps, so that an object with no producer costs no read.
 //!
-//! It only says what to read. A producer's state is always taken from the store.
+//! It says what to read, and when each producer's spec changed. The rest of a producer's state is taken from the store.
 
 use crate::model::{
-    DataRef, ResourceRef, ResourceType, Version, rollout::declared::ProducerKind, wire::resource::Resource,
+    DataRef, ResourceRef, ResourceType, Version,
+    rollout::{declared::ProducerKind, state::Change},
+    wire::resource::Resource,
 };
 use std::collections::{HashMap, HashSet};
 use tokio::time::Instant;
@@ -18,13 +20,17 @@ pub struct Sighting {
     pub version: Option<Version>,
     /// It was stored in that version by this moment.
     pub seen: Instant,
+    generation: i64,
+    change: Change,
 }
 
 impl Sighting {
     pub fn of(kind: &ProducerKind, object: Resource) -> Self {
         Self {
-            targets: kind.targets(&object),
-            name: kind.resource_type().named(&object.metadata.name),
+            targets: kind.targets(&object).unwrap_or_default(),
+            generation: object.metadata.generation,
+            change: Change::of(&object),
+            name: kind.of.named(&object.metadata.name),
             namespace: object.metadata.namespace.unwrap_or_default(),
             version: object.metadata.resource_version,
             seen: Instant::now(),
@@ -46,7 +52,32 @@ struct Namespace {
 }
 
 impl ProducerIndex {
-    pub fn insert(&mut self, sighting: Sighting) {
+    /// Takes what a watch has brought. That is every version, so the first one with a new generation is the change.
+    pub fn update(&mut self, mut sighting: Sighting) {
+        match self.get(&sighting.namespace, &sighting.name) {
+            Some(before) if before.generation == sighting.generation => sighting.change = before.change.clone(),
+            _ => sighting.change.version = sighting.version.clone(),
+        }
+        self.insert(sighting);
+    }
+
+    pub fn get(&self, namespace: &str, name: &ResourceRef) -> Option<&Sighting> {
+        self.namespaces.get(if name.of.namespaced { namespace } else { "" })?.by_name.get(name).map(Box::as_ref)
+    }
+
+    /// When the spec of a producer that has just been read became what it is, if its kind is watched.
+    pub fn change(&self, namespace: &str, name: &ResourceRef, read: &Resource) -> Option<Change> {
+        match self.get(namespace, name) {
+            Some(seen) if seen.generation == read.metadata.generation => Some(seen.change.clone()),
+            // The watch has yet to bring the change, and will have the Pod checked again when it does.
+            _ if self.covers(&name.of, namespace) => {
+                Some(Change { version: read.metadata.resource_version.clone(), ..Change::of(read) })
+            }
+            _ => None,
+        }
+    }
+
+    fn insert(&mut self, sighting: Sighting) {
         self.remove(&sighting.namespace, &sighting.name);
         let namespace = self.namespaces.entry(sighting.namespace.clone()).or_default();
         for target in &sighting.targets {
@@ -59,9 +90,8 @@ impl ProducerIndex {
         namespace.by_name.insert(sighting.name.clone(), Box::new(sighting));
     }
 
-    /// Returns what it wrote.
-    pub fn remove(&mut self, namespace: &str, name: &ResourceRef) -> Vec<DataRef> {
-        let Some(Namespace { by_name, by_target }) = self.namespaces.get_mut(namespace) else { return Vec::new() };
+    pub fn remove(&mut self, namespace: &str, name: &ResourceRef) {
+        let Some(Namespace { by_name, by_target }) = self.namespaces.get_mut(namespace) else { return };
         let targets = by_name.remove(name).map(|sighting| sighting.targets).unwrap_or_default();
         for target in &targets {
             let names = by_target.entry(target.clone()).or_default();
@@ -73,11 +103,18 @@ impl ProducerIndex {
         if by_name.is_empty() {
             self.namespaces.remove(namespace);
         }
-        targets
     }
 
     /// Takes all that there is of one kind in these namespaces.
-    pub fn replace(&mut self, of: &ResourceType, namespaces: &[String], listed: Vec<Sighting>) {
+    pub fn replace(&mut self, of: &ResourceType, namespaces: &[String], mut listed: Vec<Sighting>) {
+        for sighting in &mut listed {
+            let before = self.get(&sighting.namespace, &sighting.name);
+            if let Some(before) =
+                before.filter(|before| before.generation == sighting.generation && before.generation > 1)
+            {
+                sighting.change = before.change.clone();
+            }
+        }
         namespaces.iter().for_each(|namespace| self.uncover(of, namespace));
         self.cover(of, namespaces);
         let namespaces: HashSet<_> = namespaces.iter().collect();
@@ -122,12 +159,35 @@ impl ProducerIndex {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::testing::{from, secret};
+    use crate::model::{
+        needs::catalog::Catalog,
+        testing::{at, from, secret},
+    };
     use serde_json::json;
 
     #[test]
+    fn a_change_keeps_its_time_and_its_version_through_later_writes_that_leave_the_spec_alone() {
+        let kind = Catalog::default().producer("onepassword.com", "OnePasswordItem").unwrap();
+        let object = |generation: i64, second: i64| -> Resource {
+            let writes = json!([{"time": at(second), "fieldsV1": {"f:spec": {}}}]);
+            from(json!({"metadata": {
+                "namespace": "n", "name": "a", "generation": generation, "resourceVersion": second.to_string(), "managedFields": writes,
+            }}))
+        };
+        let change = |second: i64| Some(Change { time: at(second), version: second.to_string().parse().ok() });
+        let (mut index, name) = (ProducerIndex::default(), kind.of.named("a"));
+        assert_eq!(index.change("n", &name, &object(2, 10)), None);
+        index.cover(&kind.of, &["n".into()]);
+        index.update(Sighting::of(kind, object(2, 10)));
+        index.update(Sighting::of(kind, object(2, 20)));
+        index.replace(&kind.of, &["n".into()], vec![Sighting::of(kind, object(2, 20))]);
+        assert_eq!(index.change("n", &name, &object(2, 20)), change(10));
+        assert_eq!(index.change("n", &name, &object(3, 30)), change(30));
+    }
+
+    #[test]
     fn a_producer_is_found_only_under_what_it_writes_now() {
-        let kind = ProducerKind::named("cert-manager.io", "Certificate").unwrap();
+        let kind = Catalog::default().producer("cert-manager.io", "Certificate").unwrap();
         let seen = |name, target| {
             Sighting::of(
                 kind,
@@ -136,7 +196,7 @@ mod tests {
         };
         let counts = |index: &ProducerIndex| ["a", "b"].map(|target| index.writing("n", &secret(target)).count());
         let mut index = ProducerIndex::default();
-        let (of, own) = (kind.resource_type(), ["n".to_owned()]);
+        let (of, own) = (kind.of.clone(), ["n".to_owned()]);
         index.replace(&of, &own, vec![seen("one", "a"), seen("two", "a")]);
         index.replace(&of, &["other".into()], Vec::new());
         assert!(index.covers(&of, "n") && !index.covers(&of, "new"));

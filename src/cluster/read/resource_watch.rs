@@ -15,10 +15,7 @@ use crate::{
         scope::{Followed, Scope},
     },
     model::{
-        ResourceType,
-        needs::catalog::Served,
-        rollout::declared::{PRODUCERS, ProducerKind},
-        verdict::decide::Wake,
+        ResourceType, needs::catalog::Served, rollout::declared::ProducerKind, verdict::decide::Wake,
         wire::resource::Resource,
     },
     telemetry::METRICS,
@@ -55,7 +52,7 @@ impl Resources {
     /// The future ends only if a watch has panicked.
     pub fn follow(self: Arc<Self>, following: Following, notices: mpsc::Sender<Notice>) -> impl Future<Output = ()> {
         let _ = self.is_followed.set(());
-        PRODUCERS.iter().filter(|_| self.waits_for_producers).for_each(|kind| set_covered(kind, false));
+        self.followed().for_each(|kind| set_covered(kind, false));
         self.supervise(following, notices)
     }
 
@@ -73,10 +70,10 @@ impl Resources {
             for (of, (_, task)) in running.extract_if(|_, (served, _)| !catalog.served.contains(served)) {
                 task.abort();
                 self.index.lock().uncover_everywhere(&of);
-                ProducerKind::find(&of).filter(|_| self.waits_for_producers).inspect(|kind| set_covered(kind, false));
+                self.followed_as(&of).inspect(|kind| set_covered(kind, false));
             }
             for served in &catalog.served {
-                let producer = ProducerKind::find(&served.of).filter(|_| self.waits_for_producers);
+                let producer = self.followed_as(&served.of);
                 if running.contains_key(&served.of) || (producer.is_none() && !awaited.borrow().contains(&served.of)) {
                     continue;
                 }
@@ -107,8 +104,8 @@ impl Resources {
     }
 }
 
-fn set_covered(kind: &ProducerKind, is_covered: bool) {
-    METRICS.producer_covered.get_or_create(&[("producer", kind.kind)]).set(is_covered.into());
+fn set_covered(kind: &'static ProducerKind, is_covered: bool) {
+    METRICS.producer_covered.get_or_create(&[("producer", kind.title.as_str())]).set(is_covered.into());
 }
 
 struct KindWatch {
@@ -197,15 +194,16 @@ impl KindWatch {
 
     async fn changed(&self, Object { namespace, name, deleted, json, .. }: Object) {
         let name = self.served.of.named(&name);
-        let mut targets = Vec::new();
+        let mut targets = BTreeSet::new();
         if let Some(kind) = self.producer {
             let mut index = self.resources.index.lock();
-            targets = index.remove(&namespace, &name);
-            if let Some(sighting) = Resource::parse(&json).filter(|_| !deleted).map(|object| Sighting::of(kind, object))
-            {
-                targets.extend(sighting.targets.clone());
-                targets.dedup();
-                index.insert(sighting);
+            targets.extend(index.get(&namespace, &name).into_iter().flat_map(|before| before.targets.clone()));
+            match Resource::parse(&json).filter(|_| !deleted).map(|object| Sighting::of(kind, object)) {
+                Some(sighting) => {
+                    targets.extend(sighting.targets.clone());
+                    index.update(sighting);
+                }
+                None => index.remove(&namespace, &name),
             }
         }
         for wake in targets.into_iter().map(Wake::Data).chain([Wake::Resource(name)]) {

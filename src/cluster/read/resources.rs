@@ -15,7 +15,7 @@ use crate::{
     model::{
         Needs, ResourceRef, ResourceType,
         needs::catalog::{Catalog, Served},
-        rollout::declared::{PRODUCERS, ProducerKind},
+        rollout::{declared::ProducerKind, state::Change},
         wire::resource::Resource,
     },
 };
@@ -59,17 +59,29 @@ pub struct Resources {
 }
 
 impl Resources {
-    /// `listed` is what `wait-for` may name.
-    pub fn new(api: Api, listed: Vec<ResourceType>, waits_for_producers: bool) -> Self {
+    pub fn new(api: Api, catalog: Catalog, waits_for_producers: bool) -> Self {
         let (index, is_followed, has_started, awaited) = Default::default();
-        let catalog = Mutex::new(Arc::new(Catalog { listed, served: Vec::new() }));
+        let catalog = Mutex::new(Arc::new(catalog));
         let (reads, lists) = (SharedReads::new(16), SharedReads::new(8));
         Self { api, catalog, index, waits_for_producers, is_followed, has_started, awaited, reads, lists }
     }
 
+    /// The kinds of producer that Pods wait for.
+    pub fn followed(&self) -> impl Iterator<Item = &'static ProducerKind> {
+        self.catalog().producers.iter().filter(|_| self.waits_for_producers)
+    }
+
+    pub(super) fn followed_as(&self, of: &ResourceType) -> Option<&'static ProducerKind> {
+        self.followed().find(|kind| kind.of == *of)
+    }
+
+    pub fn change(&self, namespace: &str, name: &ResourceRef, read: &Resource) -> Option<Change> {
+        self.index.lock().change(namespace, name, read)
+    }
+
     pub(super) fn discovery(&self) -> Discovery {
         let mut wanted = BTreeSet::from_iter(self.catalog().listed.iter().cloned());
-        wanted.extend(PRODUCERS.iter().filter(|_| self.waits_for_producers).map(ProducerKind::resource_type));
+        wanted.extend(self.followed().map(|kind| kind.of.clone()));
         // A Pod that waits is woken by a change to its workload.
         let workloads = ["deployments", "replicasets", "statefulsets", "daemonsets"];
         wanted.extend(workloads.map(|plural| ResourceType::namespaced("apps", plural)));
@@ -129,8 +141,9 @@ impl Resources {
     async fn list(&self, namespace: &str, needs: &Needs, wanted: impl Fn(&ResourceType) -> bool) -> Producers {
         let (catalog, barrier) = (self.catalog(), ReadBarrier::now());
         let list = |served: &Served| {
-            let kind = ProducerKind::find(&served.of)
-                .filter(|_| self.waits_for_producers && !needs.objects.is_empty() && wanted(&served.of))?;
+            let kind = self
+                .followed_as(&served.of)
+                .filter(|kind| kind.names_its_targets() && !needs.objects.is_empty() && wanted(&served.of))?;
             let (api, path) = (self.api.clone(), Path::served(served, Some(namespace)));
             let list = move || async move { list_kind(&api, kind, path).await.map(Arc::new) };
             Some(self.lists.get((namespace.to_owned(), served.of.clone()), barrier, list))

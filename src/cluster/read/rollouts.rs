@@ -15,7 +15,10 @@ use crate::{
     },
     model::{
         ResourceType, names,
-        needs::origin::{Origin, Owner, REVISION_HASH},
+        needs::{
+            origin::{Origin, Owner, REVISION_HASH},
+            policy::LONGEST_APPLY,
+        },
         rollout::{
             absence::Standing,
             lineage::{Family, Run, Runs, Sighted},
@@ -28,6 +31,8 @@ use crate::{
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use std::time::Duration;
+
+const LONGEST_LABEL: usize = 63;
 
 pub struct Rollouts {
     api: Api,
@@ -49,12 +54,12 @@ impl Rollouts {
         Self { siblings: Siblings::new(api.clone()), api, reads: SharedReads::new(8), let_through: Mutex::default() }
     }
 
-    /// `None` where the owner is of an unknown kind, has gone, or may not be read.
+    /// `None` where the owner shows no revisions, has gone, or may not be read.
     pub async fn read(&self, case: Case<'_>, in_full: bool, barrier: ReadBarrier) -> Result<Option<Rollout>, Error> {
         let reader = Reader { rollouts: self, case, in_full, barrier };
         let read = match case.origin {
-            Origin::Itself { manager, installation, parent, job } => {
-                let rollout = Rollout::of_itself(case.created, manager.as_ref(), installation);
+            Origin::Itself { write, installation, parent, job } => {
+                let rollout = Rollout::of_itself(case.created, write.as_ref(), installation, parent.is_some());
                 reader.of_one_off(rollout, job.as_deref().unwrap_or_default(), parent.as_ref()).await
             }
             Origin::Owned { owner, revision, name } => {
@@ -62,15 +67,9 @@ impl Rollouts {
                 match (owner.group.as_str(), owner.kind.as_str()) {
                     ("batch", "Job") => reader.of_job(owner).await,
                     ("apps", "ReplicaSet") => reader.of_replica_set(owner).await,
-                    ("apps", "StatefulSet") => {
-                        reader.of_revision("statefulsets", owner, name, revision, revision).await
-                    }
-                    ("apps", "DaemonSet") => {
-                        reader
-                            .of_revision("daemonsets", owner, name, revision, &format!("{}-{revision}", owner.name))
-                            .await
-                    }
-                    _ => Ok(None),
+                    ("apps", "StatefulSet") => reader.of_revision(Some("statefulsets"), owner, name, revision).await,
+                    ("apps", "DaemonSet") => reader.of_revision(Some("daemonsets"), owner, name, revision).await,
+                    _ => reader.of_revision(None, owner, name, revision).await,
                 }
             }
         };
@@ -139,20 +138,30 @@ impl Reader<'_> {
             Some(_) => Rollout::of_deployment(&set, &workload),
             None => Rollout::of_workload(set.created(), &workload),
         };
-        if !self.in_full {
+        let may_be_a_rollback = deployment.is_none() && Rollout::is_reused(&set);
+        if !self.in_full && !may_be_a_rollback {
             return Ok(Some(rollout));
         }
         let siblings = match &above {
             Some(above) => self.list("replicasets", &workload, "", &above.uid).await?,
             None => Vec::new(),
         };
+        let listed = siblings.iter().find(|sibling| sibling.uid == owner.uid);
+        if deployment.is_none() {
+            // The workload cannot be read, so the ReplicaSets have to show which of them is current.
+            let number = listed.and_then(|own| own.number);
+            rollout.is_superseded = number.is_some() && siblings.iter().any(|other| other.number > number);
+            let newer_serves = siblings.iter().any(|other| other.created > set.created() && other.wanted > 0);
+            if may_be_a_rollback && newer_serves && !rollout.is_superseded {
+                rollout.revised = Rollout::revised_by(&set);
+            }
+        }
         let sighted = |sibling: &Sibling| Sighted {
             made: sibling.created,
             has_running_pods: sibling.available > 0,
             is_wanted: sibling.wanted > 0,
             was_let_through: self.was_let_through(&sibling.uid, None, sibling.created),
         };
-        let listed = siblings.iter().find(|sibling| sibling.uid == owner.uid);
         let family = Family {
             pod_created: self.case.created,
             revised: rollout.revised,
@@ -166,30 +175,41 @@ impl Reader<'_> {
         Ok(Some(rollout))
     }
 
-    /// `label` is what the Pod calls its ControllerRevision, and `name` what that is called.
+    /// `label` is what the Pod calls its ControllerRevision. There is no `plural` for a workload of an unknown kind, and
+    /// that is judged by its revisions alone.
     async fn of_revision(
         &self,
-        plural: &'static str,
+        plural: Option<&'static str>,
         owner: &Owner,
         pod: &str,
         label: &str,
-        name: &str,
     ) -> Result<Option<Rollout>, Error> {
+        if label.is_empty() {
+            return Ok(None);
+        }
+        // The label has either the whole name, or only the hash at its end.
+        let name = &if label.contains('-') { label.to_owned() } else { format!("{}-{label}", owner.name) };
         let Some(revision) = self.get("controllerrevisions", name, METADATA).await? else { return Ok(None) };
         let revised = Rollout::revised_by(&revision);
         if self.will_do(revised) {
             return Ok(Some(Rollout::unknown(revised)));
         }
-        let Some(workload) = self.owner(plural, owner, JSON).await? else { return Ok(None) };
+        let workload = match plural {
+            Some(plural) => self.owner(plural, owner, JSON).await?,
+            None => Some(revision.clone()),
+        };
+        let Some(workload) = workload else { return Ok(None) };
         let mut rollout = Rollout::of_workload(revised, &workload);
         if !self.in_full {
             return Ok(Some(rollout));
         }
-        let (its_own, the_others) =
-            (format!("{REVISION_HASH}={label}"), format!("{REVISION_HASH},{REVISION_HASH}!={label}"));
+        let revisions = self.list("controllerrevisions", &workload, "", &owner.uid).await?;
+        let others = Vec::from_iter(revisions.iter().filter(|other| other.name != *name));
+        let labels = others.iter().flat_map(|other| [&*other.name, other.name.rsplit('-').next().unwrap_or_default()]);
+        let labels = Vec::from_iter(labels.filter(|label| label.len() <= LONGEST_LABEL)).join(",");
+        let (its_own, the_others) = (format!("{REVISION_HASH}={label}"), format!("{REVISION_HASH} in ({labels})"));
         let its_held = format!("{its_own},{}", names::HELD);
-        let (revisions, held, own_running, others_running) = tokio::try_join!(
-            self.list("controllerrevisions", &workload, "", &owner.uid),
+        let (held, own_running, others_running) = tokio::try_join!(
             self.list("pods", &workload, &its_held, &owner.uid),
             self.running(&workload, &its_own, &owner.uid),
             self.running(&workload, &the_others, &owner.uid),
@@ -200,17 +220,18 @@ impl Reader<'_> {
             is_wanted: false,
             was_let_through: self.was_let_through(&owner.uid, Some(name), made),
         };
-        let others = revisions.iter().filter(|other| other.name != name);
         let family = Family {
             pod_created: self.case.created,
             revised,
             own: sighted(name, revision.created()),
-            others: others.map(|other| sighted(&other.name, other.created)).collect(),
+            others: others.iter().map(|other| sighted(&other.name, other.created)).collect(),
             workload: &workload,
         };
         let held_before = held.iter().filter(|other| (other.created, other.name.as_str()) < (self.case.created, pod));
-        rollout.standing = Some(family.of_controller_revisions(name, held_before.count()));
-        rollout.workload = Some(ResourceType::namespaced("apps", plural).named(&owner.name));
+        // Nothing shows how many Pods the update of an unknown kind may take, so it is trusted to take no more.
+        let held_before = if plural.is_some() { held_before.count() } else { 0 };
+        rollout.standing = Some(family.of_controller_revisions(name, held_before));
+        rollout.workload = plural.map(|plural| ResourceType::namespaced("apps", plural).named(&owner.name));
         Ok(Some(rollout))
     }
 
@@ -218,7 +239,7 @@ impl Reader<'_> {
     fn will_do(&self, revised: Timestamp) -> bool {
         let Case { policy, created, .. } = self.case;
         let age = Duration::try_from(created.duration_since(revised)).unwrap_or_default();
-        !self.in_full && age >= policy.settle.max(policy.look_ahead)
+        !self.in_full && age >= (policy.settle + LONGEST_APPLY).max(policy.look_ahead)
     }
 
     fn was_let_through(&self, owner_uid: &str, revision: Option<&str>, made: Timestamp) -> Option<bool> {

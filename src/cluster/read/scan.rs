@@ -8,7 +8,7 @@ use crate::{
             retry::Retry,
         },
     },
-    model::{DataRef, Kind, scan::history::History},
+    model::{DataRef, Kind, rollout::declared::Declared, scan::history::History},
 };
 use futures::{StreamExt, stream};
 use http::StatusCode;
@@ -30,6 +30,7 @@ pub type Gap = (String, Option<String>);
 
 pub struct Reader<'a> {
     api: &'a Api,
+    producers: Declared,
     /// `None` for every namespace.
     only: Option<&'a str>,
     /// The user's own namespace, for one who may not even list the others.
@@ -49,10 +50,10 @@ pub struct Objects {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(api: &'a Api, own: &'a str, everywhere: bool) -> Self {
+    pub fn new(api: &'a Api, own: &'a str, everywhere: bool, producers: Declared) -> Self {
         let (namespaces, gaps) = Default::default();
         let (reads, lists) = (Semaphore::new(CONCURRENT_READS), Semaphore::new(1));
-        Self { api, only: (!everywhere).then_some(own), own, namespaces, gaps, reads, lists }
+        Self { api, producers, only: (!everywhere).then_some(own), own, namespaces, gaps, reads, lists }
     }
 
     /// Each with the first error that it gave.
@@ -158,7 +159,7 @@ impl<'a> Reader<'a> {
             let json = json.get().as_bytes();
             let name = api::parse::<Metadata>(json).ok().and_then(|item| item.metadata.name);
             let object = name.map(|name| DataRef::new(kind, name)).filter(|object| wanted.contains(object));
-            objects.stored.extend(object.and_then(|object| Some((object, History::parse(json).ok()?))));
+            objects.stored.extend(object.and_then(|object| Some((object, History::parse(json, self.producers).ok()?))));
         };
         let _turn = self.lists.acquire().await;
         let _ = self.page_through(path, take).await;
@@ -178,7 +179,7 @@ impl<'a> Reader<'a> {
                     attempt += 1;
                     retry.wait().await;
                 }
-                answer => return Ok(answer?.map(|json| History::parse(&json)).transpose()?),
+                answer => return Ok(answer?.map(|json| History::parse(&json, self.producers)).transpose()?),
             }
         }
     }

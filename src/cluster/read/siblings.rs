@@ -11,6 +11,7 @@ use crate::{
     model::{
         fingerprint, names,
         needs::origin::{Owner, REVISION_HASH},
+        rollout::revision,
         wire::{pod::Stored, resource::Resource},
     },
 };
@@ -38,6 +39,8 @@ pub struct Sibling {
     pub name: String,
     pub uid: String,
     pub created: Timestamp,
+    /// The number that its workload has given a ReplicaSet.
+    pub number: Option<u64>,
     /// How many Pods a ReplicaSet is to have, and has available.
     pub wanted: u64,
     pub available: u64,
@@ -88,6 +91,7 @@ impl Sibling {
         Some(Self {
             owner: Owner::of(metadata.owner_references.as_deref())?.uid,
             revision: names::label(&metadata, REVISION_HASH).map(Into::into),
+            number: revision::number(metadata.annotations.iter().flatten().map(|(key, value)| (&**key, &**value))),
             name: metadata.name?,
             uid: metadata.uid?,
             created: metadata.creation_timestamp?.0,

@@ -312,6 +312,7 @@ impl World {
             .insert(ResourceType::namespaced("external-secrets.io", "externalsecrets").named("s"), producer);
         evidence.pins.0.insert(secret("s"), Observed::Present(stored(json!({}), &[])));
         evidence.progress = plan.earlier.map(|earlier| earlier.progress.clone()).unwrap_or_default();
+        evidence.progress.has_listed = true;
 
         let age = workload.age(at(self.now));
         let case = Case { created: workload.created, age, ..case(&workload.needs) };

@@ -1,6 +1,11 @@
-//! The resources that the cluster serves, and those of them that `wait-for` may name.
+//! The resources that the cluster serves, those of them that are producers, and those that `wait-for` may name.
 
-use crate::model::{ResourceType, text::quote, wire::refs::is_object_name};
+use crate::model::{
+    ResourceType,
+    rollout::declared::{Declared, ProducerKind},
+    text::quote,
+    wire::refs::is_object_name,
+};
 use std::str::FromStr;
 
 /// Marks a resource in the list as one that has no namespace.
@@ -16,11 +21,12 @@ pub struct Served {
     pub aliases: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Default)]
 pub struct Catalog {
     /// What the administrator allows in `wait-for`. What refgate may read for other reasons does not count.
     pub listed: Vec<ResourceType>,
     pub served: Vec<Served>,
+    pub producers: Declared,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -31,6 +37,20 @@ pub enum Resolved<'a> {
 }
 
 impl Catalog {
+    /// `wait-for` may name the `listed` resources, and the producers that the administrator has declared.
+    pub fn new(mut listed: Vec<ResourceType>, producers: Declared) -> Self {
+        listed.extend(producers.iter().filter(|kind| !kind.is_built_in).map(|kind| kind.of.clone()));
+        Self { listed, served: Vec::new(), producers }
+    }
+
+    /// The declaration of a kind, as a manifest or an owner reference names it.
+    pub fn producer(&self, group: &str, kind: &str) -> Option<&'static ProducerKind> {
+        match self.served.iter().find(|served| served.of.group == group && served.kind == kind) {
+            Some(served) => self.producers.find(&served.of),
+            None => self.producers.iter().find(|declared| declared.is(group, kind)),
+        }
+    }
+
     pub fn served(&self, of: &ResourceType) -> Option<&Served> {
         self.served.iter().find(|served| served.of == *of)
     }
@@ -100,6 +120,7 @@ mod tests {
                 served("cluster:nodes", "Node", "no"),
                 served("cluster:namespaces", "Namespace", "ns"),
             ],
+            ..Catalog::default()
         };
         for (typed, want) in [
             ("deploy", "Deployment"),

@@ -1,6 +1,6 @@
 //! Where a Pod or Job comes from, as far as its own metadata tells.
 
-use crate::model::{names, text};
+use crate::model::{names, text, wire::resource::Write};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 
 pub const HELM_HOOK: &str = "helm.sh/hook";
@@ -22,8 +22,8 @@ pub enum Origin {
         job: Option<String>,
         /// What has made that Job.
         parent: Option<Owner>,
-        /// The field manager that created it.
-        manager: Option<String>,
+        /// The write that created it.
+        write: Option<Write>,
         installation: Installation,
     },
 }
@@ -106,10 +106,15 @@ impl Origin {
 
     fn itself(meta: &ObjectMeta, job: Option<String>) -> Self {
         let writes = meta.managed_fields.iter().flatten().filter(|entry| entry.subresource.is_none());
-        let manager =
-            writes.min_by_key(|entry| entry.time.as_ref().map(|time| time.0)).and_then(|entry| entry.manager.clone());
+        let installation = Installation::of(|key| names::annotation(meta, key));
+        let write = writes.min_by_key(|entry| entry.time.as_ref().map(|time| time.0)).map(|entry| Write {
+            manager: entry.manager.clone().unwrap_or_default(),
+            is_apply: entry.operation.as_deref() == Some("Apply"),
+            owns_helm_mark: installation.helm_release.is_some(),
+            ..Write::default()
+        });
         let parent = Owner::of(meta.owner_references.as_deref());
-        Self::Itself { job, parent, manager, installation: Installation::of(|key| names::annotation(meta, key)) }
+        Self::Itself { job, parent, write, installation }
     }
 
     pub fn owner(&self) -> Option<&Owner> {

@@ -5,6 +5,9 @@ use std::{str::FromStr, time::Duration};
 /// The longest that a Pod whose absence may be an outage is held.
 pub const BRIEF: Duration = Duration::from_secs(60);
 
+/// An installer's writes prolong the wait for the rest of its apply, but only those within this time of the first.
+pub const LONGEST_APPLY: Duration = Duration::from_secs(30);
+
 /// How long a finding holds a Pod, from the shortest to the longest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Hold {
@@ -97,11 +100,11 @@ pub struct Policy {
     /// A label with a different value on each node, to steer by.
     pub node_label: Option<&'static str>,
     pub waits_for_producers: bool,
-    /// How long after it has changed a workload an installer may still be sending the rest. Zero turns that wait off.
+    /// How long after its latest write an installer may still be sending the rest. Zero turns that wait off.
     pub settle: Duration,
     /// The same, where Helm's record shows that a producer is still to come.
     pub look_ahead: Duration,
-    /// Field managers to treat as installers, beside the known ones.
+    /// Field managers whose Jobs and Pods come from manifests, though their writes do not show it.
     pub installers: &'static [String],
 }
 

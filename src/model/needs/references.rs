@@ -224,6 +224,13 @@ fn named_paths<'a>(volume: &'a Volume, sources: &[Source<'a>]) -> std::collectio
     for part in projections(volume) {
         let files = part.service_account_token.iter().chain(&part.cluster_trust_bundle).chain(&part.downward_api.items);
         paths.extend(files.map(|file| &file.path));
+        if let Some(certificate) = &part.pod_certificate {
+            paths.extend([
+                &certificate.credential_bundle_path,
+                &certificate.key_path,
+                &certificate.certificate_chain_path,
+            ]);
+        }
     }
     paths.into_iter().filter_map(|path| path.trim_start_matches("./").split('/').next()).collect()
 }

@@ -7,9 +7,11 @@ use crate::model::{
     DataRef, Kind,
     needs::{catalog::Catalog, origin::Origin},
     offline::{
-        catalog, custom,
+        custom,
+        expected::Expected,
         makers::{self, Makers},
         manifest::{Manifest, Template, items},
+        namers::Namers,
         near::Names,
         order::Order,
         rbac::Rbac,
@@ -27,6 +29,10 @@ pub struct Builder {
     /// For manifests that name none. `None` where it is not known, so that they match every namespace.
     namespace: Option<String>,
     upgrading: bool,
+    catalog: Catalog,
+    /// With the source that stands for all that they cover.
+    expected: (Vec<Expected>, Source),
+    namers: Namers,
     workloads: Vec<Kept>,
     sources: Scoped<DataRef, Source>,
     /// The SecretProviderClasses in the input, and those that its workloads mount.
@@ -51,8 +57,6 @@ pub struct Bundle {
     input: Builder,
     names: HashMap<Kind, Names>,
     pub(super) makers: Makers,
-    /// The chart's defaults, unless the installed settings are put here.
-    pub catalog: Catalog,
 }
 
 pub struct Workload {
@@ -75,15 +79,22 @@ pub struct Pods {
 
 impl Builder {
     /// `upgrading` is whether an earlier release may be in the cluster. `expected` will be there, with any keys.
-    pub fn new(namespace: Option<&str>, upgrading: bool, expected: &[DataRef]) -> Self {
-        let mut sources = Scoped::default();
+    pub fn new(namespace: Option<&str>, upgrading: bool, expected: Vec<Expected>, catalog: Catalog) -> Self {
         let root_ca = Source::given(DataRef::new(Kind::ConfigMap, "kube-root-ca.crt"), Some(vec!["ca.crt"]));
-        for source in expected.iter().map(|object| Source::given(object.clone(), None)).chain([root_ca]) {
-            sources.insert(source.object.clone(), None, source);
+        let mut sources = Scoped::default();
+        sources.insert(root_ca.object.clone(), None, root_ca);
+        Self {
+            namespace: namespace.map(Into::into),
+            upgrading,
+            catalog,
+            expected: (expected, Source::given(DataRef::new(Kind::Secret, ""), None)),
+            namers: Namers::default(),
+            workloads: Vec::new(),
+            sources,
+            classes: Scoped::default(),
+            mounted: Scoped::default(),
+            rbac: Rbac::new(),
         }
-        let (classes, mounted) = Default::default();
-        let namespace = namespace.map(Into::into);
-        Self { namespace, upgrading, workloads: Vec::new(), sources, classes, mounted, rbac: Rbac::new() }
     }
 
     pub fn add(&mut self, manifest: &Manifest) -> Result<Added, String> {
@@ -93,7 +104,10 @@ impl Builder {
         if let Some(long) = namespace.filter(|namespace| namespace.len() > 253) {
             return Err(format!("{} is not a valid namespace", quote(long)));
         }
-        for source in sources::of(manifest, Order::of(manifest, self.upgrading)) {
+        let order = Order::of(manifest, self.upgrading);
+        let sources = sources::of(manifest, namespace, order, &self.catalog);
+        let is_understood = !sources.is_empty();
+        for source in sources {
             let place = match &source.place {
                 Place::Namespace(own) => own.clone().or_else(|| self.namespace.clone()),
                 Place::Everywhere => None,
@@ -109,6 +123,9 @@ impl Builder {
         for pods in &all {
             validate::rendered(manifest, &pods.template)?;
             pods.classes.iter().for_each(|class| self.mounted.insert(class.clone(), namespace, ()));
+        }
+        if !is_understood && all.iter().all(|pods| pods.partial.is_some()) {
+            self.namers.add(manifest, namespace, order, !all.is_empty());
         }
         if !all.is_empty() {
             let accounts = all.iter().map(|pods| makers::account_of(&pods.template).to_owned()).collect();
@@ -135,7 +152,7 @@ impl Builder {
         }
         let names = |kind| Names::new(self.sources.keys().filter(|it| it.kind == kind).map(|it| it.name.as_str()));
         let names = Kind::ALL.map(|kind| (kind, names(kind))).into();
-        Ok(Bundle { input: self, names, makers, catalog: catalog::assumed() })
+        Ok(Bundle { input: self, names, makers })
     }
 }
 
@@ -167,7 +184,17 @@ impl Bundle {
     }
 
     pub(super) fn sources(&self, object: &DataRef, namespace: Option<&str>) -> Vec<&Source> {
-        self.input.sources.get(object, namespace).collect()
+        let (patterns, given) = &self.input.expected;
+        let expected = patterns.iter().any(|pattern| pattern.covers(object)).then_some(given);
+        expected.into_iter().chain(self.input.sources.get(object, namespace)).collect()
+    }
+
+    pub(super) fn catalog(&self) -> &Catalog {
+        &self.input.catalog
+    }
+
+    pub(super) fn namers(&self) -> &Namers {
+        &self.input.namers
     }
 
     pub(super) fn creates(&self, source: &Source, namespace: Option<&str>) -> bool {

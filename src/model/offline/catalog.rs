@@ -3,7 +3,7 @@
 use crate::model::{
     ResourceType,
     needs::catalog::{Catalog, Served},
-    rollout::declared::PRODUCERS,
+    rollout::declared::Declared,
 };
 
 /// The group, the plural, the kind and the short names of the built-in resources that `wait-for` may name by default.
@@ -14,7 +14,7 @@ const WORKLOADS: [(&str, &str, &str, &str); 3] = [
 ];
 const PRODUCER_SHORT_NAMES: [(&str, &str); 2] = [("ExternalSecret", "es"), ("Certificate", "cert certs")];
 
-pub fn assumed() -> Catalog {
+pub fn assumed(declared: Declared) -> Catalog {
     let served = |of, kind: &str, short: &str| Served {
         of,
         version: String::new(),
@@ -24,9 +24,11 @@ pub fn assumed() -> Catalog {
     let workloads =
         WORKLOADS.map(|(group, plural, kind, short)| served(ResourceType::namespaced(group, plural), kind, short));
     let short_names =
-        |kind| PRODUCER_SHORT_NAMES.iter().find(|(known, _)| *known == kind).map_or("", |(_, short)| short);
+        |kind: &str| PRODUCER_SHORT_NAMES.iter().find(|(known, _)| *known == kind).map_or("", |(_, short)| short);
+    let producers = declared.iter().filter(|producer| producer.is_built_in);
     let producers =
-        PRODUCERS.iter().map(|producer| served(producer.resource_type(), producer.kind, short_names(producer.kind)));
+        producers.map(|producer| served(producer.of.clone(), &producer.title, short_names(&producer.title)));
     let served: Vec<_> = workloads.into_iter().chain(producers).collect();
-    Catalog { listed: served.iter().map(|served| served.of.clone()).filter(|of| of.namespaced).collect(), served }
+    let listed = served.iter().map(|served| served.of.clone()).filter(|of| of.namespaced).collect();
+    Catalog { served, ..Catalog::new(listed, declared) }
 }

@@ -11,6 +11,7 @@ use crate::model::{
     offline::{
         bundle::{Bundle, Pods, Workload},
         makers::Waiter,
+        near,
         order::Order,
         slips,
         sources::{FILLED, Source, Writer},
@@ -112,6 +113,7 @@ impl Scene<'_> {
             }
         }
         forecast.warnings.extend(self.optional_slips(&pins));
+        forecast.warnings.extend(self.previous_content(&pins));
     }
 
     pub(super) fn namespace(&self) -> Option<&str> {
@@ -129,13 +131,19 @@ impl Scene<'_> {
 
     /// Those that are applied in time for this workload.
     pub(super) fn sources(&self, object: &DataRef) -> Vec<&Source> {
-        let (mut sources, ours) = (self.bundle.sources(object, self.namespace()), self.order());
-        sources.retain(|source| source.order.is_none_or(|theirs| ours.blocks(theirs).is_none()));
+        let mut sources = self.bundle.sources(object, self.namespace());
+        sources.retain(|source| self.why_missed(source).is_none());
         sources
     }
 
     pub(super) fn stored(&self, object: &DataRef) -> Option<&Arc<Facts>> {
-        self.cluster?.get(object).present()
+        let is_deleted = |source: &&Source| {
+            source.writer == Writer::Installer && source.order.is_some_and(|theirs| self.order().outlasts(theirs))
+        };
+        self.cluster?
+            .get(object)
+            .present()
+            .filter(|_| !self.bundle.sources(object, self.namespace()).iter().any(is_deleted))
     }
 
     /// Why the gate leaves these Pods alone, if it does.
@@ -154,7 +162,7 @@ impl Scene<'_> {
         let mut needs = self.needs.clone();
         // What state another object will be in cannot be known. Only a kind that looks like a typo is left in.
         needs.directives.resources.retain(|entry| {
-            !entry.resource.contains('.') && self.bundle.catalog.resolve(&entry.resource) == Resolved::Unlisted
+            !entry.resource.contains('.') && self.bundle.catalog().resolve(&entry.resource) == Resolved::Unlisted
         });
         if self.exemption().is_some() {
             needs.directives = Default::default();
@@ -216,7 +224,9 @@ impl Scene<'_> {
             let written = contents.find_map(|it| if it.is_open { Some(FILLED) } else { it.keys.get(name).copied() });
             Some((name.to_owned(), written.or_else(|| stored?.keys.get(name).copied())?))
         };
-        let mut facts = Facts::parse(br#"{"metadata": {"uid": "", "resourceVersion": "1"}}"#, &[]).ok()?;
+        let mut facts =
+            Facts::parse(br#"{"metadata": {"uid": "", "resourceVersion": "1"}}"#, &[], self.bundle.catalog().producers)
+                .ok()?;
         facts.keys = asked.iter().copied().filter_map(key).collect();
         if let Some(own) = own {
             let is_blank = sources.is_empty() && !own.is_open && stored.is_none_or(|it| it.placeholder.is_some());
@@ -234,7 +244,7 @@ impl Scene<'_> {
             needs,
             origin: &self.workload.origin,
             policy,
-            catalog: &self.bundle.catalog,
+            catalog: self.bundle.catalog(),
             created: self.now,
             age: Duration::ZERO,
             downtime: &[],
@@ -251,14 +261,14 @@ impl Scene<'_> {
         }
     }
 
-    /// Why what is missing will probably be written by a workload in the input.
+    /// Why what is missing will probably be written by a workload or an operator in the input.
     fn excuse(&self, finding: &Finding) -> Option<String> {
         let (object, makers) = (finding.data()?, &self.bundle.makers);
         // A Pod names whatever it reads, so its own rights are no excuse for what looks like a typo.
         let is_own_work = || !self.pods.template.spec.init_containers.is_empty() && self.suggestion(finding).is_none();
         match finding.problem()? {
             Problem::Absent | Problem::Deleting if self.late(object).is_none() => {
-                let maker = makers.maker(self.waiter(), object)?;
+                let Some(maker) = makers.maker(self.waiter(), object) else { return self.named_by_a_resource(finding) };
                 if maker.index == self.workload.index {
                     return is_own_work().then(|| "an init container may create it".into());
                 }
@@ -271,12 +281,22 @@ impl Scene<'_> {
             _ => None,
         }
     }
+
+    /// A name is weak evidence, so it is no excuse for what the input has nearly, or has but will not create.
+    fn named_by_a_resource(&self, finding: &Finding) -> Option<String> {
+        let object = finding.data()?;
+        let mut namers = self.bundle.namers().of(&object.name, self.namespace()).into_iter();
+        let namer = namers.find(|namer| self.order().blocks(namer.order).is_none())?;
+        let is_a_slip = self.suggestion(finding).is_some_and(|near| near::is_slip(&object.name, near));
+        (!is_a_slip && self.sources(object).is_empty())
+            .then(|| format!("the operator of {} probably creates it", namer.title))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::offline::{bundle::Builder, manifest::Manifest};
+    use crate::model::offline::{bundle::Builder, catalog::assumed, manifest::Manifest};
     use serde_json::{Value, json};
 
     fn manifest(api_version: &str, kind: &str, name: &str, rest: Value) -> Manifest {
@@ -337,7 +357,7 @@ mod tests {
     }
 
     fn waits(job: &Manifest, others: &[Manifest]) -> String {
-        let mut builder = Builder::new(None, false, &[]);
+        let mut builder = Builder::new(None, false, Vec::new(), assumed(Default::default()));
         for manifest in [job].into_iter().chain(others) {
             builder.add(manifest).unwrap();
         }
@@ -388,7 +408,7 @@ mod tests {
         assert!(waits(&plain, &[manifest("v1", "Secret", "dbs", json!({}))]).ends_with(r#"Did you mean "dbs"?"#));
         let misspelt = manifest("v1", "Secret", "db", json!({"stringData": {"pasword": "x"}}));
         assert!(waits(&plain, &[misspelt]).ends_with(r#"Did you mean "pasword"?"#));
-        assert!(waits(&plain, &[manifest("example.com/v1", "Secret", "db", json!({}))]).contains("does not exist"));
+        assert!(waits(&plain, &[manifest("example.k8s.io/v1", "Secret", "db", json!({}))]).contains("does not exist"));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use crate::model::{
     names::IGNORE,
     offline::{
         forecast::Scene,
-        sources::{Place, Writer},
+        sources::{Place, Source, Writer},
     },
     text::{self, quote},
     verdict::finding::Problem,
@@ -50,7 +50,19 @@ impl Scene<'_> {
 
     pub(super) fn late(&self, object: &DataRef) -> Option<String> {
         let sources = self.bundle.sources(object, self.namespace());
-        sources.into_iter().find_map(|source| self.order().blocks(source.order?))
+        sources.into_iter().find_map(|source| self.why_missed(source))
+    }
+
+    /// Why a source is of no use to this workload, if it is not.
+    pub(super) fn why_missed(&self, source: &Source) -> Option<String> {
+        let (ours, theirs) = (self.order(), source.order?);
+        if source.writer == Writer::Installer && ours.outlasts(theirs) {
+            let (name, kind) = (quote(&source.object.name), self.workload.manifest.kind());
+            return Some(format!(
+                "as a hook with the policy hook-succeeded. Helm deletes {name} before it sends the {kind}"
+            ));
+        }
+        ours.blocks(theirs)
     }
 
     fn not_created(&self, object: &DataRef) -> Option<String> {
@@ -91,9 +103,9 @@ impl Scene<'_> {
     fn operators(&self, object: &DataRef) -> Option<String> {
         let operators = Some(self.bundle.makers.operators(self.waiter(), object)).filter(|all| !all.is_empty())?;
         Some(format!(
-            "{} may create it. If so, declare it as expected with --expect {object}. Unlike {IGNORE}, that \
+            "It may be created by {}. If so, declare it as expected with --expect {object}. Unlike {IGNORE}, that \
              leaves the gate on for it",
-            text::some_of(operators, 3, " or "),
+            text::some_of(operators, 3, ", "),
         ))
     }
 }

@@ -3,7 +3,7 @@
 use crate::model::{
     Kind,
     offline::manifest::{Manifest, WORKLOAD_KINDS},
-    rollout::declared::PRODUCERS,
+    rollout::declared::Declared,
     text::{nearest, quote},
 };
 
@@ -23,7 +23,11 @@ pub fn check(manifest: &Manifest) -> Result<(), String> {
     let (version, group, kind) = (manifest.api_version(), manifest.group(), manifest.kind());
     let siblings: Vec<_> = match BUILT_IN.iter().find(|(known, _)| *known == version) {
         Some((_, kinds)) => kinds.split(' ').collect(),
-        None => PRODUCERS.iter().filter(|known| known.group == group).map(|known| known.kind).collect(),
+        None => Declared::default()
+            .iter()
+            .filter(|known| known.of.group == group)
+            .map(|known| known.title.as_str())
+            .collect(),
     };
     if siblings.contains(&kind) {
         return Ok(());

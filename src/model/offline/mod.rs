@@ -4,7 +4,8 @@
 //! what the API would refuse, with the help of [`kinds`] and [`fields`].
 //!
 //! The [`bundle`] keeps the little that matters of each object: the workloads, the [`sources`] of Secrets and
-//! ConfigMaps, the [`rbac`] rules that reveal the [`makers`] of others, and the [`order`] in which they are applied.
+//! ConfigMaps, the [`rbac`] rules that reveal the [`makers`] of others, the [`namers`] of more, and the [`order`] in
+//! which they are applied.
 //! All of it is indexed ([`scoped`], [`near`]), so that the work for one workload does not grow with the input.
 //!
 //! [`forecast`] turns that into evidence for `check::decide`, and adds the [`hints`] and the [`slips`] that hold nothing.
@@ -13,12 +14,14 @@
 pub mod bundle;
 pub mod catalog;
 mod custom;
+pub mod expected;
 mod fields;
 pub mod forecast;
 mod hints;
 mod kinds;
 mod makers;
 pub mod manifest;
+mod namers;
 mod near;
 mod order;
 mod rbac;

@@ -1,6 +1,7 @@
 //! When Helm or Argo CD applies an object, and so what a hook cannot count on.
 
 use crate::model::{
+    fingerprint,
     needs::origin::{ARGO_HOOK, HELM_HOOK},
     offline::manifest::Manifest,
 };
@@ -23,6 +24,12 @@ pub struct Order {
     step: i64,
     /// What it is, if the release waits for it to finish before it sends the ordinary objects.
     awaited_hook: Option<&'static str>,
+    /// A hash of the release or the Application that it says it belongs to.
+    release: Option<u64>,
+    /// For a Helm hook, whether it runs before the ordinary objects are sent.
+    helm_hook_is_early: Option<bool>,
+    /// Helm deletes it as soon as the hooks of its phase have succeeded.
+    is_deleted: bool,
 }
 
 impl Order {
@@ -47,12 +54,18 @@ impl Order {
             stage,
             step: number("argocd.argoproj.io/sync-wave").or(weight).unwrap_or(0),
             awaited_hook: manifest.early_hook().filter(|_| is_awaited),
+            release: manifest.release().map(fingerprint),
+            helm_hook_is_early: manifest.annotation(HELM_HOOK).map(|phases| phases.contains("pre-")),
+            is_deleted: manifest.annotation(HELM_HOOK).is_some()
+                && manifest.has_phase("helm.sh/hook-delete-policy", "hook-succeeded"),
         }
     }
 
     /// Why `other` is applied only once this has finished, if that is so.
     pub fn blocks(self, other: Order) -> Option<String> {
         match (self.stage, other.stage) {
+            // A release orders only its own objects.
+            _ if self.release.zip(other.release).is_some_and(|(ours, theirs)| ours != theirs) => None,
             _ if (other.stage, other.step) <= (self.stage, self.step) => None,
             (Stage::Early, _) => {
                 Some(format!("this is {}, and that is applied only after it has finished", self.awaited_hook?))
@@ -61,6 +74,11 @@ impl Order {
             (Stage::Main, Stage::Late) => Some("that is a hook that runs later, or not at all".into()),
             _ => None,
         }
+    }
+
+    /// Whether `other` has been deleted again by the time that this is sent, or will be while this still needs it.
+    pub fn outlasts(self, other: Order) -> bool {
+        other.is_deleted && self.helm_hook_is_early != other.helm_hook_is_early
     }
 }
 
@@ -74,6 +92,12 @@ impl Manifest {
         } else {
             self.has_phase(HELM_HOOK, "pre-upgrade").then_some("a Helm pre-upgrade hook")
         }
+    }
+
+    fn release(&self) -> Option<&str> {
+        let label = |key: &str| self.0["metadata"]["labels"][key].as_str();
+        let tracked = self.annotation("argocd.argoproj.io/tracking-id").and_then(|id| id.split(':').next());
+        tracked.or(label("argocd.argoproj.io/instance")).or(label("app.kubernetes.io/instance"))
     }
 
     fn has_phase(&self, key: &str, phase: &str) -> bool {

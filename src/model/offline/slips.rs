@@ -2,7 +2,7 @@
 
 use crate::model::{
     needs::{Need, references::Place},
-    offline::{forecast::Scene, near},
+    offline::{forecast::Scene, near, order::Order},
     text::{self, quote},
     verdict::evidence::{Observed, Pins},
     wire::pod::{PodSpec, Volume},
@@ -21,6 +21,24 @@ impl Scene<'_> {
                     slips.extend(self.name_slip(need))
                 }
                 _ => {}
+            }
+        }
+        slips
+    }
+
+    /// What a hook finds in the cluster, but as the previous release left it.
+    pub(super) fn previous_content(&self, pins: &Pins) -> Vec<String> {
+        let (ours, mut slips) = (Order::of(&self.workload.manifest, true), Vec::new());
+        let Some(hook) = self.workload.manifest.early_hook() else { return slips };
+        for (object, _) in pins.known().filter(|(_, facts)| facts.is_some()) {
+            let sources = self.bundle.sources(object, self.namespace());
+            let orders = Vec::from_iter(sources.iter().filter_map(|source| source.order_in_an_upgrade));
+            if !orders.is_empty() && orders.iter().all(|theirs| ours.blocks(*theirs).is_some()) {
+                slips.push(format!(
+                    "this is {hook}, and runs before its release sends what writes {}. So it reads the previous content. \
+                     Give it a copy of its own, as an earlier hook",
+                    object.titled()
+                ));
             }
         }
         slips

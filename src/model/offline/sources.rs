@@ -2,12 +2,13 @@
 
 use crate::model::{
     DataRef, Facts, Kind,
+    needs::catalog::Catalog,
     offline::{
         manifest::{Manifest, items},
         near::Names,
         order::Order,
     },
-    rollout::declared::ProducerKind,
+    rollout::declared::Declared,
     text,
     verdict::facts::{Key, Placeholder},
     wire::{refs::is_object_name, resource::Resource},
@@ -29,6 +30,7 @@ pub struct Source {
     pub place: Place,
     /// `None` for what is there before the release begins.
     pub order: Option<Order>,
+    pub order_in_an_upgrade: Option<Order>,
     pub writer: Writer,
     pub content: Rc<Content>,
 }
@@ -65,9 +67,9 @@ pub struct Content {
 
 impl Content {
     /// `None` stands for keys that are not known.
-    fn of<'a>(keys: Option<impl IntoIterator<Item = &'a str>>) -> Rc<Self> {
+    fn of(keys: Option<impl IntoIterator<Item = impl Into<String>>>) -> Rc<Self> {
         let is_open = keys.is_none();
-        let keys = keys.into_iter().flatten().map(|key| (key.to_owned(), FILLED)).collect();
+        let keys = keys.into_iter().flatten().map(|key| (key.into(), FILLED)).collect();
         Rc::new(Self { keys, is_open, ..Self::default() })
     }
 
@@ -79,24 +81,36 @@ impl Content {
 impl Source {
     /// An object that every namespace has, or will get from something that is not in the input.
     pub fn given(object: DataRef, keys: Option<Vec<&str>>) -> Self {
-        Self { object, place: Place::Everywhere, order: None, writer: Writer::Controller, content: Content::of(keys) }
+        Self {
+            object,
+            place: Place::Everywhere,
+            order: None,
+            order_in_an_upgrade: None,
+            writer: Writer::Controller,
+            content: Content::of(keys),
+        }
     }
 }
 
-pub fn of(manifest: &Manifest, order: Order) -> Vec<Source> {
+/// `namespace` is the one that the manifest would be applied to.
+pub fn of(manifest: &Manifest, namespace: Option<&str>, order: Order, catalog: &Catalog) -> Vec<Source> {
     let place = || Place::Namespace(manifest.namespace().map(Into::into));
-    let source = |object, writer, content| Source { object, place: place(), order: Some(order), writer, content };
+    let (order, order_in_an_upgrade) = (Some(order), Some(Order::of(manifest, true)));
+    let source =
+        |object, writer, content| Source { object, place: place(), order, order_in_an_upgrade, writer, content };
     let mut sources = Vec::new();
     if let Some(object) = manifest.object() {
         sources.push(source(object, Writer::Installer, Rc::new(written(manifest).unwrap_or_default())));
-    } else if let Some(kind) = ProducerKind::named(manifest.group(), manifest.kind()) {
-        let metadata = json!({"name": manifest.name()});
+    } else if let Some(kind) = catalog.producer(manifest.group(), manifest.kind()) {
+        let [labels, annotations] = ["labels", "annotations"].map(|field| &manifest.0["metadata"][field]);
+        let metadata =
+            json!({"name": manifest.name(), "namespace": namespace, "labels": labels, "annotations": annotations});
         let producer =
             Resource::deserialize(json!({"metadata": metadata, "spec": manifest.0["spec"]})).unwrap_or_default();
-        for object in kind.targets(&producer) {
-            let writer = if (kind.creates)(&producer) { Writer::Controller } else { Writer::Merger(manifest.titled()) };
-            let content = Content::of((kind.keys)(&producer, object.kind));
-            let place = if kind.namespaced { place() } else { Place::Everywhere };
+        for object in kind.targets(&producer).into_iter().flatten() {
+            let writer = if kind.creates(&producer) { Writer::Controller } else { Writer::Merger(manifest.titled()) };
+            let content = Content::of(kind.keys(&producer, object.kind));
+            let place = if kind.of.namespaced { place() } else { Place::Everywhere };
             sources.push(Source { place, ..source(object, writer, content) });
         }
     } else if (manifest.group(), manifest.kind()) == ("secrets-store.csi.x-k8s.io", "SecretProviderClass") {
@@ -106,14 +120,13 @@ pub fn of(manifest: &Manifest, order: Order) -> Vec<Source> {
             let writer = Writer::Mount(text::shorten(manifest.name(), 256));
             sources.push(source(DataRef::new(Kind::Secret, name), writer, Content::of(Some(keys))));
         }
-    } else if (manifest.group(), manifest.kind()) == ("", "Service") {
-        let marks = [
-            "service.beta.openshift.io/serving-cert-secret-name",
-            "service.alpha.openshift.io/serving-cert-secret-name",
-        ];
-        for name in marks.into_iter().filter_map(|mark| manifest.annotation(mark)) {
-            let content = Content::of(Some(["tls.crt", "tls.key"]));
-            sources.push(source(DataRef::new(Kind::Secret, name), Writer::Controller, content));
+    } else {
+        for (name, keys) in certificates(manifest) {
+            sources.push(source(
+                DataRef::new(Kind::Secret, name),
+                Writer::Controller,
+                Content::of(Some(keys.iter().copied())),
+            ));
         }
     }
     if let [original] = &sources[..] {
@@ -122,6 +135,24 @@ pub fn of(manifest: &Manifest, order: Order) -> Vec<Source> {
         sources.extend(copies);
     }
     sources
+}
+
+/// The Secrets that an annotation asks OpenShift or cert-manager for, each with its keys.
+fn certificates(manifest: &Manifest) -> Vec<(&str, &[&str])> {
+    const KEYS: [&str; 3] = ["tls.crt", "tls.key", "ca.crt"];
+    let (spec, mut found) = (&manifest.0["spec"], Vec::new());
+    for stage in ["alpha", "beta"].into_iter().filter(|_| manifest.kind() == "Service") {
+        let name = manifest.annotation(&format!("service.{stage}.openshift.io/serving-cert-secret-name"));
+        found.extend(name.map(|name| (name, &KEYS[..2])));
+    }
+    let marks = ["cert-manager.io/issuer", "cert-manager.io/cluster-issuer", "kubernetes.io/tls-acme"];
+    if marks.into_iter().any(|mark| manifest.annotation(mark).is_some_and(|value| value != "false")) {
+        let of_an_ingress = items(&spec["tls"]).iter().map(|tls| &tls["secretName"]);
+        let listed = items(&spec["listeners"]).iter().flat_map(|listener| items(&listener["tls"]["certificateRefs"]));
+        let names = of_an_ingress.chain(listed.map(|reference| &reference["name"])).filter_map(Value::as_str);
+        found.extend(names.map(|name| (name, &KEYS[..])));
+    }
+    found
 }
 
 /// What a Secret or ConfigMap has once it is applied, and once the controllers that it asks for have filled it.
@@ -142,7 +173,8 @@ fn written(manifest: &Manifest) -> Option<Content> {
         "data": entries(&["data", "stringData"]),
         "binaryData": entries(&["binaryData"]),
     });
-    let Facts { mut keys, placeholder, .. } = Facts::parse(stored.to_string().as_bytes(), &[]).ok()?;
+    let Facts { mut keys, placeholder, .. } =
+        Facts::parse(stored.to_string().as_bytes(), &[], Declared::default()).ok()?;
     // The generator's other types, such as an SSH key pair, bring keys that the annotations do not list.
     let mut is_open = manifest.annotation("secret-generator.v1.mittwald.de/type").is_some_and(|kind| kind != "string");
     let placeholder = match placeholder {

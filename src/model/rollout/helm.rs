@@ -5,17 +5,17 @@
 
 use crate::model::{
     DataRef, ResourceRef,
-    rollout::declared::{PRODUCERS, ProducerKind},
+    needs::catalog::Catalog,
     wire::{
         refs::is_object_name,
-        resource::{MOST_VALUES, Resource},
+        resource::{MOST_VALUES, Resource, Write},
     },
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::read::GzDecoder;
 use jiff::Timestamp;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::{collections::BTreeMap, io::Read, sync::Arc};
 
 pub const MOST_UNPACKED_BYTES: u64 = 16 << 20;
@@ -35,7 +35,7 @@ pub struct HelmRelease {
     pub changes: Option<Vec<Change>>,
 }
 
-/// An object whose spec this revision changes.
+/// An object whose spec, labels or annotations this revision changes.
 #[derive(Clone, Debug)]
 pub struct Change {
     pub name: ResourceRef,
@@ -51,11 +51,12 @@ pub struct Interest {
     pub namespace: String,
     /// Its Secrets and ConfigMaps, sorted. It is empty where producers are not waited for.
     pub data: Vec<DataRef>,
-    /// What its `wait-for` names, each with its kind.
-    pub awaited: Vec<(ResourceRef, String)>,
+    /// What its `wait-for` names and the producers that it is known to have, each with its kind. A producer comes with
+    /// the object that it writes.
+    pub named: Vec<(ResourceRef, String, Option<DataRef>)>,
 }
 
-/// As JSON text, which is far smaller than a tree.
+/// An object's spec, labels and annotations as JSON text, which is far smaller than a tree.
 type Spec = Arc<str>;
 
 /// The objects of interest in one record, each with the Pod's object that it writes.
@@ -63,21 +64,21 @@ pub type Specs = BTreeMap<ResourceRef, (Option<DataRef>, Spec)>;
 
 impl Interest {
     /// Takes the JSON of a record's Secret. `None` means that it is not a record that can be read.
-    pub fn find_in(&self, secret: &[u8]) -> Option<Specs> {
+    pub fn find_in(&self, secret: &[u8], catalog: &Catalog) -> Option<Specs> {
         let manifest = manifest(secret)?;
+        let producers = catalog.served.iter().filter(|served| catalog.producers.find(&served.of).is_some());
         let kinds =
-            PRODUCERS.iter().map(|producer| producer.kind).chain(self.awaited.iter().map(|(_, kind)| kind.as_str()));
-        let kinds: Vec<_> = kinds.collect();
+            Vec::from_iter(producers.map(|served| &served.kind).chain(self.named.iter().map(|(_, kind, _)| kind)));
         // Searching is far quicker than parsing, and most documents are of no interest.
-        let names_a_kind = |line: &str| line.contains("kind") && kinds.iter().any(|kind| line.contains(kind));
+        let names_a_kind = |line: &str| line.contains("kind") && kinds.iter().any(|kind| line.contains(*kind));
         let may_matter = |document: &&str| document.len() <= MOST_DOCUMENT_BYTES && document.lines().any(names_a_kind);
         let documents: Vec<_> = manifest.split("\n---").filter(may_matter).collect();
         let is_small = documents.iter().map(|document| document.len()).sum::<usize>() <= MOST_PARSED_BYTES;
-        let found = documents.into_iter().filter_map(|document| self.find_in_document(document));
+        let found = documents.into_iter().filter_map(|document| self.find_in_document(document, catalog));
         is_small.then(|| found.take(MOST_OBJECTS).collect())
     }
 
-    fn find_in_document(&self, document: &str) -> Option<(ResourceRef, (Option<DataRef>, Spec))> {
+    fn find_in_document(&self, document: &str, catalog: &Catalog) -> Option<(ResourceRef, (Option<DataRef>, Spec))> {
         let options = serde_saphyr::options! {
             duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
             legacy_octal_numbers: true,
@@ -87,20 +88,25 @@ impl Interest {
         let value: Value = serde_saphyr::from_str_with_options(document, options).ok()?;
         let (version, kind) = (value["apiVersion"].as_str()?, value["kind"].as_str()?);
         let group = version.split_once('/').map_or("", |(group, _)| group);
-        let object = Resource::deserialize(&value).ok().filter(|object| is_object_name(&object.metadata.name))?;
-        let is_awaited = |(name, awaited): &&(ResourceRef, String)| {
-            name.of.group == group && awaited == kind && name.name == object.metadata.name
-        };
-        let produced = ProducerKind::named(group, kind).and_then(|producer| {
+        let mut object = Resource::deserialize(&value).ok().filter(|object| is_object_name(&object.metadata.name))?;
+        let namespace = object.metadata.namespace.take().filter(|namespace| !namespace.is_empty());
+        object.metadata.namespace = Some(self.namespace.clone());
+        let produced = catalog.producer(group, kind).and_then(|producer| {
             let target =
-                producer.targets(&object).into_iter().find(|target| self.data.binary_search(target).is_ok())?;
-            Some((producer.resource_type().named(&object.metadata.name), Some(target)))
+                producer.targets(&object)?.into_iter().find(|target| self.data.binary_search(target).is_ok())?;
+            Some((producer.of.named(&object.metadata.name), Some(target)))
         });
-        let (name, target) = produced.or_else(|| Some((self.awaited.iter().find(is_awaited)?.0.clone(), None)))?;
-        let is_here = !name.of.namespaced
-            || object.metadata.namespace.as_ref().is_none_or(|other| other.is_empty() || *other == self.namespace);
-        is_here.then(|| (name, (target, object.spec.to_string().into())))
+        let named = self.named.iter().find(|(name, its_kind, _)| {
+            name.of.group == group && its_kind == kind && name.name == object.metadata.name
+        });
+        let (name, target) = produced.or_else(|| named.map(|(name, _, target)| (name.clone(), target.clone())))?;
+        let is_here = !name.of.namespaced || namespace.is_none_or(|other| other == self.namespace);
+        is_here.then(|| (name, (target, comparable(&object).to_string().into())))
     }
+}
+
+fn comparable(object: &Resource) -> Value {
+    json!({"spec": object.spec, "labels": object.metadata.labels, "annotations": object.metadata.annotations})
 }
 
 /// The key `release` holds gzipped JSON under two layers of base64: the Secret's and Helm's own.
@@ -136,13 +142,15 @@ pub fn changes(latest: &Specs, earlier: &[Arc<Specs>]) -> Vec<Change> {
 }
 
 impl Change {
-    /// Whether the stored object shows that `manager` has applied it, in a release that began at `began`.
-    pub fn is_applied(&self, live: &Resource, manager: &str, began: Timestamp) -> bool {
+    /// Whether the stored object shows that the writer of `by` has applied it, in a release that began at `began`.
+    pub fn is_applied(&self, live: &Resource, by: &Write, began: Timestamp) -> bool {
         let parse = |spec: &Spec| serde_json::from_str::<Value>(spec).unwrap_or_default();
         let (new, old) = (parse(&self.new), self.old.as_ref().map(parse));
         // Where the change only removes fields, the old object has all of the new spec too.
-        let is_still_old = old.is_some_and(|old| !contains(&new, &old) && contains(&live.spec, &old));
-        live.metadata.managed_fields.latest_by(manager) >= Some(began) || (contains(&live.spec, &new) && !is_still_old)
+        let stored = comparable(live);
+        let is_still_old = old.is_some_and(|old| !contains(&new, &old) && contains(&stored, &old));
+        let written = live.metadata.managed_fields.latest(|write| write.is_by_the_same_tool(by));
+        written >= Some(began) || (contains(&stored, &new) && !is_still_old)
     }
 }
 
@@ -162,11 +170,12 @@ mod tests {
     use super::*;
     use crate::model::{
         ResourceType,
+        offline::catalog::assumed,
         testing::{at, from, secret},
     };
     use flate2::{Compression, write::GzEncoder};
     use serde_json::json;
-    use std::io::Write;
+    use std::io::Write as _;
 
     fn record(manifest: &str) -> Vec<u8> {
         let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
@@ -176,15 +185,19 @@ mod tests {
     }
 
     fn interest() -> Interest {
-        let job = (ResourceType::namespaced("batch", "jobs").named("migrate"), "Job".into());
-        Interest { namespace: "n".into(), data: vec![secret("s")], awaited: vec![job] }
+        let job = (ResourceType::namespaced("batch", "jobs").named("migrate"), "Job".into(), None);
+        Interest { namespace: "n".into(), data: vec![secret("s")], named: vec![job] }
+    }
+
+    fn find_in(record: &[u8]) -> Option<Specs> {
+        interest().find_in(record, &assumed(Default::default()))
     }
 
     fn specs(spec: &str) -> Arc<Specs> {
         let manifest = format!(
             "---\n# Source: a\napiVersion: bitnami.com/v1alpha1\nkind: SealedSecret\nmetadata: {{name: s}}\nspec: {spec}\n"
         );
-        Arc::new(interest().find_in(&record(&manifest)).unwrap())
+        Arc::new(find_in(&record(&manifest)).unwrap())
     }
 
     #[test]
@@ -198,7 +211,7 @@ mod tests {
             r#"{"apiVersion": "cert-manager.io/v1", "kind": "Certificate", "metadata": {"name": "d"}, "spec": {"secretName": "s"}}"#,
             "apiVersion: batch/v1\nkind: Job\nmetadata:\n  name: migrate\n  creationTimestamp: null\nspec: {}",
         ];
-        let found = interest().find_in(&record(&documents.join("\n---\n"))).unwrap();
+        let found = find_in(&record(&documents.join("\n---\n"))).unwrap();
         assert_eq!(
             Vec::from_iter(found.keys().map(ToString::to_string)),
             ["jobs.batch/migrate", "certificates.cert-manager.io/d"]
@@ -214,7 +227,7 @@ mod tests {
         let bomb = record(&" ".repeat(MOST_UNPACKED_BYTES as usize));
         let crowded = record(&format!("kind: Certificate\n# {}\n---\n", "x".repeat(1000)).repeat(3000));
         for bad in [&whole[..whole.len() - 9], garbled.as_bytes(), b"{}", &bomb, &crowded] {
-            assert!(interest().find_in(bad).is_none());
+            assert!(find_in(bad).is_none());
         }
     }
 
@@ -233,6 +246,23 @@ mod tests {
     }
 
     #[test]
+    fn a_changed_label_or_annotation_is_a_change() {
+        let with = |metadata: &str| {
+            let manifest =
+                format!("apiVersion: bitnami.com/v1alpha1\nkind: SealedSecret\nmetadata: {{name: s, {metadata}}}");
+            Arc::new(find_in(&record(&manifest)).unwrap())
+        };
+        for field in ["labels", "annotations"] {
+            let found = changes(&with(&format!("{field}: {{a: new}}")), &[with(&format!("{field}: {{a: old}}"))]);
+            let is_applied = |value| {
+                let live = from(json!({"metadata": {field: {"a": value, "added": "by another"}}}));
+                found[0].is_applied(&live, &Write::default(), at(10))
+            };
+            assert_eq!([is_applied("old"), is_applied("new")], [false, true], "{field}");
+        }
+    }
+
+    #[test]
     fn a_change_is_applied_once_helm_has_written_the_object_or_it_has_the_new_spec() {
         for (old, new, live, written, want) in [
             ("{a: 1}", "{a: 2}", json!({"a": 1}), 9, false),
@@ -245,7 +275,11 @@ mod tests {
             let object =
                 from(json!({"metadata": {"managedFields": [{"manager": "helm", "time": at(written)}]}, "spec": live}));
             assert_eq!(
-                changes(&specs(new), &[specs(old)])[0].is_applied(&object, "helm", at(10)),
+                changes(&specs(new), &[specs(old)])[0].is_applied(
+                    &object,
+                    &object.metadata.managed_fields.all[0],
+                    at(10)
+                ),
                 want,
                 "{old} {new} {live}"
             );

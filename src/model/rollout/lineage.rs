@@ -86,7 +86,7 @@ impl Family<'_> {
     /// For a Pod that is replaced in its place, as in a StatefulSet or a DaemonSet. `revision` is the name of its
     /// ControllerRevision, and `held_before` counts the held Pods of that which are older than this one.
     pub fn of_controller_revisions(&self, revision: &str, held_before: usize) -> Standing {
-        let Resource { metadata, spec, status } = self.workload;
+        let Resource { metadata, spec, status, .. } = self.workload;
         let rolling = &spec["updateStrategy"]["rollingUpdate"];
         let is_observed = status["observedGeneration"].as_i64() >= Some(metadata.generation);
         let is_superseded = is_observed && status["updateRevision"].as_str().is_some_and(|latest| latest != revision);

@@ -3,7 +3,7 @@
 //! The API keeps one time for each field manager, and moves it whenever that manager changes any field. So the time
 //! says the more about a key, the less else its manager owns.
 
-use crate::model::{Facts, wire::Unparseable};
+use crate::model::{Facts, rollout::declared::Declared, wire::Unparseable};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, de::IgnoredAny};
@@ -30,10 +30,10 @@ pub struct Writer {
 }
 
 impl History {
-    pub fn parse(json: &[u8]) -> Result<Self, Unparseable> {
+    pub fn parse(json: &[u8], producers: Declared) -> Result<Self, Unparseable> {
         let Wire { metadata } = serde_json::from_slice(json)?;
         let writers = metadata.managed_fields.into_iter().flatten().filter_map(Entry::into_writer).collect();
-        Ok(Self { facts: Arc::new(Facts::parse(json, &[])?), writers })
+        Ok(Self { facts: Arc::new(Facts::parse(json, &[], producers)?), writers })
     }
 }
 

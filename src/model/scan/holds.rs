@@ -3,7 +3,10 @@
 
 use crate::model::{
     DataRef, Finding, Needs, Policy, Reason, ResourceRef,
-    rollout::declared::{Context, ProducerKind, State},
+    rollout::{
+        declared::ProducerKind,
+        state::{Context, State},
+    },
     scan::Confidence,
     verdict::{data, evidence::Pins, finding::Cause},
     wire::resource::Resource,
@@ -14,22 +17,33 @@ use std::{
 };
 
 /// The producers of one namespace, or those that have none.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Producers {
     pub by_target: HashMap<DataRef, ResourceRef>,
     /// The objects whose producer may not have synced.
     pub unsynced: HashSet<DataRef>,
+    /// The producers that may not have synced, and whose targets can be told only from the other side.
+    unsynced_owners: HashSet<ResourceRef>,
 }
 
 impl Producers {
     pub fn add(&mut self, kind: &ProducerKind, producer: &Resource) {
-        let context = Context { generation: producer.metadata.generation, target_exists: true, ..Context::default() };
-        let targets = kind.targets(producer);
-        if !matches!(kind.state(producer, context), State::Synced | State::Never) {
-            self.unsynced.extend(targets.iter().cloned());
+        let (name, targets) = (kind.of.named(&producer.metadata.name), kind.targets(producer));
+        if !matches!(kind.state(producer, &Context::of(producer)), State::Synced | State::Never) {
+            match &targets {
+                Some(targets) => self.unsynced.extend(targets.iter().cloned()),
+                None => drop(self.unsynced_owners.insert(name.clone())),
+            }
         }
-        let name = kind.resource_type().named(&producer.metadata.name);
-        self.by_target.extend(targets.into_iter().map(|target| (target, name.clone())));
+        self.by_target.extend(targets.into_iter().flatten().map(|target| (target, name.clone())));
+    }
+
+    /// Takes a Secret or ConfigMap, with the producers that it points to.
+    pub fn add_target(&mut self, target: &DataRef, named: Vec<ResourceRef>) {
+        if named.iter().any(|name| self.unsynced_owners.contains(name)) {
+            self.unsynced.insert(target.clone());
+        }
+        self.by_target.extend(named.into_iter().next().map(|name| (target.clone(), name)));
     }
 }
 
@@ -64,7 +78,7 @@ pub fn confidence(finding: &Finding) -> Confidence {
 mod tests {
     use super::*;
     use crate::model::{
-        rollout::declared::PRODUCERS,
+        needs::catalog::Catalog,
         testing::{annotated, from, mounting, secret, stored},
         verdict::evidence::Observed,
     };
@@ -86,7 +100,8 @@ mod tests {
             let producer =
                 json!({"metadata": {"name": "db", "generation": 1}, "status": {"syncedResourceVersion": synced}});
             let mut producers = Producers::default();
-            producers.add(&PRODUCERS[0], &from(producer));
+            producers
+                .add(Catalog::default().producer("external-secrets.io", "ExternalSecret").unwrap(), &from(producer));
             assert_eq!(is_worth_a_check(&needs, &pins, [&producers, &Producers::default()]), want, "{name}");
         }
     }

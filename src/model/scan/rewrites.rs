@@ -133,13 +133,14 @@ fn judge<'a>(
     });
 
     // A write in the second of the creation is taken to be the creation, unless the record shows a later version.
+    let has_producer = !facts.named.is_empty() || facts.owners.iter().any(|owner| owner.group.contains('.'));
     let is_update =
         |writer: &&Writer| writer.time >= started && (Some(writer.time) > facts.created || same_object.is_some());
     let updates = owners().filter(is_update).map(|writer| {
         // A later writer may have taken over the very field that this one changed.
         let is_last = writers.iter().all(|other| other.time <= writer.time);
         let basis = match writer.owns_metadata {
-            true if facts.producers.is_empty() => Basis::Metadata,
+            true if !has_producer => Basis::Metadata,
             true => Basis::Producer,
             false if is_last && !writer.is_apply && writer.keys.iter().all(is_used) => Basis::UsedKeysOnly,
             false => Basis::OtherKeys,
@@ -201,7 +202,7 @@ mod tests {
     fn found(pod: &Value, object: &Value) -> Option<(Basis, bool)> {
         let mut inventory = Inventory::default();
         inventory.add_pod(from(pod.clone()));
-        let history = History::parse(object.to_string().as_bytes()).unwrap();
+        let history = History::parse(object.to_string().as_bytes(), Default::default()).unwrap();
         assert!(!format!("{history:?}").contains("MARKED"));
         let stored = HashMap::from([(secret("db"), history)]);
         let pod = inventory.namespaces.get("n")?.values().next()?.running.first()?;

@@ -10,7 +10,7 @@ use crate::model::{
         absence::{Absence, Standing},
         helm::Interest,
         installers::{self, Apply},
-        producers,
+        producers::{self, Producer},
         revision::Rollout,
     },
     stale::steer,
@@ -92,7 +92,7 @@ pub fn judge_spec(case: Case<'_>) -> Vec<Finding> {
     [data::judge_spec(case.needs), wait_for::resolve(case).1].concat()
 }
 
-/// Here and in the four steps that it takes, an `Err` is the stage that has to be gathered first.
+/// Here and in the steps that it takes, an `Err` is the stage that has to be gathered first.
 fn verdict(case: Case<'_>, evidence: &Evidence) -> Result<Verdict, Stage> {
     let mut found = Found { case, evidence, findings: Vec::new() };
     if evidence.is_out_of_time {
@@ -100,8 +100,10 @@ fn verdict(case: Case<'_>, evidence: &Evidence) -> Result<Verdict, Stage> {
         return Ok(found.conclude(Nodes::default()));
     }
     let (awaited, unresolved) = wait_for::resolve(case);
-    found.add([stored(case, evidence, &awaited)?, unresolved].concat())?;
-    found.add(still_to_be_sent(case, evidence, &awaited)?)?;
+    first_reads(case, evidence, &awaited)?;
+    let (producers, too_many) = producers::found(case, evidence);
+    found.add([stored(case, evidence, &awaited, &producers), unresolved, Vec::from_iter(too_many)].concat())?;
+    found.add(still_to_be_sent(case, evidence, &awaited, &producers)?)?;
     if let Observed::Failed(error) = &evidence.rollout {
         found.add(vec![Cause::RolloutUnreadable(error.clone()).holds(Hold::UntilResolved)])?;
     }
@@ -115,8 +117,7 @@ fn verdict(case: Case<'_>, evidence: &Evidence) -> Result<Verdict, Stage> {
     Ok(found.conclude(nodes))
 }
 
-/// Whether the store has what the Pod should start with, and no producer is about to change that.
-fn stored(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>]) -> Result<Vec<Finding>, Stage> {
+fn first_reads(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>]) -> Result<(), Stage> {
     let mut unread = producers::unread(case, evidence);
     unread.extend(
         awaited.iter().map(|awaited| awaited.name.clone()).filter(|name| !evidence.resources.contains_key(name)),
@@ -127,28 +128,39 @@ fn stored(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>]) -> Resul
     if case.needs.objects.iter().any(|need| matches!(evidence.pins.get(&need.object), Observed::NotAsked)) {
         return Err(Stage::Pins);
     }
+    Ok(())
+}
+
+/// Whether the store has what the Pod should start with, and no producer is about to change that.
+fn stored(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>], producers: &[Producer<'_>]) -> Vec<Finding> {
     let mut findings = data::judge(case.needs, &evidence.pins);
-    findings.extend(wait_for::judge(awaited, evidence));
+    findings.extend(wait_for::judge(case, awaited, evidence, producers));
     findings.extend(producers::unreadable(evidence, |name| awaited.iter().any(|awaited| awaited.name == *name)));
-    findings.extend(producers::judge(case, evidence));
+    findings.extend(producers::judge(case, evidence, producers));
     // Nothing shows that there is a producer, and one kind that cannot be listed must not stall every release.
     findings
         .extend(evidence.producers_unlisted.clone().map(|error| Cause::ProducersUnlisted(error).holds(Hold::Brief)));
-    Ok(findings)
+    findings
 }
 
 /// Whether an installer may have more to send.
-fn still_to_be_sent(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>]) -> Result<Vec<Finding>, Stage> {
+fn still_to_be_sent(
+    case: Case<'_>,
+    evidence: &Evidence,
+    awaited: &[Awaited<'_>],
+    producers: &[Producer<'_>],
+) -> Result<Vec<Finding>, Stage> {
+    let exposed = installers::exposed(case, evidence, awaited, producers);
     let rollout = match &evidence.rollout {
-        Observed::NotAsked if installers::may_be_under_way(case, evidence, awaited) => {
+        Observed::NotAsked if installers::may_be_under_way(case, &exposed) => {
             return Err(Stage::Rollout { in_full: false });
         }
         Observed::Present(rollout) => rollout,
         _ => return Ok(Vec::new()),
     };
-    let waits = match installers::judge(case, evidence, awaited, rollout) {
+    let waits = match installers::judge(case, evidence, &exposed, rollout) {
         Apply::NotFresh => return Ok(Vec::new()),
-        Apply::NeedsHelmRecord => return Err(helm_stage(case, awaited, rollout)),
+        Apply::NeedsHelmRecord => return Err(helm_stage(case, awaited, producers, rollout)),
         Apply::NeedsResources(unread) => return Err(Stage::Resources(unread)),
         Apply::UnderWay(waits) => waits,
         Apply::Finished => Vec::new(),
@@ -161,10 +173,16 @@ fn still_to_be_sent(case: Case<'_>, evidence: &Evidence, awaited: &[Awaited<'_>]
     Ok(waits)
 }
 
-fn helm_stage(case: Case<'_>, awaited: &[Awaited<'_>], rollout: &Rollout) -> Stage {
+fn helm_stage(case: Case<'_>, awaited: &[Awaited<'_>], producers: &[Producer<'_>], rollout: &Rollout) -> Stage {
     let data = case.needs.objects.iter().map(|need| need.object.clone()).filter(|_| case.policy.waits_for_producers);
-    let awaited = awaited.iter().map(|awaited| (awaited.name.clone(), awaited.served.kind.clone()));
-    let interest = Interest { namespace: case.namespace.into(), data: data.collect(), awaited: awaited.collect() };
+    let mut named = Vec::new();
+    for Producer { name, target, .. } in producers {
+        named.extend(
+            case.catalog.served(&name.of).map(|served| ((*name).clone(), served.kind.clone(), Some(target.clone()))),
+        );
+    }
+    named.extend(awaited.iter().map(|awaited| (awaited.name.clone(), awaited.served.kind.clone(), None)));
+    let interest = Interest { namespace: case.namespace.into(), data: data.collect(), named };
     Stage::Helm { release: rollout.installation.helm_release.clone().unwrap_or_default().0, interest }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::model::{
     DataRef, Facts, Finding, Reason, ResourceRef,
-    rollout::{helm::HelmRelease, revision::Rollout},
+    rollout::{helm::HelmRelease, revision::Rollout, state::Change},
     wire::resource::Resource,
 };
 use jiff::Timestamp;
@@ -169,6 +169,8 @@ pub struct Progress {
 pub struct Evidence {
     /// Producers, and what `wait-for` names. Each was known to be in this state before the pins were read.
     pub resources: BTreeMap<ResourceRef, Observed<Arc<Resource>>>,
+    /// When each producer's spec changed, where a watch has shown more than its object does.
+    pub changes: BTreeMap<ResourceRef, Change>,
     /// Read only where a producer that has no namespace is among the resources.
     pub namespace_labels: Option<BTreeMap<String, String>>,
     /// Why there may be producers that are not among the resources.

@@ -2,12 +2,12 @@
 
 use crate::model::{
     ResourceRef, Version,
-    needs::{annotations::AnnotationMatch, origin::Owner},
+    needs::{annotations::AnnotationMatch, catalog::Catalog, origin::Owner},
     rollout::{
-        declared::{self, Marks},
+        declared::{Declared, Marks},
         placeholders::{self, Content, Unfilled},
     },
-    wire::{Unparseable, resource::Writes},
+    wire::{Unparseable, refs::is_object_name, resource::Writes},
 };
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
@@ -17,6 +17,9 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
 };
+
+/// Each producer that it names costs a read, and anyone who can write the object can add names.
+const MOST_NAMED: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -28,8 +31,9 @@ pub struct Facts {
     pub immutable: bool,
     pub keys: BTreeMap<String, Key>,
     pub placeholder: Option<Placeholder>,
-    /// The producers that its metadata names.
-    pub producers: Vec<ResourceRef>,
+    /// The producers that its labels, annotations and field managers name.
+    pub named: Vec<ResourceRef>,
+    pub owners: Vec<Owner>,
     pub writes: Writes,
     /// The matches that came out true. Annotations can hold a copy of the data, so they are not kept.
     pub answered: BTreeSet<AnnotationMatch>,
@@ -49,7 +53,7 @@ pub enum Placeholder {
 }
 
 impl Facts {
-    pub fn parse(json: &[u8], matches: &[AnnotationMatch]) -> Result<Facts, Unparseable> {
+    pub fn parse(json: &[u8], matches: &[AnnotationMatch], producers: Declared) -> Result<Facts, Unparseable> {
         let Wire { metadata, secret_type, immutable, data, binary_data } = serde_json::from_slice(json)?;
         let keys_of = |map: Option<BTreeMap<String, IsEmpty>>, binary| {
             map.into_iter().flatten().map(move |(name, IsEmpty(empty))| (name, Key { empty, binary }))
@@ -63,13 +67,8 @@ impl Facts {
         };
         let annotation = |key: &str| annotations.get(key).map(|value| &*value.0);
         let has_value = |key: &str| keys.get(key).is_some_and(|key| !key.empty);
-        let owners: Vec<_> = metadata.owner_references.iter().flatten().map(Owner::new).collect();
-        let marks = Marks {
-            annotation: &annotation,
-            labels: &metadata.labels,
-            owners: &owners,
-            writes: &metadata.managed_fields,
-        };
+        let owners = metadata.owner_references.iter().flatten().take(MOST_NAMED).map(Owner::new).collect();
+        let marks = Marks { annotation: &annotation, labels: &metadata.labels, writes: &metadata.managed_fields };
         let content = Content {
             is_secret: secret_type.is_some(),
             is_empty: keys.values().all(|key| key.empty),
@@ -77,7 +76,8 @@ impl Facts {
         };
         let blank_key = standard_keys.iter().find(|key| !has_value(key)).map(|key| Placeholder::BlankKey(key));
         let placeholder = placeholders::unfilled(&marks, &content).map(Placeholder::Unfilled).or(blank_key);
-        let producers = declared::named_by(&marks);
+        let mut named = producers.named_by(&marks);
+        named.truncate(MOST_NAMED);
         let is_true =
             |(name, expected): &&AnnotationMatch| annotation(name).is_some_and(|value| expected.is_met_by(value));
         Ok(Facts {
@@ -89,9 +89,18 @@ impl Facts {
             answered: matches.iter().filter(is_true).cloned().collect(),
             keys,
             placeholder,
-            producers,
+            named,
+            owners,
             writes: metadata.managed_fields,
         })
+    }
+
+    /// The producers that its metadata points to.
+    pub fn producers(&self, catalog: &Catalog) -> Vec<ResourceRef> {
+        let owners = self.owners.iter().filter(|owner| is_object_name(&owner.name));
+        let owners =
+            owners.filter_map(|owner| Some(catalog.producer(&owner.group, &owner.kind)?.of.named(&owner.name)));
+        owners.chain(self.named.iter().cloned()).collect()
     }
 
     /// When its content was last written, as far as can be told.
@@ -170,14 +179,16 @@ mod tests {
     fn neither_facts_nor_errors_hold_a_value() {
         let metadata = json!({"uid": "u", "resourceVersion": "1", "annotations": {"copy": "MARKED"}});
         let good = json!({"metadata": metadata, "data": {"a": "MARKED", "b": "", "c": null}}).to_string();
-        let facts = Facts::parse(good.as_bytes(), &[("copy".into(), Expected::Exactly("other".into()))]).unwrap();
+        let facts =
+            Facts::parse(good.as_bytes(), &[("copy".into(), Expected::Exactly("other".into()))], Declared::default())
+                .unwrap();
         assert!(!format!("{facts:?}").contains("MARKED"));
         assert_eq!(facts.keys.values().map(|key| key.empty).collect::<Vec<_>>(), [false, true, true]);
 
         let wrong_types =
             [json!({"metadata": metadata, "data": "MARKED"}), json!({"immutable": "MARKED"}), json!("MARKED")];
         for bad in wrong_types.iter().map(ToString::to_string).chain([good[..good.len() - 2].to_owned()]) {
-            let error = Facts::parse(bad.as_bytes(), &[]).unwrap_err();
+            let error = Facts::parse(bad.as_bytes(), &[], Declared::default()).unwrap_err();
             assert!(!format!("{error} {error:?}").contains("MARKED"));
         }
     }

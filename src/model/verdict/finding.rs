@@ -169,6 +169,8 @@ pub enum ResourceProblem {
     },
     /// It has the condition, but from before its latest change.
     Outdated(String),
+    /// It has the condition, which has no generation and has not been written since the latest change.
+    Undated(String),
 }
 
 /// A producer that has not synced its latest change.
@@ -182,8 +184,15 @@ pub struct Unsynced {
     pub has_failed: bool,
     /// When a failure that it reported before the change will count, if it has reported nothing newer by then.
     pub fails_at: Option<Timestamp>,
-    /// Its status may never show more, so this says nothing about the Pods of a later release.
-    pub may_have_synced: bool,
+    /// Why it may have synced after all. That may never clear, so it says nothing about the Pods of a later release.
+    pub doubt: Option<Doubt>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    NoSign,
+    /// This expression of its declaration fails.
+    Expression(&'static str),
 }
 
 /// Something of the Pod's that an installer can change, directly or through its producer.
@@ -228,7 +237,7 @@ impl Finding {
             Cause::NotServed(_) => Reason::ObjectMissing,
             Cause::Resource(shortfall) => match shortfall.problem {
                 ResourceProblem::Absent | ResourceProblem::Deleting => Reason::ObjectMissing,
-                ResourceProblem::Condition { .. } | ResourceProblem::Outdated(_) => Reason::ExpectationUnmet,
+                _ => Reason::ExpectationUnmet,
             },
             Cause::Producer(unsynced) if unsynced.has_failed => Reason::ProducerFailed,
             Cause::Producer(_) => Reason::ProducerPending,

@@ -113,12 +113,13 @@ pub fn apply(case: Case<'_>, standing: &Standing, progress: &Progress, mut findi
     Some(Finding { hold: finding.hold.min(longest), ..finding.since(since) })
 }
 
-/// Some states never show that all is well. Such a doubt must not mark the Pods of every later release.
+/// Some states never show that all is well. Such a doubt must mark only the Pods of its own rollout.
 fn is_old_doubt(case: Case<'_>, standing: &Standing, finding: &Finding, changed: Timestamp) -> bool {
     let is_doubt = match &finding.cause {
-        Cause::Producer(unsynced) => unsynced.may_have_synced,
+        Cause::Producer(unsynced) => unsynced.doubt.is_some(),
         _ => finding.hold == Hold::Grace,
     };
     let came_with_it = standing.revised.duration_since(changed).abs() <= RELEASE_SPAN;
-    is_doubt && case.came_after(finding.hold, changed) && !came_with_it
+    let is_of_its_rollout = came_with_it && !case.came_after(Hold::Timeout, changed);
+    is_doubt && case.came_after(finding.hold, changed) && !is_of_its_rollout
 }

@@ -12,7 +12,7 @@ use crate::model::{
     verdict::{
         evidence::{Lag, Lagging},
         facts::Placeholder,
-        finding::{Blocked, Cause, Dependency, Problem, ResourceProblem, Shortfall, Unsynced},
+        finding::{Blocked, Cause, Dependency, Doubt, Problem, ResourceProblem, Shortfall, Unsynced},
     },
 };
 use std::{fmt, time::Duration};
@@ -192,6 +192,10 @@ impl fmt::Display for Shortfall {
             ResourceProblem::Outdated(wanted) => {
                 write!(f, "has the condition {wanted} only from before its latest change")?
             }
+            ResourceProblem::Undated(wanted) => write!(
+                f,
+                "has the condition {wanted}, but with no observedGeneration, so that it may be from before its latest change"
+            )?,
         }
         if f.alternate() { Ok(()) } else { write!(f, " ({WAIT_FOR})") }
     }
@@ -200,9 +204,15 @@ impl fmt::Display for Shortfall {
 /// It never quotes the producer's own message, which can hold anything that its backend said.
 impl fmt::Display for Unsynced {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Unsynced { namespace, data, producer, kind, has_failed, .. } = self;
-        let state =
-            if *has_failed { "has failed to sync its latest change" } else { "has not synced its latest change yet" };
+        let Unsynced { namespace, data, producer, kind, has_failed, doubt, .. } = self;
+        let state = match doubt {
+            Some(Doubt::Expression(field)) => {
+                format!("refgate cannot judge: its declaration's expression for {field} fails")
+            }
+            Some(Doubt::NoSign) => "does not show that it has synced its latest change".into(),
+            None if *has_failed => "has failed to sync its latest change".into(),
+            None => "has not synced its latest change yet".into(),
+        };
         let place = if producer.of.namespaced { format!("-n {namespace} ") } else { String::new() };
         let (data, name) = (data.titled(), quote(&producer.name));
         write!(f, "{data} is written by {kind} {name}, which {state}. See: kubectl describe {place}{producer}")

@@ -4,9 +4,12 @@ use crate::model::{
     Finding, Hold, ResourceRef,
     needs::{
         annotations::ResourceExpectation,
-        catalog::{Resolved, Served},
+        catalog::{Catalog, Resolved, Served},
     },
-    rollout::declared::{Context, ProducerKind, State},
+    rollout::{
+        producers::Producer,
+        state::{Change, Context, State},
+    },
     verdict::{
         case::Case,
         evidence::{Evidence, Observed},
@@ -39,51 +42,91 @@ pub fn resolve(case: Case<'_>) -> (Vec<Awaited<'_>>, Vec<Finding>) {
     (awaited, causes.into_iter().map(|cause| cause.holds(Hold::UntilResolved)).collect())
 }
 
-pub fn judge(awaited: &[Awaited<'_>], evidence: &Evidence) -> Vec<Finding> {
-    let mut causes = Vec::new();
+pub fn judge(case: Case<'_>, awaited: &[Awaited<'_>], evidence: &Evidence, producers: &[Producer<'_>]) -> Vec<Finding> {
+    let mut findings = Vec::new();
     for Awaited { name, served, conditions } in awaited {
-        let problems = match evidence.resource(name) {
-            Observed::Failed(error) => {
-                causes.push(Cause::ResourceUnreadable { resource: name.clone(), error: error.clone() });
-                continue;
+        let shortfall = |problem| {
+            let (resource, kind) = (name.clone(), served.kind.clone());
+            Cause::Resource(Box::new(Shortfall { resource, kind, problem, has_conditions: !conditions.is_empty() }))
+        };
+        match evidence.resource(name) {
+            Observed::Failed(error) => findings.push(
+                Cause::ResourceUnreadable { resource: name.clone(), error: error.clone() }.holds(Hold::UntilResolved),
+            ),
+            Observed::NotAsked | Observed::Absent => {
+                findings.push(shortfall(ResourceProblem::Absent).holds(Hold::UntilResolved))
             }
-            Observed::NotAsked | Observed::Absent => vec![ResourceProblem::Absent],
-            Observed::Present(object) if object.is_deleting() => vec![ResourceProblem::Deleting],
-            Observed::Present(object) => conditions.iter().filter_map(|wanted| unmet(name, object, wanted)).collect(),
-        };
-        let shortfall = |problem| Shortfall {
-            resource: name.clone(),
-            kind: served.kind.clone(),
-            problem,
-            has_conditions: !conditions.is_empty(),
-        };
-        causes.extend(problems.into_iter().map(|problem| Cause::Resource(Box::new(shortfall(problem)))));
+            Observed::Present(object) if object.is_deleting() => {
+                findings.push(shortfall(ResourceProblem::Deleting).holds(Hold::UntilResolved))
+            }
+            Observed::Present(object) => {
+                let changed = Change::of(object).time;
+                // A producer of one of the Pod's objects is judged with its target, which shows more.
+                let is_judged = producers.iter().any(|producer| producer.name == name);
+                for problem in conditions.iter().filter_map(|wanted| unmet(case.catalog, name, object, wanted)) {
+                    if !matches!(problem, ResourceProblem::Undated(_)) {
+                        findings.push(shortfall(problem).holds(Hold::UntilResolved));
+                    } else if !is_judged && !case.came_after(Hold::Brief, changed) {
+                        // Its status may never be written again, so this concerns only the Pods that come with the change.
+                        findings.push(shortfall(problem).holds(Hold::Brief).since(changed));
+                    }
+                }
+            }
+        }
     }
-    causes.into_iter().map(|cause| cause.holds(Hold::UntilResolved)).collect()
+    findings
 }
 
-fn unmet(name: &ResourceRef, object: &Resource, (wanted, status): &(String, String)) -> Option<ResourceProblem> {
+fn unmet(
+    catalog: &Catalog,
+    name: &ResourceRef,
+    object: &Resource,
+    (wanted, status): &(String, String),
+) -> Option<ResourceProblem> {
     let Some(condition) = object.condition(wanted).filter(|condition| condition.is(status)) else {
         // Whatever else a controller has put there is its own text, and is not passed on.
         let found = ["True", "False", "Unknown"].into_iter().find(|known| object.condition_is(wanted, known));
         return Some(ResourceProblem::Condition { wanted: wanted.clone(), status: status.clone(), found });
     };
-    let generation = object.metadata.generation;
-    let observed = condition.observed_generation().or(object.status["observedGeneration"].as_i64());
+    let observed = object.observed_by(condition);
     // Some producers stay `Ready` after their spec has changed, and say in another place how far they have got.
     let claims_success = condition.is("True") && ["ready", "synced"].contains(&wanted.to_ascii_lowercase().as_str());
-    let context = Context { generation, target_exists: true, ..Context::default() };
-    let state = ProducerKind::find(&name.of).filter(|_| claims_success).map(|kind| kind.state(object, context));
-    let is_outdated =
-        observed.is_some_and(|observed| observed < generation) || matches!(state, Some(State::Pending | State::Failed));
-    is_outdated.then(|| ResourceProblem::Outdated(wanted.clone()))
+    let producer = catalog.producers.find(&name.of);
+    let state = producer.filter(|_| claims_success).map(|kind| kind.state(object, &Context::of(object)));
+    if observed.is_some_and(|observed| observed < object.metadata.generation)
+        || matches!(state, Some(State::Pending | State::Failed))
+    {
+        return Some(ResourceProblem::Outdated(wanted.clone()));
+    }
+    let reported = object.metadata.managed_fields.status;
+    let may_be_older = observed.is_none() && reported.is_some_and(|reported| reported < Change::of(object).time);
+    (may_be_older && state != Some(State::Synced)).then(|| ResourceProblem::Undated(wanted.clone()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::testing::from;
+    use crate::model::testing::{at, from};
     use serde_json::json;
+
+    #[test]
+    fn a_condition_with_no_generation_is_in_doubt_until_the_status_is_written_after_the_change() {
+        for (generation, reported, is_in_doubt) in [(2, 9, true), (2, 10, false), (1, 9, false)] {
+            let writes =
+                json!([{"time": at(10), "fieldsV1": {"f:spec": {}}}, {"time": at(reported), "subresource": "status"}]);
+            let object = from(json!({
+                "metadata": {"generation": generation, "creationTimestamp": at(0), "managedFields": writes},
+                "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+            }));
+            let name = crate::model::ResourceType::namespaced("example.com", "widgets").named("a");
+            let problem = unmet(&Catalog::default(), &name, &object, &("Ready".into(), "True".into()));
+            assert_eq!(
+                problem,
+                is_in_doubt.then(|| ResourceProblem::Undated("Ready".into())),
+                "{generation} {reported}"
+            );
+        }
+    }
 
     #[test]
     fn a_condition_counts_only_if_it_is_about_the_current_generation() {
@@ -121,7 +164,7 @@ mod tests {
             let name = resource.parse::<crate::model::ResourceType>().unwrap().named("a");
             let object = from(json!({"metadata": {"generation": 2}, "status": status}));
             assert_eq!(
-                unmet(&name, &object, &("ready".into(), "true".into())).is_none(),
+                unmet(&Catalog::default(), &name, &object, &("ready".into(), "true".into())).is_none(),
                 is_met,
                 "{resource} {status}"
             );

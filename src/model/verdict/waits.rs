@@ -8,7 +8,7 @@ use crate::model::{
             Absence::{self, Outage, Shortfall, Stall},
             Standing,
         },
-        revision::Rollout,
+        revision::{Author, Rollout},
     },
     testing::{annotated, at, case, from, mounting, secret, stored},
     verdict::{
@@ -17,6 +17,7 @@ use crate::model::{
         decide::{Step, Verdict, decide},
         evidence::{Evidence, Fitting, Observed, OldCopies, Pins, StaleNode},
     },
+    wire::resource::Write,
 };
 use serde_json::{Value, json};
 use std::{sync::Arc, time::Duration};
@@ -217,7 +218,7 @@ fn a_failed_read_holds_from_the_first_failure_however_old_the_pod_is() {
             "Helm's record",
             |s| {
                 s.producer(json!([write("helm", 100, json!({"f:spec": {}}))]), "2-x", "True");
-                s.rollout.applied = Some((at(1000), vec!["helm".into()]));
+                s.rollout.applied = Some((at(1000), vec![Write { manager: "helm".into(), ..Write::default() }]));
                 s.rollout.installation.helm_release = Some(("web".into(), "n".into()));
                 s.evidence.helm = Observed::Failed("429".into());
             },
@@ -283,7 +284,7 @@ fn a_release_whose_steering_is_refused_is_unconfirmed_and_vouches_for_no_node() 
 fn only_a_revision_that_an_installer_has_just_made_waits_for_the_rest_of_the_apply() {
     const ARGO: &str = "argocd-controller";
     let applied = |second, manager: &str| Rollout {
-        applied: Some((at(second), vec![manager.into()])),
+        applied: Some((at(second), vec![Write { manager: manager.into(), ..Write::default() }])),
         ..Rollout::unknown(at(second))
     };
     let hook = Installation { is_hook: true, ..Installation::default() };
@@ -292,7 +293,7 @@ fn only_a_revision_that_an_installer_has_just_made_waits_for_the_rest_of_the_app
         ("not sent yet", applied(999, ARGO), 500, usual, "3"),
         ("sent in the same second", applied(999, ARGO), 999, usual, "0"),
         ("an apply of long ago", applied(900, ARGO), 500, usual, "0"),
-        ("a scale-up", Rollout { revised: at(500), ..applied(999, ARGO) }, 500, usual, "0"),
+        ("a scale-up", Rollout { revised: at(500), ..applied(999, ARGO) }, 400, usual, "0"),
         ("a restart", applied(999, "kubectl-rollout"), 500, usual, "0"),
         ("another installer's object", applied(999, "kustomize-controller"), 500, usual, "0"),
         ("a hook", Rollout { installation: hook, ..applied(999, ARGO) }, 500, usual, "0"),
@@ -304,4 +305,50 @@ fn only_a_revision_that_an_installer_has_just_made_waits_for_the_rest_of_the_app
         scene.producer(json!([write(ARGO, written, json!({"f:spec": {}}))]), "2-x", "True");
         assert_eq!(scene.ends(0), want, "{name}");
     }
+}
+
+#[test]
+fn an_installer_is_whoever_has_just_changed_the_template_or_something_that_the_pod_reads() {
+    let by = |manager: &str, is_apply| Write { manager: manager.into(), is_apply, ..Write::default() };
+    // The producer was last sent by `deployer`, long ago. The Secret `other` was last written by it at this second.
+    for (name, author, template, other_written, want) in [
+        ("a tool of any name", Author::Anyone, by("deployer-2.1", false), 500, "3"),
+        ("an image updater", Author::Anyone, by("updater", true), 500, "0"),
+        ("a restart in mid-release", Author::Anyone, by("Reloader", false), 998, "2"),
+        ("a restart after the release", Author::Anyone, by("Reloader", false), 995, "0"),
+        ("a canary", Author::Controller, Write { owns_selector: true, ..by("rollouts", false) }, 500, "3"),
+        ("a restart of an operator's workload", Author::Controller, by("kubectl-rollout", false), 500, "0"),
+        (
+            "a Job with a copy of Helm's marks",
+            Author::ControllersOneOff,
+            Write { owns_helm_mark: true, ..by("deployer", false) },
+            500,
+            "0",
+        ),
+        ("a Job that is applied", Author::OneOff, by("deployer", true), 500, "3"),
+        ("a Job of a pipeline", Author::OneOff, by("deployer", false), 998, "0"),
+        ("a Job of another object", Author::ControllersOneOff, by("deployer", true), 500, "0"),
+    ] {
+        let rollout = Rollout { author, applied: Some((at(999), vec![template])), ..Rollout::unknown(at(999)) };
+        assert_eq!(beside_another_secret(rollout, other_written).ends(0), want, "{name}");
+    }
+}
+
+#[test]
+fn a_slow_apply_is_waited_for_from_its_latest_write_up_to_a_cap() {
+    let template = Write { manager: "deployer".into(), ..Write::default() };
+    for (other_written, want) in [(1002, "6"), (1020, "24"), (1100, "33")] {
+        let rollout = Rollout { applied: Some((at(999), vec![template.clone()])), ..Rollout::unknown(at(999)) };
+        let checked_at = (other_written as u64 - 1000).min(30);
+        assert_eq!(beside_another_secret(rollout, other_written).ends(checked_at), want);
+    }
+}
+
+fn beside_another_secret(rollout: Rollout, written: i64) -> Scene {
+    let spec = json!({"containers": [{"envFrom": [{"secretRef": {"name": "s"}}, {"secretRef": {"name": "other"}}]}]});
+    let mut scene = Scene { spec, rollout, ..Scene::new(Stall) };
+    scene.producer(json!([write("deployer", 500, json!({"f:spec": {}}))]), "2-x", "True");
+    let other = json!({"metadata": {"managedFields": [write("deployer", written, json!({"f:data": {}}))]}});
+    scene.evidence.pins.0.insert(secret("other"), Observed::Present(stored(other, &[])));
+    scene
 }

@@ -1,4 +1,4 @@
-//! Reads metadata with only the manager and the time of each entry of its managedFields.
+//! Reads metadata without the fields that each entry of its managedFields lists.
 //!
 //! They are the larger half of a new Pod. Their content is also up to whoever writes the object, and as a tree of
 //! values it can take a hundred times its size as text.
@@ -40,10 +40,16 @@ fn without_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<V
     #[derive(Deserialize)]
     struct Entry {
         manager: Option<String>,
+        operation: Option<String>,
         time: Option<Time>,
         subresource: Option<String>,
     }
-    let entry =
-        |Entry { manager, time, subresource }| ManagedFieldsEntry { manager, time, subresource, ..Default::default() };
+    let entry = |Entry { manager, operation, time, subresource }| ManagedFieldsEntry {
+        manager,
+        operation,
+        time,
+        subresource,
+        ..Default::default()
+    };
     Ok(Option::<Vec<Entry>>::deserialize(deserializer)?.map(|entries| entries.into_iter().map(entry).collect()))
 }

@@ -114,8 +114,14 @@ fields! {
         config_map: Option<ConfigMapProjection>,
         service_account_token: Option<File>,
         cluster_trust_bundle: Option<File>,
+        pod_certificate: Option<PodCertificate>,
         #[serde(rename = "downwardAPI")]
         downward_api: Files,
+    }
+    PodCertificate {
+        credential_bundle_path: String,
+        key_path: String,
+        certificate_chain_path: String,
     }
     Files {
         items: Vec<File>,

@@ -17,6 +17,9 @@ pub struct Resource {
     pub metadata: ResourceMeta,
     pub spec: Value,
     pub status: Value,
+    /// About how many values it has, if it was parsed.
+    #[serde(skip)]
+    pub values: usize,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -29,6 +32,7 @@ pub struct ResourceMeta {
     pub generation: i64,
     pub creation_timestamp: Option<Time>,
     pub deletion_timestamp: Option<Time>,
+    pub labels: Value,
     pub annotations: Value,
     pub owner_references: Option<Vec<OwnerReference>>,
     pub managed_fields: Writes,
@@ -44,10 +48,16 @@ pub struct Writes {
 }
 
 /// Its time is in whole seconds, and moves whenever the manager changes any field, even a label.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Write {
     pub manager: String,
     pub time: Option<Timestamp>,
+    /// It is a server-side apply.
+    pub is_apply: bool,
+    /// Only whoever sends a whole workload writes its selector.
+    pub owns_selector: bool,
+    /// It has written the annotation that Helm's library puts on all that it installs.
+    pub owns_helm_mark: bool,
     pub owns_spec: bool,
     pub owns_template: bool,
     pub owns_data: bool,
@@ -60,6 +70,7 @@ impl<'de> Deserialize<'de> for Writes {
         #[serde(default, rename_all = "camelCase")]
         struct Entry {
             manager: String,
+            operation: String,
             time: Option<Time>,
             subresource: String,
             fields_v1: Fields,
@@ -87,7 +98,14 @@ impl<'de> Deserialize<'de> for Writes {
             #[serde(rename = "f:labels")]
             labels: Option<IgnoredAny>,
             #[serde(rename = "f:annotations")]
-            annotations: Option<IgnoredAny>,
+            annotations: Option<Annotations>,
+            #[serde(rename = "f:selector")]
+            selector: Option<IgnoredAny>,
+        }
+        #[derive(Deserialize)]
+        struct Annotations {
+            #[serde(rename = "f:meta.helm.sh/release-name")]
+            helm_mark: Option<IgnoredAny>,
         }
         let mut writes = Self::default();
         for entry in Option::<Vec<Entry>>::deserialize(deserializer)?.into_iter().flatten() {
@@ -96,10 +114,14 @@ impl<'de> Deserialize<'de> for Writes {
                 "" => writes.all.push(Write {
                     manager: entry.manager,
                     time,
+                    is_apply: entry.operation == "Apply",
+                    owns_selector: fields.spec.as_ref().is_some_and(|spec| spec.selector.is_some()),
+                    owns_helm_mark: fields.metadata.annotations.as_ref().is_some_and(|all| all.helm_mark.is_some()),
                     owns_spec: fields.spec.is_some(),
                     owns_template: fields.spec.is_some_and(|spec| spec.template.or(spec.job_template).is_some()),
                     owns_data: fields.data.or(fields.string_data).or(fields.binary_data).is_some(),
-                    owns_labels_or_annotations: fields.metadata.labels.or(fields.metadata.annotations).is_some(),
+                    owns_labels_or_annotations: fields.metadata.labels.is_some()
+                        || fields.metadata.annotations.is_some(),
                 }),
                 "status" => writes.status = writes.status.max(time),
                 _ => {}
@@ -113,17 +135,17 @@ impl Writes {
     pub fn latest(&self, wanted: impl Fn(&Write) -> bool) -> Option<Timestamp> {
         self.all.iter().filter(|write| wanted(write)).filter_map(|write| write.time).max()
     }
-
-    pub fn latest_by(&self, manager: &str) -> Option<Timestamp> {
-        self.latest(|write| write.manager == manager)
-    }
 }
 
 /// One entry of `status.conditions`.
 #[derive(Clone, Copy)]
-pub struct StatusCondition<'a>(&'a Value);
+pub struct StatusCondition<'a>(pub &'a Value);
 
 impl<'a> StatusCondition<'a> {
+    pub fn name(self) -> &'a str {
+        self.0["type"].as_str().unwrap_or_default()
+    }
+
     pub fn status(self) -> &'a str {
         self.0["status"].as_str().unwrap_or_default()
     }
@@ -143,37 +165,40 @@ impl<'a> StatusCondition<'a> {
     pub fn since(self) -> Option<Timestamp> {
         self.0["lastTransitionTime"].as_str()?.parse().ok()
     }
-
-    pub fn observed_generation(self) -> Option<i64> {
-        self.0["observedGeneration"].as_i64()
-    }
 }
 
 impl Resource {
     /// `None` for one that is too complex, or nested too deeply.
     pub fn parse(json: &[u8]) -> Option<Self> {
         let values = json.iter().filter(|byte| matches!(byte, b'{' | b'[' | b',')).count();
-        (values <= MOST_VALUES).then(|| serde_json::from_slice(json).ok())?
-    }
-
-    /// A field of the spec that holds some text, by a JSON pointer.
-    pub fn text(&self, pointer: &str) -> Option<&str> {
-        self.spec.pointer(pointer)?.as_str().filter(|text| !text.is_empty())
-    }
-
-    pub fn is_set(&self, pointer: &str) -> bool {
-        self.spec.pointer(pointer).and_then(Value::as_bool) == Some(true)
+        (values <= MOST_VALUES).then(|| Some(Self { values, ..serde_json::from_slice(json).ok()? }))?
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.metadata.annotations[key].as_str()
     }
 
+    pub fn conditions(&self) -> impl Iterator<Item = StatusCondition<'_>> {
+        self.status["conditions"].as_array().into_iter().flatten().map(StatusCondition)
+    }
+
     /// kubectl ignores the case of a condition's type too.
     pub fn condition(&self, name: &str) -> Option<StatusCondition<'_>> {
-        let is_it =
-            |condition: &&Value| condition["type"].as_str().is_some_and(|other| other.eq_ignore_ascii_case(name));
-        self.status["conditions"].as_array()?.iter().find(is_it).map(StatusCondition)
+        self.conditions().find(|condition| condition.name().eq_ignore_ascii_case(name))
+    }
+
+    /// The generation that a condition is about, if it or the status says. Go writes 0 for a field that nobody has set.
+    pub fn observed_by(&self, condition: StatusCondition<'_>) -> Option<i64> {
+        condition.0["observedGeneration"]
+            .as_i64()
+            .filter(|generation| *generation > 0)
+            .or(self.status["observedGeneration"].as_i64())
+    }
+
+    /// The UID of the object whose controller has made this one.
+    pub fn controller(&self) -> Option<&str> {
+        let mut owners = self.metadata.owner_references.iter().flatten();
+        owners.find(|owner| owner.controller == Some(true)).map(|owner| owner.uid.as_str())
     }
 
     pub fn condition_is(&self, name: &str, status: &str) -> bool {

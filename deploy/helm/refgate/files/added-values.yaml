@@ -12,6 +12,8 @@ rollouts:
   helmLookAhead: 30s
   installers: []
 
+producers: {}
+
 waitFor:
   resources:
     - jobs.batch
@@ -23,6 +25,12 @@ waitFor:
     - vaultdynamicsecrets.secrets.hashicorp.com
     - vaultpkisecrets.secrets.hashicorp.com
     - certificates.cert-manager.io
+    - onepassworditems.onepassword.com
+    - infisicalsecrets.secrets.infisical.com
+    - infisicalstaticsecrets.secrets.infisical.com
+    - dopplersecrets.secrets.doppler.com
+    - sopssecrets.isindir.github.com
+    - azurekeyvaultsecrets.spv.no
 
 gate:
   nodeLabel: ""

@@ -43,7 +43,21 @@ namespaceSelector:
 {{- end }}
 {{- end }}
 
-{{/* Takes the entries of waitFor.resources. */}}
+{{/* The producers and the entries of waitFor.resources, as JSON. */}}
+{{- define "refgate.readResources" -}}
+{{- $own := .Values.producers | default dict -}}
+{{- $names := keys $own -}}
+{{- if .Values.rollouts.waitForProducers }}{{ $names = concat $names (.Files.Get "files/producers.yaml" | fromYaml | keys) }}{{ end -}}
+{{- range $name, $declaration := $own }}{{ if eq (toJson $declaration) "false" }}{{ $names = without $names $name }}{{ end }}{{ end -}}
+{{- concat $names .Values.waitFor.resources | uniq | sortAlpha | toJson -}}
+{{- end }}
+
+{{/* The value producers as an argument. The kubelet would expand $(NAME) in it. */}}
+{{- define "refgate.declarations" -}}
+{{- toJson .Values.producers | replace "$" "\\u0024" -}}
+{{- end }}
+
+{{/* Takes some of those resources. */}}
 {{- define "refgate.waitForRules" -}}
 {{- range . }}
 {{- $parts := splitn "." 2 (trimPrefix "cluster:" .) }}
@@ -62,20 +76,11 @@ namespaceSelector:
 - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list, watch]}
 - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get, list]}
 - {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
-{{- if .Values.rollouts.waitForProducers }}
-# The producers. A rule for a kind that is not installed does nothing.
-- {apiGroups: [external-secrets.io], resources: [externalsecrets], verbs: [get, list, watch]}
-- {apiGroups: [bitnami.com], resources: [sealedsecrets], verbs: [get, list, watch]}
-- apiGroups: [secrets.hashicorp.com]
-  resources: [vaultstaticsecrets, vaultdynamicsecrets, vaultpkisecrets]
-  verbs: [get, list, watch]
-- {apiGroups: [cert-manager.io], resources: [certificates], verbs: [get, list, watch]}
-{{- end }}
 {{- if has (toString .Values.gate.staleNodes) (list "avoid" "steer") }}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
 {{- end }}
-# What refgate.dev/wait-for may name.
-{{- range .Values.waitFor.resources }}
+# The producers, and what refgate.dev/wait-for may name. A rule for a kind that is not installed does nothing.
+{{- range include "refgate.readResources" . | fromJsonArray }}
 {{- if not (hasPrefix "cluster:" .) }}{{ include "refgate.waitForRules" (list .) }}{{ end }}
 {{- end }}
 {{- end }}

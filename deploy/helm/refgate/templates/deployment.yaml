@@ -62,6 +62,9 @@ spec:
             - --namespaces={{ join "," . }}
             {{- end }}
             - --wait-for-producers={{ .Values.rollouts.waitForProducers }}
+            {{- if .Values.producers }}
+            - {{ printf "--producers=%s" (include "refgate.declarations" .) | quote }}
+            {{- end }}
             - --settle={{ .Values.rollouts.settle }}
             - --helm-look-ahead={{ .Values.rollouts.helmLookAhead }}
             {{- range .Values.rollouts.installers }}

@@ -19,11 +19,8 @@ rules:
   {{- include "refgate.namespaceRules" . | nindent 2 }}
   {{- end }}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
-  {{- if .Values.rollouts.waitForProducers }}
-  # The one producer that has no namespace. It holds public certificates.
-  - {apiGroups: [trust.cert-manager.io], resources: [bundles], verbs: [get, list, watch]}
-  {{- end }}
-  {{- range .Values.waitFor.resources }}
+  # The producers that have no namespace, and those entries of waitFor.resources.
+  {{- range include "refgate.readResources" . | fromJsonArray }}
   {{- if hasPrefix "cluster:" . }}{{ include "refgate.waitForRules" (list .) | trim | nindent 2 }}{{ end }}
   {{- end }}
   # To find the API servers, to count them and to tell them apart. Roles would have to go into default and kube-system.
