@@ -56,6 +56,7 @@ mod certificates;
 mod chart;
 mod clocks;
 mod commands;
+mod declarations;
 mod defaults;
 mod developers;
 mod endings;
@@ -67,6 +68,7 @@ mod faults;
 mod guide;
 mod histories;
 mod holding;
+mod installers;
 mod jobs;
 mod kubeconfig;
 mod lanes;
@@ -132,6 +134,7 @@ fn run_all() -> Result<ExitCode> {
         endings::all,
         events::all,
         expectations::all,
+        installers::all,
         jobs::all,
         commands::all,
         explain::all,
@@ -139,6 +142,7 @@ fn run_all() -> Result<ExitCode> {
         kubeconfig::all,
         packages::all,
         monitoring::all,
+        declarations::all,
         defaults::all,
         developers::all,
         audit::all,

@@ -158,7 +158,7 @@ async fn a_rotation_by_force_sync(cluster: &Cluster) -> Result<()> {
     let ns = covered(cluster).await?;
     let producer = serving_old(&ns).await?;
     let (ran, restarted) = tokio::try_join!(run_example(cluster, &ns, "Rotating a password"), async {
-        ns.held_for("web", PENDING).await?;
+        ns.held_for("web", "does not show that it has synced").await?;
         let name = ns
             .await_pod("web", "the held Pod", |pod| is_gated(pod).then(|| text(&pod["metadata"]["name"]).to_owned()))
             .await?;

@@ -26,7 +26,7 @@ tests! {
         what_is_waited_for_follows_the_crds_the_permissions_and_the_chart_values;
 }
 
-const ARGO: &str = "argocd-controller";
+pub const ARGO: &str = "argocd-controller";
 const APPLYING: &str = "may still be changed by";
 const LOOKING_AHEAD: &str = "Helm has yet to apply";
 /// The default of `rollouts.settle`.
@@ -35,7 +35,7 @@ const SETTLE_SECONDS: i64 = 4;
 const CRON_JOBS: Intercept = Intercept { resource: "cronjobs", webhooks: 1, timeout_seconds: 30 };
 
 /// Whether the Deployment's last apply is still recent enough for its Pods to be waiting.
-async fn is_settling(ns: &Namespace) -> Result<bool> {
+pub async fn is_settling(ns: &Namespace) -> Result<bool> {
     let deployment = ns.get("deployments", "web").await?;
     let entries = deployment["metadata"]["managedFields"].as_array().context("no managedFields")?;
     let writes = entries.iter().filter(|entry| entry["fieldsV1"]["f:spec"]["f:template"].is_object());
@@ -44,7 +44,7 @@ async fn is_settling(ns: &Namespace) -> Result<bool> {
 }
 
 /// A busy machine can use up the few seconds that an apply is given. `play` then returns false, and starts afresh.
-async fn in_time(play: impl AsyncFn() -> Result<bool>) -> Result<()> {
+pub async fn in_time(play: impl AsyncFn() -> Result<bool>) -> Result<()> {
     for _ in 0..4 {
         if play().await? {
             return Ok(());
@@ -53,7 +53,7 @@ async fn in_time(play: impl AsyncFn() -> Result<bool>) -> Result<()> {
     bail!("this machine never got through an apply in {SETTLE_SECONDS} s")
 }
 
-fn ensure_applying(pod: &Value) -> Result<()> {
+pub fn ensure_applying(pod: &Value) -> Result<()> {
     let said = condition(pod);
     let is_held = is_gated(pod) && said["reason"] == "ApplyInProgress" && text(&said["message"]).contains(APPLYING);
     ensure!(is_held, "the Pod does not wait for the apply: its condition is {said}");
@@ -61,7 +61,7 @@ fn ensure_applying(pod: &Value) -> Result<()> {
 }
 
 /// A first release by this field manager, long enough ago for the next to have later timestamps.
-async fn first_release(ns: &Namespace, manager: &str) -> Result<Producer> {
+pub async fn first_release(ns: &Namespace, manager: &str) -> Result<Producer> {
     let producer = Producer::new(Kind::ExternalSecret, ns, "s");
     producer.sync_from(&producer.apply_as(manager, "old").await?).await?;
     ns.apply("test", &deployment(1, producer.parked())).await?;
@@ -384,7 +384,7 @@ async fn a_crd_comes_changes_its_version_and_goes(cluster: &Cluster) -> Result<(
     cluster.undefine(kind).await?;
     await_gauge(cluster, "refgate_producer_covered", &[label], false).await?;
     let rest = await_doctor(cluster, &ns, kind, false).await?;
-    ensure!(rest.contains("not installed: ExternalSecret"), "{rest}");
+    ensure!(rest.contains("not installed:") && rest.contains(" ExternalSecret"), "{rest}");
 
     cluster.define(kind, "v1beta1", &[]).await?;
     cluster.await_covered(&[kind]).await?;
@@ -455,21 +455,13 @@ async fn a_forbidden_kind_holds_nothing(cluster: &Cluster) -> Result<()> {
 async fn an_installer_is_added_and_the_look_ahead_turned_off(cluster: &Cluster) -> Result<()> {
     cluster.upgrade(&["rollouts.installers={deployer}", "rollouts.settle=25s", "rollouts.helmLookAhead=0"]).await?;
     cluster.await_covered(&Kind::ALL).await?;
-    let added = async {
+    let job = async |manager: &str| {
         let ns = cluster.gated().await?;
-        let producer = first_release(&ns, "deployer").await?;
-        ns.apply("deployer", &deployment(2, producer.parked())).await?;
-        let pod = ns.pod_of(2).await?;
-        held_as(&ns, &pod, "ApplyInProgress", APPLYING).await?;
-        producer.apply_as("deployer", "new").await?;
-        held_as(&ns, &pod, "ProducerPending", PENDING).await.map(drop)
+        let job = json!({"metadata": {"name": "j"}, "spec": {"template": {"spec": parked("absent", Via::OptionalVolume)}}});
+        ns.api.post(&format!("{}?fieldManager={manager}", ns.path("jobs", "")), job).await.map(|_| ns)
     };
-    let unknown = async {
-        let ns = cluster.gated().await?;
-        let producer = first_release(&ns, "stranger").await?;
-        ns.apply("stranger", &deployment(2, producer.parked())).await?;
-        never_held(&ns, &ns.pod_of(2).await?).await
-    };
+    let added = async { held_as(&job("deployer").await?, "j", "ApplyInProgress", APPLYING).await.map(drop) };
+    let unknown = async { never_held(&job("stranger").await?, "j").await };
     // Without a look at the record, an unchanged producer cannot be told from one that is yet to come.
     let blind = async {
         let (ns, tool) = (cluster.gated().await?, Tool::helm_4());

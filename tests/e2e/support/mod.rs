@@ -34,6 +34,12 @@ pub fn record(pod: &Value) -> Result<Value> {
     Ok(serde_json::from_str(pod["metadata"]["annotations"][CONFIRMED].as_str().context("the Pod has no record")?)?)
 }
 
+/// The `ownerReferences` of something that this object's controller has made.
+pub fn owned_by(owner: &Value) -> Value {
+    let (name, uid) = (&owner["metadata"]["name"], &owner["metadata"]["uid"]);
+    json!([{"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": name, "uid": uid, "controller": true}])
+}
+
 pub fn is_unconfirmed(pod: &Value) -> bool {
     pod["metadata"]["labels"]["refgate.dev/unconfirmed"] == "true"
 }

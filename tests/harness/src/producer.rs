@@ -77,6 +77,20 @@ impl Cluster {
 
     /// Creates or changes a CRD so that it serves one version. One that was stored before has to stay as `retired`.
     pub async fn define(&self, kind: Kind, served: &str, retired: &[&str]) -> Result<()> {
+        self.define_kind(kind.group(), &kind.name(), kind != Kind::Bundle, served, retired).await
+    }
+
+    /// The same for any kind whose plural ends in a plain `s`.
+    pub async fn define_kind(
+        &self,
+        group: &str,
+        kind: &str,
+        namespaced: bool,
+        served: &str,
+        retired: &[&str],
+    ) -> Result<()> {
+        let plural = kind.to_lowercase() + "s";
+        let resource = format!("{plural}.{group}");
         let version = |name: &&str| {
             json!({
                 "name": name,
@@ -90,17 +104,17 @@ impl Cluster {
         let definition = json!({
             "apiVersion": "apiextensions.k8s.io/v1",
             "kind": "CustomResourceDefinition",
-            "metadata": {"name": kind.resource()},
+            "metadata": {"name": resource},
             "spec": {
-                "group": kind.group(),
-                "scope": if kind == Kind::Bundle { "Cluster" } else { "Namespaced" },
-                "names": {"kind": kind.name(), "plural": kind.plural()},
+                "group": group,
+                "scope": if namespaced { "Namespaced" } else { "Cluster" },
+                "names": {"kind": kind, "plural": plural},
                 "versions": versions,
             },
         });
-        apply(&self.api, &format!("{DEFINITIONS}/{}", kind.resource()), "harness", &definition).await?;
+        apply(&self.api, &format!("{DEFINITIONS}/{resource}"), "harness", &definition).await?;
         // A new kind answers 404, and then 429 until its cache has started.
-        let collection = format!("/apis/{}/{served}/{}?limit=1", kind.group(), kind.plural());
+        let collection = format!("/apis/{group}/{served}/{plural}?limit=1");
         until("a new kind to be served", async || self.api.get(&collection).await.map(|_| Some(()))).await
     }
 
@@ -220,7 +234,7 @@ impl Producer {
         json!({"apiVersion": api_version, "kind": self.kind.name(), "metadata": {"name": self.name}, "spec": spec})
     }
 
-    /// Asks for a value, under a field manager that is no installer's.
+    /// Asks for a value, under a field manager that writes no workload.
     pub async fn apply(&self, value: &str) -> Result<Value> {
         self.apply_with(value, json!({})).await
     }

@@ -36,11 +36,22 @@ pub fn from_config_map(name: &str) -> Value {
 }
 
 impl Namespace {
-    /// A server-side apply of a built-in kind.
+    /// A server-side apply of any kind whose plural ends in a plain `s`.
     pub async fn apply(&self, manager: &str, object: &Value) -> Result<Value> {
+        apply(&self.api, &self.path_of(object)?, manager, object).await
+    }
+
+    /// Merges these fields into the object's status.
+    pub async fn report(&self, object: &Value, status: Value) -> Result<Value> {
+        self.api.patch(&(self.path_of(object)? + "/status"), json!({"status": status})).await
+    }
+
+    fn path_of(&self, object: &Value) -> Result<String> {
+        let version = object["apiVersion"].as_str().context("no apiVersion")?;
         let plural = object["kind"].as_str().context("no kind")?.to_lowercase() + "s";
         let name = object["metadata"]["name"].as_str().context("no name")?;
-        apply(&self.api, &self.path(&plural, name), manager, object).await
+        let root = if version.contains('/') { "apis" } else { "api" };
+        Ok(format!("/{root}/{version}/namespaces/{}/{plural}/{name}", self.name))
     }
 
     /// Waits for a Pod of this revision of a [`deployment`], and returns its name.
