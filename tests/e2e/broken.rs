@@ -102,8 +102,10 @@ async fn confirmed(ns: &Namespace, name: &str, repair: impl Future<Output = Resu
 
 async fn a_stateful_set_stalls_on_one_pod_and_loses_no_second_one(cluster: &Cluster) -> Result<()> {
     let ns = covered(cluster).await?;
+    // The timeout also limits how long the old revision gets to bring a Pod back.
+    let pods = |revision| annotated(deployment(revision, keeper("s")), json!({TIMEOUT: "20s"}));
     let producer =
-        break_release(&ns, 3, |revision| recast(impatient(revision), "StatefulSet", json!({"replicas": 3}))).await?;
+        break_release(&ns, 3, |revision| recast(pods(revision), "StatefulSet", json!({"replicas": 3}))).await?;
     stalls(&ns, "web-2").await?;
     ns.delete("pods", "web-0").await?;
     let second = &serving(&ns, 2, 1).await?[0];
