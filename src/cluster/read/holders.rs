@@ -67,6 +67,8 @@ pub struct Holders {
 pub(super) struct State {
     pub namespaces: HashMap<String, Namespace>,
     ledger: BTreeMap<Name, History>,
+    /// The namespaces of which the ledger had no room for every mark.
+    overflowed: BTreeSet<String>,
 }
 
 /// How far the three watches of one namespace have got.
@@ -239,7 +241,7 @@ impl Holders {
 
         // Under one lock with the ledger, because `import` passes over this namespace until it is current.
         let (mut state, now) = (self.state.lock(), self.api.clock.now());
-        let State { namespaces, ledger } = &mut *state;
+        let State { namespaces, ledger, overflowed } = &mut *state;
         // These are gone if the namespace has stopped being followed meanwhile.
         let Some(namespace) = namespaces.get_mut(name) else { return Ok(()) };
         let Some(reported) = namespace.reported.take() else { return Ok(()) };
@@ -249,7 +251,9 @@ impl Holders {
         for ((_, data), history) in ledger.iter().filter(|((namespace, _), _)| after_gap && namespace == name) {
             namespace.copies.import(data, history.clone(), now);
         }
-        namespace.listed = Some(began);
+        if namespace.listed.replace(began).is_none() && overflowed.contains(name) {
+            namespace.copies.distrust_ledger();
+        }
         self.pass_on_changes(name, namespace);
         Ok(())
     }
@@ -275,7 +279,7 @@ impl Holders {
     }
 
     /// Takes what the ledger has now, which another replica may have written.
-    pub fn import(&self, ledger: BTreeMap<Name, History>) {
+    pub fn import(&self, ledger: BTreeMap<Name, History>, overflowed: BTreeSet<String>) {
         let (mut state, now) = (self.state.lock(), self.api.clock.now());
         let State { namespaces, ledger: before, .. } = &mut *state;
         for (name, history) in ledger.iter().filter(|(name, history)| before.get(name) != Some(history)) {
@@ -285,6 +289,7 @@ impl Holders {
             }
         }
         *before = ledger;
+        state.overflowed = overflowed;
         self.ledger_was_read.send_replace(Some(Ok(())));
     }
 
@@ -311,6 +316,12 @@ impl Holders {
             .iter()
             .flat_map(|(name, namespace)| namespace.copies.names().map(move |data| (name, data)));
         names.map(|(name, data)| (name.clone(), data.clone())).collect()
+    }
+
+    /// Whether this replica can tell all that the ledger should have for the namespace.
+    pub fn knows_all_of(&self, namespace: &str) -> bool {
+        let is_settled = |known: &Namespace| known.is_current() && known.copies.wanted_reads().next().is_none();
+        self.has_let_go(namespace) || self.state.lock().namespaces.get(namespace).is_some_and(is_settled)
     }
 
     /// Whether the namespace is known not to be followed, so that nothing has to be remembered of it.

@@ -2,6 +2,8 @@
 //!
 //! It has one key for each name that there is something to remember about. Every replica sees the same events, and
 //! writes only the keys that its own view has changed, so none needs to lead.
+//!
+//! A namespace whose marks do not all fit gets a key that says so, and a new replica then doubts its nodes.
 
 use crate::{
     cluster::{
@@ -31,6 +33,8 @@ const FORMAT: u32 = 1;
 /// A ConfigMap holds 1 MiB. Entries that mark no node only spare Pods a doubt, so they get a smaller share.
 const MOST_BYTES: usize = 900 << 10;
 const MOST_BYTES_UNMARKED: usize = 256 << 10;
+const OVERFLOW_PREFIX: &str = "overflow.";
+const OVERFLOW: &str = r#"{"v":1}"#;
 /// Changes that come within this time are written together.
 const WRITE_PAUSE: Duration = Duration::from_millis(250);
 /// How often everything is compared, which removes what no replica knows of and repairs a ledger that was emptied.
@@ -59,29 +63,86 @@ impl Contents {
         entries.filter(|entry| entry.v == FORMAT).filter_map(named).collect()
     }
 
-    /// The merge patch that stores these histories, and how many of them there was no room for.
-    fn changes(&self, wanted: Vec<(Name, Option<History>)>) -> (BTreeMap<String, Option<String>>, usize) {
-        let mut bytes: usize = self.data.iter().map(|(key, value)| key.len() + value.len()).sum();
-        let (mut changes, mut left_out) = (BTreeMap::new(), 0);
+    fn overflowed(&self) -> BTreeSet<String> {
+        self.data.keys().filter_map(|key| key.strip_prefix(OVERFLOW_PREFIX)).map(String::from).collect()
+    }
+
+    /// The merge patch that stores these histories, and the names whose marks there was no room for.
+    fn changes(&self, wanted: Vec<(Name, Option<History>)>) -> (BTreeMap<String, Option<String>>, BTreeSet<Name>) {
+        let (mut all, mut unmarked) = (Room::of(MOST_BYTES), Room::of(MOST_BYTES_UNMARKED));
+        let mut sizes = BTreeMap::new();
+        for (key, json) in &self.data {
+            let entry = serde_json::from_str::<Entry>(json).ok();
+            let size = Size::of(key, json, entry.as_ref());
+            let namespace = entry.as_ref().map_or("", |entry| &entry.namespace);
+            all.resize(namespace, 0, size.all);
+            unmarked.resize(namespace, 0, size.unmarked);
+            sizes.insert(key, size);
+        }
+        let (mut changes, mut left_out) = (BTreeMap::new(), BTreeSet::new());
         for ((namespace, data), history) in wanted {
             // A namespace and a name together can be longer than a key may be.
             let key = Uid::of(&format!("{namespace}/{data}")).to_string();
-            let room = if history.as_ref().is_some_and(|history| history.marks.is_empty()) {
-                MOST_BYTES_UNMARKED
-            } else {
-                MOST_BYTES
-            };
-            let entry = history.map(|history| Entry { v: FORMAT, namespace, object: data.to_string(), history });
-            let (old, new) = (self.data.get(&key), entry.and_then(|entry| serde_json::to_string(&entry).ok()));
-            let [before, after] = [old, new.as_ref()].map(|value| value.map_or(0, |value| key.len() + value.len()));
-            if after > before && bytes + after - before > room {
-                left_out += 1;
-            } else if old != new.as_ref() {
-                bytes = bytes + after - before;
+            let entry = history.map(|history| Entry {
+                v: FORMAT,
+                namespace: namespace.clone(),
+                object: data.to_string(),
+                history,
+            });
+            let new = entry.as_ref().and_then(|entry| serde_json::to_string(entry).ok());
+            let before = sizes.get(&key).copied().unwrap_or_default();
+            let after = new.as_ref().map(|json| Size::of(&key, json, entry.as_ref())).unwrap_or_default();
+            // An entry that loses its last mark has to be written, or the mark would come back.
+            let fits = after.all <= before.all
+                || (all.allows(&namespace, before.all, after.all)
+                    && unmarked.allows(&namespace, before.unmarked, after.unmarked));
+            if !fits {
+                left_out.extend((after.unmarked == 0).then_some((namespace, data)));
+            } else if self.data.get(&key) != new.as_ref() {
+                all.resize(&namespace, before.all, after.all);
+                unmarked.resize(&namespace, before.unmarked, after.unmarked);
                 changes.insert(key, new);
             }
         }
         (changes, left_out)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    all: usize,
+    /// The same for an entry that marks no node, and otherwise 0.
+    unmarked: usize,
+}
+
+impl Size {
+    fn of(key: &str, json: &str, entry: Option<&Entry>) -> Self {
+        let all = key.len() + json.len();
+        Self { all, unmarked: if entry.is_some_and(|entry| entry.history.marks.is_empty()) { all } else { 0 } }
+    }
+}
+
+/// Bytes that the namespaces share. None may grow past what it leaves free, so one alone gets half.
+struct Room {
+    most: usize,
+    used: usize,
+    by_namespace: BTreeMap<String, usize>,
+}
+
+impl Room {
+    fn of(most: usize) -> Self {
+        Self { most, used: 0, by_namespace: BTreeMap::new() }
+    }
+
+    fn allows(&self, namespace: &str, before: usize, after: usize) -> bool {
+        let (own, growth) = (self.by_namespace.get(namespace).copied().unwrap_or(0), after.saturating_sub(before));
+        growth == 0 || own + growth <= self.most.saturating_sub(self.used + growth)
+    }
+
+    fn resize(&mut self, namespace: &str, before: usize, after: usize) {
+        for bytes in [&mut self.used, self.by_namespace.entry(namespace.into()).or_default()] {
+            *bytes = (*bytes + after).saturating_sub(before);
+        }
     }
 }
 
@@ -103,6 +164,8 @@ impl Ledger {
         let mut changes = stream::once(async {}).chain(changes.map(drop)).boxed();
         let mut comparisons = interval_at(Instant::now() + COMPARE_EVERY, COMPARE_EVERY);
         let (mut leaving, mut is_leaving) = (std::pin::pin!(leaving), false);
+        // The namespaces that the next write has every name of.
+        let mut compared = BTreeSet::new();
         loop {
             tokio::select! {
                 biased;
@@ -112,12 +175,13 @@ impl Ledger {
                 }
                 _ = changes.next() => {
                     contents = self.read(&path).await;
-                    self.holders.import(contents.histories());
+                    self.holders.import(contents.histories(), contents.overflowed());
                 }
                 _ = comparisons.tick() => {
+                    compared = contents.overflowed().into_iter().filter(|name| self.holders.knows_all_of(name)).collect();
                     self.holders.to_store.extend(contents.histories().into_keys().chain(self.holders.names()));
                 }
-                names = self.holders.to_store.take() => match self.write(&path, &mut contents, &names, is_leaving).await {
+                names = self.holders.to_store.take() => match self.write(&path, &mut contents, &names, std::mem::take(&mut compared), is_leaving).await {
                     Ok(()) => retry.reset(),
                     Err(error) => {
                         warn!(ledger = self.name, %error, "cannot store the evidence about stale nodes; a restart would lose it");
@@ -151,19 +215,24 @@ impl Ledger {
         path: &Path,
         contents: &mut Contents,
         names: &BTreeSet<Name>,
+        compared: BTreeSet<String>,
         leaving: bool,
     ) -> Result<(), Error> {
         let wanted = |name: &Name| {
             let history = if self.holders.has_let_go(&name.0) { None } else { self.holders.export(name, leaving)? };
             Some((name.clone(), history))
         };
-        let (changes, left_out) = contents.changes(names.iter().filter_map(wanted).collect());
-        if left_out > 0 {
+        let (mut changes, left_out) = contents.changes(names.iter().filter_map(wanted).collect());
+        let overflowing = BTreeSet::from_iter(left_out.into_iter().map(|(namespace, _)| namespace));
+        for namespace in overflowing.difference(&contents.overflowed()) {
             warn!(
                 ledger = self.name,
-                left_out, "the ledger is full; a restart would lose some evidence about stale nodes"
+                namespace, "the ledger has no room; after a restart this namespace's nodes are in doubt"
             );
+            changes.insert(format!("{OVERFLOW_PREFIX}{namespace}"), Some(OVERFLOW.into()));
         }
+        changes
+            .extend(compared.difference(&overflowing).map(|namespace| (format!("{OVERFLOW_PREFIX}{namespace}"), None)));
         if !changes.is_empty() {
             *contents = self
                 .api
@@ -199,15 +268,28 @@ mod tests {
         assert_eq!(Vec::from_iter(changes.into_values().flatten()), [STORED]);
     }
 
+    /// Stores as many of 10,000 entries as fit, and returns how many did, and how many were reported as left out.
+    fn fill(contents: &mut Contents, namespace: &str, is_marked: bool) -> (usize, usize) {
+        let mut history = History { latest: Some(crate::model::stale::history::Stored::Nothing), ..History::default() };
+        if is_marked {
+            history.mark("n", Mark { certain: true, through: at(0) });
+        }
+        let entry = |index| ((namespace.into(), secret(&format!("{is_marked}{index}"))), Some(history.clone()));
+        let (changes, left_out) = contents.changes((0..10_000).map(entry).collect());
+        let stored = changes.len();
+        contents.data.extend(changes.into_iter().filter_map(|(key, json)| Some((key, json?))));
+        (stored, left_out.len())
+    }
+
     #[test]
-    fn a_full_ledger_takes_marks_before_anything_else_and_never_outgrows_a_config_map() {
-        let contents = Contents { data: [("filler".into(), "x".repeat(MOST_BYTES - 300))].into() };
-        let unmarked = History { latest: Some(crate::model::stale::history::Stored::Nothing), ..History::default() };
-        let mut marked = unmarked.clone();
-        marked.mark("n", Mark { certain: true, through: at(0) });
-        let wanted = [("a", unmarked), ("b", marked.clone()), ("c", marked)]
-            .map(|(name, history)| (("n".into(), secret(name)), Some(history)));
-        let (changes, left_out) = contents.changes(wanted.into());
-        assert!(left_out == 2 && changes.values().flatten().all(|entry| entry.contains("secret/b")), "{changes:?}");
+    fn one_namespace_leaves_room_for_the_others_and_marks_that_do_not_fit_are_reported() {
+        let mut contents = Contents::default();
+        for (namespace, is_marked) in [("greedy", false), ("greedy", true), ("other", false), ("other", true)] {
+            let (stored, left_out) = fill(&mut contents, namespace, is_marked);
+            assert!((500..10_000).contains(&stored), "{namespace}, {is_marked}: {stored}");
+            assert_eq!(left_out, if is_marked { 10_000 - stored } else { 0 });
+        }
+        (0..8).for_each(|index| _ = fill(&mut contents, &format!("n{index}"), true));
+        assert!(contents.data.iter().map(|(key, json)| key.len() + json.len()).sum::<usize>() <= MOST_BYTES);
     }
 }

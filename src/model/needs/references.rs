@@ -101,6 +101,19 @@ pub fn find(spec: &PodSpec) -> References {
     found
 }
 
+/// Every object for which the kubelet counts this Pod as a user, whether or not it reads the object for it.
+pub fn counted_by_kubelet(spec: &PodSpec) -> Vec<(DataRef, Use)> {
+    let mut found = find(spec);
+    found.uses.retain(|(_, used)| used.place.is_cached_by_kubelet());
+    for secret in spec.volumes.iter().filter_map(driver_secret) {
+        found.add(Kind::Secret, secret, Place::Unused, None, None);
+    }
+    for container in &spec.ephemeral_containers {
+        found.environment(container, Hold::Timeout);
+    }
+    found.uses
+}
+
 /// A secret or configMap volume, or one source of a projected volume.
 struct Source<'a> {
     kind: Kind,

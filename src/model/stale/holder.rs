@@ -70,8 +70,8 @@ impl Holder {
         }
         let mut traces: BTreeMap<DataRef, Trace> = BTreeMap::new();
         let mut read = BTreeSet::new();
-        for (data, used) in references::find(&pod.spec).uses {
-            if used.place.is_cached_by_kubelet() && data.can_exist() {
+        for (data, used) in references::counted_by_kubelet(&pod.spec) {
+            if data.can_exist() {
                 if used.place != Place::Unused {
                     read.insert(data.clone());
                 }
@@ -164,6 +164,12 @@ impl Trace {
         }
     }
 
+    /// Whether the Pod's check found this object, and found the Pod's node clean. One that found no object proves nothing,
+    /// since an object may have come and gone.
+    pub fn found_clean(&self, object: Option<Uid>) -> bool {
+        matches!(self.pin, Pinned::Object { uid, node: NodeWas::Clean, .. } if object == Some(uid))
+    }
+
     /// The object that the Pod was confirmed against, if that was immutable.
     pub fn immutable_pin(&self) -> Option<Uid> {
         match self.pin {
@@ -207,6 +213,7 @@ fn read_by(used: &Use, status: &PodStatus) -> Option<Timestamp> {
     };
     let states = status
         .containers()
+        .chain(status.ephemeral_container_statuses.iter().filter(|_| container.is_some()))
         .filter(|s| container.is_none_or(|name| *name == s.name))
         .flat_map(|s| [&s.state, &s.last_state]);
     let started = |state: &ContainerState| {
@@ -243,6 +250,22 @@ mod tests {
                 "containerStatuses": [{"name": "c", "state": {"running": {"startedAt": at(second)}}}],
             },
         })
+    }
+
+    #[test]
+    fn a_pod_holds_all_that_its_kubelet_counts() {
+        let mut pod = pod(1, true, None);
+        pod["spec"]["ephemeralContainers"] =
+            json!([{"name": "debug", "envFrom": [{"secretRef": {"name": "debugged"}}]}]);
+        pod["spec"]["volumes"] = json!([
+            {"name": "v", "csi": {"nodePublishSecretRef": {"name": "mounted"}}},
+            {"name": "spare", "rbd": {"secretRef": {"name": "unmounted"}}},
+        ]);
+        let holder = Holder::of(&from(pod)).unwrap();
+        assert_eq!(
+            Vec::from_iter(holder.traces.iter().map(|(data, _)| &*data.name)),
+            ["debugged", "mounted", "unmounted"]
+        );
     }
 
     #[test]

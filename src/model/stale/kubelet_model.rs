@@ -44,14 +44,27 @@ struct World {
     copies: Option<Copies>,
     watched_since: i64,
     ledger: Option<String>,
+    is_ledger_full: bool,
     story: Vec<String>,
 }
 
 impl World {
     fn new(seed: u64, slowest_kubelets: bool) -> Self {
-        let (stored, pods, frozen, ledger, story) = Default::default();
+        let (stored, pods, frozen, ledger, is_ledger_full, story) = Default::default();
         let (random, copies) = (Rng::with_seed(seed), Some(Copies::default()));
-        Self { random, slowest_kubelets, second: 100, stored, pods, frozen, copies, watched_since: 0, ledger, story }
+        Self {
+            random,
+            slowest_kubelets,
+            second: 100,
+            stored,
+            pods,
+            frozen,
+            copies,
+            watched_since: 0,
+            ledger,
+            is_ledger_full,
+            story,
+        }
     }
 
     fn tell(&mut self, what: String) {
@@ -231,7 +244,9 @@ impl World {
         let (mut copies, now) = (Copies::default(), at(self.second));
         let running = self.pods.iter().filter(|pod| pod.state == PodState::Running).map(|pod| pod.holder.clone());
         copies.pods_listed(running.collect(), &HashSet::new(), true, now);
-        if let Some(json) = &self.ledger {
+        if self.is_ledger_full {
+            copies.distrust_ledger();
+        } else if let Some(json) = &self.ledger {
             copies.import(&secret("s"), serde_json::from_str::<History>(json).unwrap(), now);
         }
         (self.copies, self.watched_since) = (Some(copies), self.second);
@@ -292,6 +307,18 @@ fn a_restart_forgets_no_stale_node_and_suspects_no_clean_one() {
 fn no_stale_node_is_missed_over_a_restart_at_any_moment() {
     let restart = |world: &mut World| {
         world.stop_refgate();
+        world.start_refgate();
+    };
+    play_all(false, restart, |thought, real| thought.is_superset(real));
+}
+
+#[test]
+fn no_stale_node_is_missed_over_a_restart_where_the_ledger_had_no_room() {
+    let restart = |world: &mut World| {
+        world.stop_refgate();
+        world.is_ledger_full = true;
+        // Without the ledger nothing tells of a Pod that has left, so these histories let its kubelet finish.
+        world.wait(40);
         world.start_refgate();
     };
     play_all(false, restart, |thought, real| thought.is_superset(real));

@@ -39,6 +39,7 @@ fields! {
     PodSpec {
         init_containers: Vec<Container>,
         containers: Vec<Container>,
+        ephemeral_containers: Vec<Container>,
         volumes: Vec<Volume>,
         image_pull_secrets: Vec<LocalObjectReference>,
         node_name: String,
@@ -134,6 +135,7 @@ fields! {
         conditions: Vec<PodCondition>,
         init_container_statuses: Vec<ContainerStatus>,
         container_statuses: Vec<ContainerStatus>,
+        ephemeral_container_statuses: Vec<ContainerStatus>,
     }
     ContainerStatus {
         name: String,

@@ -41,6 +41,11 @@ impl Copies {
         }
     }
 
+    /// For a new replica, where the ledger had no room for every mark. Only a Pod's own record can then clear its node.
+    pub fn distrust_ledger(&mut self) {
+        self.unproven = self.unsettled.clone();
+    }
+
     pub fn is_unsettled(&self, data: &DataRef) -> bool {
         self.unsettled.contains(data)
     }
@@ -91,7 +96,11 @@ impl Copies {
         }
         let name = self.name(data);
         name.absent_since.take_if(|_| stored != Stored::Nothing);
+        let uid = stored.uid();
         name.history.latest = Some(stored);
+        if self.unproven.remove(data) {
+            self.mark_where(data, now, |_, trace| (!trace.found_clean(uid)).then_some(false));
+        }
         self.note_change(data, now);
     }
 

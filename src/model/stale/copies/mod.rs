@@ -47,6 +47,8 @@ pub struct Copies {
     /// Only for names that something has happened to.
     names: HashMap<DataRef, Name>,
     unsettled: BTreeSet<DataRef>,
+    /// Those of `unsettled` whose marks the ledger may have had no room for.
+    unproven: BTreeSet<DataRef>,
     /// Names whose history has changed since [`Copies::take_changed`].
     changed: BTreeSet<DataRef>,
 }
@@ -112,7 +114,7 @@ impl Copies {
     fn take_in(&mut self, mut holder: Holder, now: Timestamp) {
         self.expire_pods(now);
         let known = self.pods.get(&holder.uid);
-        let (is_new, grace_ended) = (known.is_none(), known.and_then(|known| known.grace_ends));
+        let grace_ended = known.and_then(|known| known.grace_ends);
         // A forced deletion moves the timestamp back, but does not shorten a grace period that has begun.
         holder.grace_ends = holder.grace_ends.max(grace_ended);
         self.departed.remove(&holder.uid);
@@ -122,6 +124,8 @@ impl Copies {
             }
         }
         for (data, trace) in &holder.traces {
+            // An ephemeral container can give a running Pod another name.
+            let is_new = self.pods.get(&holder.uid).is_none_or(|known| known.trace(data).is_none());
             if is_new {
                 self.lift_marks(data, now);
                 if self.vouches(data, &holder, trace) {
@@ -323,6 +327,7 @@ impl Copies {
                 }
                 if !self.is_in_use(&data) {
                     self.unsettled.remove(&data);
+                    self.unproven.remove(&data);
                 }
                 self.lift_marks(&data, now);
                 self.note_change(&data, now);
