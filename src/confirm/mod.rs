@@ -48,7 +48,7 @@ pub struct Checker {
     pub rollouts: Rollouts,
     pub downtime: Downtime,
     helm: HelmRecords,
-    nodes: Nodes,
+    pub nodes: Arc<Nodes>,
     clock: Clock,
 }
 
@@ -102,7 +102,7 @@ impl Checker {
             downtime: Downtime::new(api.clone()),
             helm: HelmRecords::new(api.clone()),
             clock: api.clock.clone(),
-            nodes: Nodes::new(api),
+            nodes: Arc::new(Nodes::new(api)),
         }
     }
 

@@ -145,8 +145,10 @@ impl Index {
         let Some(entry) = self.entries.get_mut(key) else { return false };
         let namespace = entry.workload.id.namespace.as_str();
         let watched = wake.iter().filter(|wake| !matches!(wake, Wake::Cache | Wake::Retry | Wake::At(_)));
-        let place = |wake: &Wake| {
-            if matches!(wake, Wake::Resource(resource) if !resource.of.namespaced) { "" } else { namespace }
+        let place = |wake: &Wake| match wake {
+            Wake::Resource(resource) if !resource.of.namespaced => "",
+            Wake::Nodes => "",
+            _ => namespace,
         };
         let hashes = watched.map(|wake| self.hasher.hash_one((place(wake), wake))).collect();
         for old in std::mem::replace(&mut entry.wake, hashes) {

@@ -84,8 +84,10 @@ impl Releaser {
             return self.relabel(workload).await;
         }
         for wake in &wake {
-            if let Wake::Resource(resource) = wake {
-                self.checker.resources.watch(&resource.of);
+            match wake {
+                Wake::Resource(resource) => self.checker.resources.watch(&resource.of),
+                Wake::Nodes => self.checker.nodes.watch(),
+                _ => {}
             }
         }
         let pins = wake.contains(&Wake::Cache).then(|| pins.into_kept(&findings));

@@ -184,6 +184,8 @@ impl Watches {
         self.forward(stream::unfold(checker.servers.progress(), async |mut progress| {
             progress.changed().await.ok().map(|()| (Input::CacheAdvanced, progress))
         }));
+        let nodes = checker.nodes.clone().changes();
+        self.forward(nodes.map(|()| Input::Happened { namespace: String::new(), wake: Wake::Nodes }));
         let names = stream::unfold(checker.holders.clone(), async |holders| {
             Some((stream::iter(holders.to_wake.take().await), holders))
         });

@@ -23,7 +23,6 @@ tests! {
         a_pod_whose_steering_is_refused_goes_without_it_and_is_unconfirmed,
         refgates_token_can_delete_no_other_pod;
     Alone:
-        a_pod_that_waits_for_a_node_does_not_have_the_nodes_listed_at_each_check,
         a_ledger_that_cannot_be_read_strands_no_pod;
 }
 
@@ -145,20 +144,6 @@ async fn refgates_token_can_delete_no_other_pod(cluster: &Cluster) -> Result<()>
     let all = as_refgate(cluster).call("DELETE", &ns.path("pods", ""), &Value::Null).await?;
     assert_eq!(all.status, 403);
     ns.delete("pods", "running").await.map(drop)
-}
-
-async fn a_pod_that_waits_for_a_node_does_not_have_the_nodes_listed_at_each_check(cluster: &Cluster) -> Result<()> {
-    let ns = with_stale_node(cluster, true).await?;
-    ns.annotated_pod("p", json!({TIMEOUT: "20s"}), harness::on("node-0", reader("s", Via::Env))).await?;
-    ns.held_for("p", "Still held after the timeout").await?;
-    let count = async |operation: &str| {
-        anyhow::Ok(cluster.metrics().await?.sum("refgate_api_requests_total", &[&format!("operation=\"{operation}\"")]))
-    };
-    let (checks, lists) = (count("read").await?, count("list_nodes").await?);
-    until("eight more checks", async || Ok((count("read").await? >= checks + 8.0).then_some(()))).await?;
-    let lists = count("list_nodes").await? - lists;
-    ensure!(lists <= 4.0, "{lists} lists of nodes in eight checks");
-    Ok(())
 }
 
 async fn a_ledger_that_cannot_be_read_strands_no_pod(cluster: &Cluster) -> Result<()> {

@@ -15,8 +15,10 @@ tests! {
         a_volume_that_is_tied_to_a_stale_node_holds_the_pod,
         a_pod_pinned_to_a_stale_node_that_is_being_drained_is_held_and_not_steered,
         a_steered_pod_that_stays_unschedulable_is_told_why,
+        a_debug_container_that_has_ended_keeps_its_node_stale,
         nothing_is_steered_where_no_node_is_stale;
     Alone:
+        a_pod_that_waits_for_a_clean_node_is_woken_by_one_and_not_polled,
         pods_that_predate_refgate_count_after_a_restart,
         the_chart_can_turn_avoiding_into_a_warning_or_off;
 }
@@ -104,6 +106,42 @@ async fn a_pod_that_was_force_deleted_a_moment_ago_still_counts(cluster: &Cluste
     ns.job("j", json!({}), on("node-0", reader("s", Via::Volume))).await?;
     ns.held_for("j", "node-0 to let go").await?;
     assert_eq!(ns.saw("j").await?, "new");
+    Ok(())
+}
+
+async fn a_debug_container_that_has_ended_keeps_its_node_stale(cluster: &Cluster) -> Result<()> {
+    let ns = watched(cluster).await?;
+    immutable_secret(&ns, "s", "old").await?;
+    ns.pod("target", on("node-0", keeper("watched"))).await?;
+    ns.running("target").await?;
+    let debugger = json!({"name": "debug", "image": harness::BUSYBOX, "command": ["true"], "envFrom": [{"secretRef": {"name": "s"}}]});
+    ns.patch("pods", "target/ephemeralcontainers", json!({"spec": {"ephemeralContainers": [debugger]}})).await?;
+    let has_ended = |pod: &Value| pod.pointer("/status/ephemeralContainerStatuses/0/state/terminated").map(drop);
+    ns.await_pod("target", "its debugger to end", has_ended).await?;
+    recreate(&ns, true).await?;
+    ns.pod("p", preferring_node_0()).await?;
+    assert_eq!(ns.saw("p").await?, "new");
+    assert_has(ns.event("p", "AvoidingStaleNodes").await?, &["node-0"]);
+    Ok(())
+}
+
+async fn a_pod_that_waits_for_a_clean_node_is_woken_by_one_and_not_polled(cluster: &Cluster) -> Result<()> {
+    let ns = with_stale_node(cluster, false).await?;
+    let join_pool = async |node: &str| {
+        cluster.api.patch(&format!("/api/v1/nodes/{node}"), json!({"metadata": {"labels": {&ns.name: "pool"}}})).await
+    };
+    join_pool("node-0").await?;
+    ns.pod("p", merged(reader("s", Via::Env), json!({"nodeSelector": {&ns.name: "pool"}}))).await?;
+    ns.held_for("p", "every node that fits (node-0)").await?;
+    ns.stays_held("p").await?;
+    let reads =
+        async || anyhow::Ok(cluster.metrics().await?.sum("refgate_api_requests_total", &["operation=\"read\""]));
+    let before = reads().await?;
+    // Longer than the longest pause between two tries.
+    harness::throughout(std::time::Duration::from_secs(8), "nothing is read", async || Ok(reads().await? == before))
+        .await?;
+    join_pool("node-1").await?;
+    assert_eq!(ns.saw("p").await?, "new");
     Ok(())
 }
 

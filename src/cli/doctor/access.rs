@@ -19,9 +19,10 @@ pub(super) async fn permissions(
     within: Option<Vec<&str>>,
 ) -> Result<Verdict, Error> {
     /// The chart grants these only where it steers Pods.
-    const FOR_STALE_NODES: [&str; 3] = ["list nodes", "get persistentvolumeclaims", "get persistentvolumes"];
+    const FOR_STALE_NODES: [&str; 4] =
+        ["list nodes", "watch nodes", "get persistentvolumeclaims", "get persistentvolumes"];
     const EVERYWHERE: [(&str, &str, &str); 5] = [
-        ("", "nodes", "list"),
+        ("", "nodes", "list watch"),
         ("", "persistentvolumes", "get"),
         ("", "namespaces", "get list watch"),
         ("discovery.k8s.io", "endpointslices", "list watch"),

@@ -6,6 +6,7 @@ use crate::{
         client::{
             api::{self, Call, JSON, Path},
             barrier::{ReadBarrier, SharedReads},
+            watch::{self, Change},
         },
     },
     model::{
@@ -13,25 +14,69 @@ use crate::{
         verdict::evidence::Fitting,
     },
 };
+use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::core::v1::{NodeSpec, PersistentVolumeClaimSpec, PersistentVolumeSpec, Taint};
-use parking_lot::Mutex;
 use serde::Deserialize;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
-use tokio::time::Instant;
+use tokio::{
+    sync::{Mutex, Notify},
+    time::{Instant, timeout},
+};
 
-/// Nodes are not watched, so a Pod that waits for one has them listed again and again. A list can be tens of megabytes.
+/// A list can be tens of megabytes, so Pods that have waited for a while make do with one that is this old.
 const OLDEST_LIST: Duration = Duration::from_secs(60);
+/// The watch ends once no check has asked for it in this long.
+const WATCH_LINGERS: Duration = Duration::from_secs(300);
+
+/// A list, with the changes that the watch has shown since, and when it was asked for.
+type Listed = (Instant, Arc<Vec<NodeFacts>>);
 
 pub struct Nodes {
     api: Api,
     lists: SharedReads<(), Result<Arc<Vec<NodeFacts>>, Error>>,
-    /// The last list, and when it was asked for.
-    last: Mutex<Option<(Instant, Arc<Vec<NodeFacts>>)>>,
+    /// It is locked during a list, so that no change is applied to the list before.
+    last: Arc<Mutex<Option<Listed>>>,
+    wanted: Notify,
 }
 
 impl Nodes {
     pub fn new(api: Api) -> Self {
-        Self { api, lists: SharedReads::new(1), last: Mutex::default() }
+        Self { api, lists: SharedReads::new(1), last: Arc::default(), wanted: Notify::new() }
+    }
+
+    /// Says that a Pod waits for a node that fits.
+    pub fn watch(&self) {
+        self.wanted.notify_one();
+    }
+
+    /// Has an item whenever other nodes may fit a Pod. The end of a watch is one too, so that Pods that still wait ask
+    /// for the next.
+    pub fn changes(self: Arc<Self>) -> impl Stream<Item = ()> + Send {
+        let starts = stream::unfold(self, |nodes| async move {
+            nodes.wanted.notified().await;
+            Some((nodes.clone(), nodes))
+        });
+        starts.flat_map(|nodes| {
+            let asked = nodes.clone();
+            let unwanted = async move { while timeout(WATCH_LINGERS, asked.wanted.notified()).await.is_ok() {} };
+            let changes = watch::changes(nodes.api.clone(), Path::core(None, "nodes"), None, JSON).take_until(unwanted);
+            changes.filter_map(move |change| nodes.clone().apply(change)).chain(stream::iter([()]))
+        })
+    }
+
+    /// `None` for a change that has no bearing on which Pods fit, as most changes to a node's status have.
+    async fn apply(self: Arc<Self>, change: Change) -> Option<()> {
+        let mut last = self.last.lock().await;
+        let (Change::Object(node), Some((_, list))) = (change, last.as_mut()) else {
+            *last = None;
+            return Some(());
+        };
+        let new = api::parse(&node.json).ok().and_then(facts).filter(|_| !node.deleted);
+        (list.iter().find(|old| old.name == node.name) != new.as_ref()).then(|| {
+            let list = Arc::make_mut(list);
+            list.retain(|old| old.name != node.name);
+            list.extend(new);
+        })
     }
 
     pub async fn fitting(
@@ -60,13 +105,17 @@ impl Nodes {
     async fn list(&self, barrier: ReadBarrier, age: Duration) -> Result<Arc<Vec<NodeFacts>>, Error> {
         // The age can be a second too high, since it counts from a whole second.
         let oldest = OLDEST_LIST.min(age.saturating_sub(Duration::from_secs(1)) / 2);
-        if let Some((_, nodes)) = self.last.lock().as_ref().filter(|(asked, _)| asked.elapsed() < oldest) {
+        if let Some((_, nodes)) = self.last.lock().await.as_ref().filter(|(asked, _)| asked.elapsed() < oldest) {
             return Ok(nodes.clone());
         }
-        let (api, asked) = (self.api.clone(), Instant::now());
-        let nodes = self.lists.get((), barrier, || async move { list(&api).await.map(Arc::new) }).await?;
-        *self.last.lock() = Some((asked, nodes.clone()));
-        Ok(nodes)
+        let (api, last) = (self.api.clone(), self.last.clone());
+        let list = || async move {
+            let (mut last, asked) = (last.lock().await, Instant::now());
+            let nodes = Arc::new(list(&api).await?);
+            *last = Some((asked, nodes.clone()));
+            Ok(nodes)
+        };
+        self.lists.get((), barrier, list).await
     }
 
     async fn volume(&self, namespace: &str, claim: &str) -> Result<Option<VolumeFacts>, Error> {

@@ -39,7 +39,7 @@ pub struct VolumeFacts {
     pub selected_node: Option<String>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeFacts {
     pub name: String,
     pub labels: BTreeMap<String, String>,

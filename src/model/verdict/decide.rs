@@ -75,6 +75,8 @@ pub enum Wake {
     Resource(ResourceRef),
     /// The nodes that keep an old copy of this object, or the Pods on them, change.
     Holders(DataRef),
+    /// A node comes or goes, or its labels or taints change.
+    Nodes,
     /// An API server's cache advances.
     Cache,
     /// Something that no watch reports, such as the end of an error. The check is repeated with a back-off.
@@ -329,9 +331,8 @@ fn wakes(cause: &Cause) -> Vec<Wake> {
         | Cause::RecentGap(_) => vec![Wake::Retry],
         Cause::CacheBehind(_) | Cause::ServersSought => vec![Wake::Cache, Wake::Retry],
         Cause::NodeLettingGo { data, .. } => vec![Wake::Holders(data.clone()), Wake::Retry],
-        // Nodes are not watched, and a new one would be a place to go.
         Cause::NodesInDoubt(data) => vec![Wake::Holders(data.clone())],
-        Cause::StaleNodes(blocked) => vec![Wake::Holders(blocked.data.clone()), Wake::Retry],
+        Cause::StaleNodes(blocked) => vec![Wake::Holders(blocked.data.clone()), Wake::Nodes],
     }
 }
 
@@ -533,7 +534,7 @@ mod tests {
             (scene(|s| s.lag().age = 600), vec![data.clone(), Wake::Cache, Wake::Retry]),
             (
                 scene(|s| _ = s.stale(&[("a", true), ("b", true)])),
-                vec![data, Wake::Holders(secret("s")), Wake::Retry, timeout],
+                vec![data, Wake::Holders(secret("s")), Wake::Nodes, timeout],
             ),
         ] {
             let (_, Verdict::Hold { wake, .. }) = scene.play() else { panic!("it was released") };

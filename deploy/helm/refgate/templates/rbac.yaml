@@ -29,7 +29,7 @@ rules:
   - {nonResourceURLs: [/metrics/slis, /livez, /readyz], verbs: [get]}
   {{- if has (toString .Values.gate.staleNodes) (list "avoid" "steer") }}
   # To tell whether any other node fits.
-  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
   {{- end }}
   # patch fills in the caBundle, and delete is the first step of an uninstall.
