@@ -2,7 +2,10 @@
 
 use parking_lot::Mutex;
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{
+    sync::{OwnedMutexGuard, Semaphore},
+    time::Instant,
+};
 
 /// Only reads that begin after this count for a check.
 ///
@@ -51,6 +54,7 @@ type Slot<V> = Arc<tokio::sync::Mutex<Option<(Instant, V)>>>;
 pub struct SharedReads<K, V> {
     slots: Mutex<Slots<K, V>>,
     permits: Arc<Semaphore>,
+    is_worth_keeping: fn(&V) -> bool,
 }
 
 struct Slots<K, V> {
@@ -61,7 +65,12 @@ struct Slots<K, V> {
 impl<K: Eq + Hash, V: Clone + Send + 'static> SharedReads<K, V> {
     pub fn new(concurrency: usize) -> Self {
         let slots = Slots { by_key: HashMap::new(), swept: Instant::now() };
-        Self { slots: Mutex::new(slots), permits: Arc::new(Semaphore::new(concurrency)) }
+        Self { slots: Mutex::new(slots), permits: Arc::new(Semaphore::new(concurrency)), is_worth_keeping: |_| true }
+    }
+
+    /// Any other result goes only to the callers that are waiting for it.
+    pub fn keeping(self, is_worth_keeping: fn(&V) -> bool) -> Self {
+        Self { is_worth_keeping, ..self }
     }
 
     /// The result of a read that began after the barrier.
@@ -70,8 +79,16 @@ impl<K: Eq + Hash, V: Clone + Send + 'static> SharedReads<K, V> {
         F: Future<Output = V> + Send + 'static,
     {
         let mut last = self.slot(key).lock_owned().await;
+        let is_worth_keeping = self.is_worth_keeping;
+        let hand_on = move |mut last: OwnedMutexGuard<Option<(Instant, V)>>| {
+            // The map has one reference and this guard another.
+            let is_awaited = Arc::strong_count(OwnedMutexGuard::mutex(&last)) > 2;
+            last.take_if(|(_, value)| !is_awaited && !is_worth_keeping(value));
+        };
         if let Some((_, value)) = last.as_ref().filter(|(began, _)| barrier.admits(*began)) {
-            return value.clone();
+            let value = value.clone();
+            hand_on(last);
+            return value;
         }
         let permit = self.permits.clone().acquire_owned().await;
         let read = read();
@@ -80,6 +97,7 @@ impl<K: Eq + Hash, V: Clone + Send + 'static> SharedReads<K, V> {
             let began = Instant::now();
             let value = read.await;
             *last = Some((began, value.clone()));
+            hand_on(last);
             drop(permit);
             value
         });
@@ -107,6 +125,14 @@ impl<K: Eq + Hash, V: Clone + Send + 'static> SharedReads<K, V> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_result_that_is_not_worth_keeping_is_shared_only_with_those_who_wait() {
+        let (reads, barrier) = (SharedReads::new(1).keeping(|_| false), ReadBarrier::now());
+        let get = |value: u8| reads.get((), barrier, move || async move { value });
+        assert_eq!(tokio::join!(biased; get(1), get(2)), (1, 1));
+        assert_eq!(get(3).await, 3);
+    }
     use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
     use tokio::time::sleep;
 

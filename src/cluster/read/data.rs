@@ -20,7 +20,14 @@ use crate::{
 use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Deserialize;
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 use tokio::time::Instant;
 
 pub type Read = Result<Option<Arc<Facts>>, Error>;
@@ -34,6 +41,14 @@ const CONCURRENT_READS: usize = 16;
 const READS_PER_CHECK: usize = CONCURRENT_READS / 2;
 /// Versions can go back when etcd is restored, and a cache would then not reach this one.
 const DELETION_LIFETIME: Duration = Duration::from_secs(300);
+
+/// Past this size, asking for an object's version first is quicker than fetching it again.
+const LARGE_BYTES: usize = 64 << 10;
+/// Of the facts that are remembered, and of those that one Pod's objects may have together. A thousand keys take 100 kB.
+const KNOWN_BYTES: usize = 4 << 20;
+const PINNED_BYTES: usize = 16 << 20;
+/// Larger facts are not kept for later checks.
+const SHARED_BYTES: usize = 256 << 10;
 
 /// In a burst of Pods with more references of one kind than this, one list shows which objects need no new read.
 const MANY: usize = 16;
@@ -53,7 +68,8 @@ pub struct Store {
     deletions: Mutex<BoundedMap<(String, DataRef), (Version, Instant)>>,
     lists: SharedReads<(String, Kind, u128), Option<Arc<Versions>>>,
     bursts: Mutex<BoundedMap<(String, Kind), Burst>>,
-    /// What Pods with many references have read. An entry is used only where a list shows it to be current.
+    /// Large objects, and what Pods with many references have read. An entry is used only once the store has shown it to
+    /// be current.
     known: Mutex<BoundedMap<Key, Arc<Facts>>>,
     started: Instant,
 }
@@ -71,11 +87,11 @@ impl Store {
         Self {
             api,
             producers,
-            reads: SharedReads::new(CONCURRENT_READS),
+            reads: SharedReads::new(CONCURRENT_READS).keeping(|read| bytes(read) <= SHARED_BYTES),
             deletions: Mutex::new(BoundedMap::new(2048)),
             lists: SharedReads::new(8),
             bursts: Mutex::new(BoundedMap::new(256)),
-            known: Mutex::new(BoundedMap::new(512)),
+            known: Mutex::new(BoundedMap::new(KNOWN_BYTES)),
             started: Instant::now(),
         }
     }
@@ -110,10 +126,17 @@ impl Store {
                 many.insert(kind, self.join_burst(namespace, kind, barrier).await);
             }
         }
-        let many = &many;
-        let read = |need| self.pin_one(namespace, need, barrier, many);
-        let reads: Vec<_> =
-            stream::iter(Vec::from_iter(needs.iter().map(read))).buffered(READS_PER_CHECK).collect().await;
+        let (many, pinned) = (&many, &AtomicUsize::new(0));
+        let read = |need| async move {
+            if pinned.load(Relaxed) > PINNED_BYTES {
+                return Err(Error::TooLarge);
+            }
+            let read = self.pin_one(namespace, need, barrier, many).await;
+            pinned.fetch_add(bytes(&read), Relaxed);
+            read
+        };
+        let reads = Vec::from_iter(needs.iter().map(read));
+        let reads: Vec<_> = stream::iter(reads).buffered(READS_PER_CHECK).collect().await;
         Pins(needs.iter().zip(reads).map(|(need, read)| (need.object.clone(), read.into())).collect())
     }
 
@@ -130,9 +153,18 @@ impl Store {
         }
         let read = self.read(namespace, &need.object, need.matches(), barrier).await;
         if let Ok(Some(facts)) = &read {
-            self.known.lock().insert(key, facts.clone());
+            self.remember(key, facts);
         }
         read
+    }
+
+    fn remember(&self, key: Key, facts: &Arc<Facts>) {
+        let mut known = self.known.lock();
+        if facts.bytes() <= SHARED_BYTES && known.get(&key).is_none_or(|known| known.version != facts.version) {
+            let asked: usize = key.2.iter().map(|(name, expected)| 128 + name.len() + expected.text().len()).sum();
+            // The facts have a copy of each match that came out true.
+            known.insert_weighing(facts.bytes() + 2 * asked, key, facts.clone());
+        }
     }
 
     /// The object as it was at some moment after the barrier.
@@ -149,13 +181,27 @@ impl Store {
         let key = (namespace.to_owned(), object.clone(), matches.clone());
         let read = || {
             let (api, path) = (self.api.clone(), Path::core(Some(namespace), object.kind.plural()).join(&object.name));
+            let large = self.known.lock().get(&key).filter(|known| known.source_bytes > LARGE_BYTES).cloned();
             let producers = self.producers;
             async move {
+                if let Some(known) = large {
+                    let call = Call::get("read", path.clone()).accept(METADATA);
+                    let Some(now) = api::optional(api.json::<Item>(call).await)? else { return Ok(None) };
+                    if now.metadata.resource_version == known.version {
+                        return Ok(Some(known));
+                    }
+                }
                 let body = api::optional(api.send(Call::get("read", path)).await)?;
                 Ok(body.map(|body| Facts::parse(&body, &matches, producers)).transpose()?.map(Arc::new))
             }
         };
-        self.reads.get(key, barrier, read).await
+        let read = self.reads.get(key.clone(), barrier, read).await;
+        if let Ok(Some(facts)) = &read
+            && facts.source_bytes > LARGE_BYTES
+        {
+            self.remember(key, facts);
+        }
+        read
     }
 
     async fn join_burst(&self, namespace: &str, kind: Kind, barrier: ReadBarrier) -> InBurst {
@@ -187,18 +233,24 @@ struct InBurst {
     versions: Option<Arc<Versions>>,
 }
 
+fn bytes(read: &Read) -> usize {
+    read.iter().flatten().map(|facts| facts.bytes()).sum()
+}
+
+#[derive(Deserialize)]
+struct Item {
+    metadata: Meta,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Meta {
+    name: String,
+    resource_version: Version,
+}
+
 /// `None` where one request does not give them all. The objects are then read one by one, which reports any error.
 async fn list_versions(api: Api, path: Path) -> Option<Arc<Versions>> {
-    #[derive(Deserialize)]
-    struct Item {
-        metadata: Meta,
-    }
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Meta {
-        name: String,
-        resource_version: Version,
-    }
     let call = Call::get("read", path.query("limit", MOST_LISTED)).accept(METADATA_LIST).limit(LIST_BYTES);
     let list = api.json::<List<Item>>(call).await.ok().filter(|list| list.metadata.next.is_empty())?;
     let versions = list.items.into_iter().flatten().map(|item| (item.metadata.name, item.metadata.resource_version));

@@ -2,7 +2,7 @@
 
 use crate::model::{
     DataRef, Kind, Version,
-    names::{self, ANNOTATION_BYTES, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
+    names::{self, IGNORE, ON_TIMEOUT, TIMEOUT, WAIT_FOR},
     needs::{
         ignored::Pattern,
         policy::{Overrides, parse_duration},
@@ -15,6 +15,8 @@ use std::collections::BTreeSet;
 
 /// The most entries in one list, and the most conditions in one entry.
 pub const MAX_ENTRIES: usize = 256;
+/// Room for that many entries of the usual length. Once parsed, a list takes several times its size.
+const LIST_BYTES: usize = 16 << 10;
 
 const WAIT_FOR_FORM: &str = "write secret/NAME or configmap/NAME, then any of rv=N uid=U key=K annotation:A=V \
     annotation:A>=N; or RESOURCE/NAME, then any condition=TYPE";
@@ -64,6 +66,11 @@ pub enum Expected {
 }
 
 impl Expected {
+    pub fn text(&self) -> &str {
+        let (Expected::Exactly(text) | Expected::AtLeast(text)) = self;
+        text
+    }
+
     pub fn is_met_by(&self, value: &str) -> bool {
         match self {
             Expected::Exactly(wanted) => value == wanted,
@@ -128,9 +135,8 @@ impl Directives {
     ) -> Vec<T> {
         let mut parsed = Vec::new();
         let list = names::annotation(meta, key).unwrap_or_default();
-        // The API will refuse it too, but only after it has called the webhook.
-        if list.len() > ANNOTATION_BYTES {
-            self.reject(format!("{key} is larger than {} KiB", ANNOTATION_BYTES >> 10));
+        if list.len() > LIST_BYTES {
+            self.reject(format!("{key} is larger than {} KiB", LIST_BYTES >> 10));
             return parsed;
         }
         for (count, words) in entries(list).enumerate() {
@@ -379,7 +385,7 @@ mod tests {
     fn a_list_past_the_limit_is_refused_aloud() {
         assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES)).invalid.is_empty());
         assert!(wait_for(&"cm/a,".repeat(MAX_ENTRIES + 1)).invalid[0].contains("more than 256 entries"));
-        assert!(wait_for(&" =".repeat(200_000)).invalid[0].contains("larger than 256 KiB"));
+        assert!(wait_for(&" =".repeat(8193)).invalid[0].contains("larger than 16 KiB"));
     }
 
     #[test]

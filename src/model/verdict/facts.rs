@@ -35,6 +35,8 @@ pub struct Facts {
     pub named: Vec<ResourceRef>,
     pub owners: Vec<Owner>,
     pub writes: Writes,
+    /// The size of the JSON that this was made from.
+    pub source_bytes: usize,
     /// The matches that came out true. Annotations can hold a copy of the data, so they are not kept.
     pub answered: BTreeSet<AnnotationMatch>,
 }
@@ -92,6 +94,7 @@ impl Facts {
             named,
             owners,
             writes: metadata.managed_fields,
+            source_bytes: json.len(),
         })
     }
 
@@ -101,6 +104,18 @@ impl Facts {
         let owners =
             owners.filter_map(|owner| Some(catalog.producer(&owner.group, &owner.kind)?.of.named(&owner.name)));
         owners.chain(self.named.iter().cloned()).collect()
+    }
+
+    /// About how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        /// For a string's header, its allocation and its place in a tree.
+        const EACH: usize = 96;
+        let texts = self.keys.keys().chain(self.writes.all.iter().map(|write| &write.manager));
+        let owners = self
+            .owners
+            .iter()
+            .map(|it| it.group.len() + it.version.len() + it.kind.len() + it.name.len() + it.uid.len());
+        1024 + texts.map(|text| text.len() + EACH).sum::<usize>() + owners.sum::<usize>()
     }
 
     /// When its content was last written, as far as can be told.
