@@ -5,7 +5,7 @@
 
 use super::{connection::Session, installation::Place, output, release};
 use crate::{
-    cluster::{Error, client::api::Path, read::inspect},
+    cluster::{client::api::Path, read::inspect},
     model::names,
 };
 use anyhow::Context;
@@ -57,21 +57,7 @@ pub async fn run(
         release::stop_gating(&api, &name, false).await?;
     }
     let held = async || {
-        let mut held = if namespaces.is_empty() { release::held_in(&api, None).await? } else { Vec::new() };
-        for namespace in &namespaces {
-            match release::held_in(&api, Some(namespace)).await {
-                // The namespace may have been deleted, and its Role with it.
-                Err(error)
-                    if error.downcast_ref().is_some_and(|error: &Error| error.is(http::StatusCode::FORBIDDEN)) =>
-                {
-                    output::complain(
-                        "warning",
-                        &format!("refgate has no access to {namespace}, so it releases nothing there"),
-                    );
-                }
-                found => held.extend(found?),
-            }
-        }
+        let mut held = release::held_within(&api, &namespaces).await?;
         held.retain(|workload| !staying.contains(&workload.id.namespace));
         Ok(held)
     };
@@ -86,12 +72,12 @@ fn managers(meta: &ObjectMeta) -> impl Iterator<Item = &str> {
 /// Why this Job must not act, if there is a reason.
 fn objection(job: &ObjectMeta, deployment: Option<&ObjectMeta>) -> Option<&'static str> {
     let creator = managers(job).next().unwrap_or_default();
-    // Other tools run Helm's library under their own names. It marks what it installs, and is then its only writer.
+    // Other tools run Helm's library under their own names. These two only ever apply what they are given.
     let is_helms = |deployment: &ObjectMeta| {
-        let mut others = managers(deployment).filter(|manager| !manager.starts_with("kubectl")).peekable();
         names::annotation(deployment, "meta.helm.sh/release-name").is_some()
-            && others.peek().is_some()
-            && others.all(|manager| manager == creator)
+            && managers(deployment).any(|manager| manager == creator)
+            && !creator.starts_with("kubectl")
+            && creator != "kustomize-controller"
     };
     if !(creator.contains("helm") || creator.contains("argocd") || deployment.is_some_and(is_helms)) {
         return Some(
@@ -113,6 +99,8 @@ mod tests {
         for (creator, installers, is_marked, installed, acts) in [
             ("helm", "helm", true, 0, true),
             ("fleetagent", "fleetagent kubectl-rollout", true, 0, true),
+            ("fleetagent", "fleetagent Reloader", true, 0, true),
+            ("stranger", "fleetagent", true, 0, false),
             ("argocd-controller", "argocd-controller", false, 0, true),
             ("kubectl-client-side-apply", "kubectl-client-side-apply", false, 0, false),
             ("kubectl", "helm kubectl", true, 0, false),

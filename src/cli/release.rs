@@ -3,7 +3,7 @@
 use super::{connection::Session, output, target};
 use crate::{
     cluster::{
-        Api,
+        Api, Error,
         client::{api::Path, retry::Retry},
         write::{
             events::EventDraft,
@@ -31,6 +31,7 @@ const EXAMPLES: &str = "Examples:
 /// API servers take a moment to drop a webhook, and a Pod that it has gated takes a moment to be stored.
 const LAST_ARRIVALS: Duration = Duration::from_secs(3);
 const ATTEMPTS: usize = 5;
+const SUSPEND_FIRST: &str = "Suspend the sync of refgate first";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -60,8 +61,17 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
     let namespace = typed_namespace.filter(|_| !options.all_namespaces);
     if let Some(name) = &options.stop_gating {
         ensure!(namespace.is_none(), "--stop-gating affects every namespace, so it does not go with -n");
+        if gating::is_synced(api, name).await.unwrap_or(false) {
+            output::complain(
+                "warning",
+                &format!("Argo CD or Flux manages the webhook configuration, and may bring it back. {SUSPEND_FIRST}"),
+            );
+        }
         stop_gating(api, name, dry_run).await?;
-        return sweep(api, async || held_in(api, None).await, dry_run).await;
+        sweep(api, async || held_in(api, None).await, dry_run).await?;
+        let is_back = !dry_run && gating::exists(api, Path::webhook_configurations(), name).await.unwrap_or(false);
+        ensure!(!is_back, "the webhook configuration has come back, so Pods are gated again. {SUSPEND_FIRST}");
+        return Ok(());
     }
     let held = held_in(api, namespace).await?;
     if held.is_empty() {
@@ -118,21 +128,41 @@ pub async fn stop_gating(api: &Api, name: &str, dry_run: bool) -> anyhow::Result
     Ok(())
 }
 
-/// Releases everything where gating has just stopped. A second round finds what was stored during the first.
+/// Releases everything where gating has just stopped. A second round finds what was being stored during the first.
 pub async fn sweep(
     api: &Api,
     held: impl AsyncFn() -> anyhow::Result<Vec<HeldWorkload>>,
     dry_run: bool,
 ) -> anyhow::Result<()> {
-    if !dry_run {
-        tokio::time::sleep(LAST_ARRIVALS).await;
-    }
+    let last_arrivals = tokio::time::sleep(LAST_ARRIVALS);
     let first = held().await?;
     if first.is_empty() {
         output::print("Nothing is held.\n")?;
     }
-    release_all(api, first, dry_run).await?;
-    if dry_run { Ok(()) } else { release_all(api, held().await?, false).await }
+    let released = release_all(api, first, dry_run).await;
+    if dry_run {
+        return released;
+    }
+    last_arrivals.await;
+    release_all(api, held().await?, false).await
+}
+
+/// No namespaces stand for all.
+pub async fn held_within(api: &Api, namespaces: &[String]) -> anyhow::Result<Vec<HeldWorkload>> {
+    let mut held = if namespaces.is_empty() { held_in(api, None).await? } else { Vec::new() };
+    for namespace in namespaces {
+        match held_in(api, Some(namespace)).await {
+            // The namespace may have been deleted, and its Role with it.
+            Err(error) if error.downcast_ref().is_some_and(|error: &Error| error.is(StatusCode::FORBIDDEN)) => {
+                output::complain(
+                    "warning",
+                    &format!("refgate has no access to {namespace}, so it releases nothing there"),
+                );
+            }
+            found => held.extend(found?),
+        }
+    }
+    Ok(held)
 }
 
 pub async fn held_in(api: &Api, namespace: Option<&str>) -> anyhow::Result<Vec<HeldWorkload>> {

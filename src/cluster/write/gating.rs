@@ -3,7 +3,7 @@
 use crate::{
     cluster::{
         Api, Error,
-        client::api::{self, Call, JSON, METADATA, Path},
+        client::api::{self, Call, JSON, METADATA, Metadata, Path},
         read::catalog::Discovery,
     },
     model::{ResourceType, needs::catalog::Served},
@@ -21,6 +21,16 @@ pub async fn policy_resources(api: &Api) -> Result<Vec<Served>, Error> {
 
 pub async fn exists(api: &Api, collection: Path, name: &str) -> Result<bool, Error> {
     Ok(api::optional(api.send(Call::get("inspect", collection.join(name)).accept(METADATA)).await)?.is_some())
+}
+
+/// Whether the webhook configuration has the marks of a tool that makes again what is deleted.
+pub async fn is_synced(api: &Api, name: &str) -> Result<bool, Error> {
+    let call = Call::get("inspect", Path::webhook_configurations().join(name)).accept(METADATA);
+    let Metadata { metadata } = api.json(call).await?;
+    let mut keys = metadata.labels.iter().chain(&metadata.annotations).flat_map(|map| map.keys());
+    let mut managers = metadata.managed_fields.iter().flatten().filter_map(|entry| entry.manager.as_deref());
+    Ok(keys.any(|key| key.contains("argocd.argoproj.io/") || key.contains(".toolkit.fluxcd.io/"))
+        || managers.any(|manager| manager == "argocd-controller"))
 }
 
 /// Returns false where there was no such object.
