@@ -1,10 +1,12 @@
 //! `refgate serve`: wires the webhook, the controller and the certificate together, and shuts them down in order.
 
 use crate::{
-    certificates::{Keeper, Resolver},
+    certificates::{Keeper, Resolver, password::Passwords},
+    cli::leave,
     cluster::{
         Api,
         servers::{discovery::Servers, health::LEAVE_OUT_AFTER},
+        vitals::Vitals,
         write::{
             audit::{self, AuditLog},
             ledger::Ledger,
@@ -19,6 +21,7 @@ use crate::{
     webhook::{self, Admission, Auditor},
 };
 use anyhow::{Context, bail};
+use futures::{FutureExt, future::FusedFuture};
 use http::{StatusCode, header};
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
@@ -105,12 +108,15 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     info!(version = env!("CARGO_PKG_VERSION"), namespace, port = options.port, "starting");
 
     let api = Api::connect(config.clone()).context("cannot make an API client")?;
-    let job_hold = options.settings.job_hold;
+    let (job_hold, listed) = (options.settings.job_hold, options.settings.namespaces.clone());
     let checker = Arc::new(options.settings.checker(api.clone(), Servers::new(config, api.clone(), LEAVE_OUT_AFTER)));
     let (readiness, resolver) = (Arc::<Readiness>::default(), Arc::<Resolver>::default());
     let [for_certificate, for_servers, for_controller] =
         ["the certificate", "the API servers", "the namespaces, and the held Pods and Jobs"]
             .map(|part| readiness.wait_for(part));
+
+    let vitals = Arc::new(Vitals::new(api.clone(), namespace.clone(), listed.is_empty(), readiness.clone()));
+    let passwords = Arc::<Passwords>::default();
 
     let mut parts = JoinSet::new();
     let keeper = Keeper {
@@ -123,27 +129,29 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
             configuration: options.name.clone(),
         },
         resolver: resolver.clone(),
+        passwords: passwords.clone(),
         writes_bundle: !options.keep_ca_bundle,
     };
     parts.spawn(keeper.run(for_certificate));
     parts.spawn(checker.servers.clone().run(for_servers));
     parts.spawn(checker.namespaces.clone().run(namespace.clone(), options.most_watched));
-    let (leave, leaving) = oneshot::channel();
+    let (stop, stopping) = oneshot::channel();
     if checker.install.stale_nodes != StaleNodeAction::Off {
         let (holders, name) = (checker.holders.clone(), format!("{}-ledger", options.name));
         parts.spawn(holders.clone().follow(checker.namespaces.clone()));
         let ledger = Ledger { api: api.clone(), holders, namespace: namespace.clone(), name };
-        parts.spawn(ledger.run(async { drop(leaving.await) }));
+        parts.spawn(ledger.run(async { drop(stopping.await) }));
     }
     let audit = Arc::new(AuditLog::new(api.clone(), audit::path(&namespace, &options.name)));
     let auditor = Arc::new(Auditor::new(checker.clone(), audit.clone()));
-    let admission = Admission { checker: checker.clone(), auditor, budget: options.budget, job_hold };
-    let (service, replica, resync) = (options.name, options.pod_name, options.resync);
-    let controller = Controller { api, checker, namespace, service, replica, resync };
+    let admission =
+        Admission { checker: checker.clone(), auditor, vitals: vitals.clone(), budget: options.budget, job_hold };
+    let (service, replica, resync) = (options.name.clone(), options.pod_name, options.resync);
+    let controller = Controller { api: api.clone(), checker, namespace, service, replica, resync };
     parts.spawn(controller.run(for_controller));
     parts.spawn(listen::serve(metrics_listener, None, status_routes(readiness.clone()), std::future::pending()));
 
-    let routes = webhook::routes(admission, readiness.clone());
+    let routes = webhook::routes(admission, passwords, readiness.clone());
     let drained = async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -151,17 +159,37 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
         }
         info!("shutting down");
         readiness.drain();
-        let _ = leave.send(());
+        let _ = stop.send(());
         tokio::time::sleep(options.shutdown_delay).await;
     };
     let webhook = tokio::spawn(listen::serve(webhook_listener, Some(resolver.acceptor()?), routes, drained));
     let mut ended = Ok(());
-    tokio::select! {
+    let mut removal = std::pin::pin!(
+        async {
+            vitals.removal().await;
+            leave::run(&api, &options.name, &listed).await;
+        }
+        .fuse()
+    );
+    {
         // The last batch of audit mode is written once no review can add to it.
-        () = audit.run(async { ended = webhook.await }) => Ok(ended?),
-        // A replica that gates but no longer releases would strand Pods, so it is better restarted.
-        _ = parts.join_next() => bail!("a part of refgate has stopped"),
+        let mut serving = std::pin::pin!(audit.run(async { ended = webhook.await }));
+        let mut watching = std::pin::pin!(vitals.run());
+        loop {
+            tokio::select! {
+                () = &mut serving => break,
+                () = &mut removal => {}
+                // Nothing is stored on the way out, since it would come from the future that was lost.
+                () = &mut watching => bail!("the store has gone back, as after a restore of etcd, so refgate starts afresh"),
+                // A replica that gates but no longer releases would strand Pods, so it is better restarted.
+                _ = parts.join_next() => bail!("a part of refgate has stopped"),
+            }
+        }
     }
+    if !removal.is_terminated() && vitals.is_being_removed().await {
+        removal.await;
+    }
+    Ok(ended?)
 }
 
 async fn bind(address: Option<IpAddr>, port: u16) -> anyhow::Result<TcpListener> {

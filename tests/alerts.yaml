@@ -31,3 +31,14 @@ tests:
         exp_samples:
           - {labels: '{alertname="RefgateDown"}', value: 1}
           - {labels: '{alertname="RefgateFailingOpen"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'refgate_oldest_hold_seconds{pod="a"}', values: 0+0x20}
+      - {series: 'refgate_impaired{pod="a"}', values: 1+0x20}
+      - {series: 'refgate_impaired{pod="b"}', values: 0+0x9 1+0x10}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 9m, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{alertname="RefgateDown"}', value: 1}

@@ -4,9 +4,12 @@
 //! that CA as well as the one that it serves, and switches only when that has been so for a while. Later the old CA
 //! is dropped. The same steps cover renewal, a deleted Secret, cert-manager and a certificate of one's own.
 //!
+//! The webhook's [`password`] is written together with the `caBundle`.
+//!
 //! Where something else writes the `caBundle`, refgate only reads it, and switches once it trusts the new certificate.
 
 mod issue;
+pub mod password;
 pub mod pem;
 
 use crate::{
@@ -22,6 +25,7 @@ use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use parking_lot::RwLock;
+use password::Passwords;
 use pem::Parsed;
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout};
@@ -63,6 +67,7 @@ impl Resolver {
 pub struct Keeper {
     pub objects: TlsObjects,
     pub resolver: Arc<Resolver>,
+    pub passwords: Arc<Passwords>,
     /// The name that the API server verifies.
     pub host: String,
     /// Of certificates that refgate makes. `None` where something else writes the Secret.
@@ -127,13 +132,19 @@ impl Keeper {
             .flatten()
             .map(|webhook| webhook.client_config.ca_bundle.as_ref().map_or(&[][..], |bundle| &bundle.0));
         let published = Vec::from_iter(published);
-        if self.writes_bundle
-            && let Some(bundle) = pem::bundle(&required, &published, state.serving.as_ref().is_some_and(is_settled))
-        {
-            self.objects.write_bundle(&configuration, bundle).await.context("writing the caBundle")?;
-            info!("updated the caBundle");
-            state.next = None;
+        let bundle = pem::bundle(&required, &published, state.serving.as_ref().is_some_and(is_settled));
+        let bundle = bundle.filter(|_| self.writes_bundle);
+        let webhooks = configuration.webhooks.as_deref().unwrap_or_default();
+        let password = self.passwords.choose(webhooks)?;
+        let addresses = Vec::from_iter(webhooks.iter().map(|webhook| password::correction(webhook, &password)));
+        if bundle.is_some() || addresses.iter().any(Option::is_some) {
+            let has_bundle = bundle.is_some();
+            let written = self.objects.write_clients(&configuration, bundle, addresses).await;
+            written.context("writing the caBundle and the path")?;
+            info!("updated the webhook configuration");
+            state.next.take_if(|_| has_bundle);
         }
+        self.passwords.adopt(&password);
         let newest = newest?;
         let renewal = self.lifetime.map_or(RECHECK, |_| newest.renewal_in(Timestamp::now()).min(RECHECK));
         if let Some((serving, _)) = &state.serving {

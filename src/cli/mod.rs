@@ -10,6 +10,7 @@ mod doctor;
 mod explain;
 mod hook;
 mod installation;
+pub mod leave;
 mod output;
 mod release;
 mod scan;
@@ -71,7 +72,7 @@ enum Command {
     Hook(hook::Options),
     /// What the chart runs before an install, so that a bad declaration fails it
     #[command(hide = true)]
-    CheckProducers { declarations: Declared },
+    CheckProducers { declarations: String },
     /// Print a completion script for a shell
     #[command(after_help = "Examples:\n  source <(refgate completion bash)")]
     Completion {
@@ -112,6 +113,8 @@ async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
         Command::Audit(options) => audit::run(options, session.await?, connection.namespace.as_deref()).await?,
         Command::Hook(options) => hook::run(options, session.await?).await?,
         Command::CheckProducers { declarations } => {
+            // clap's error would begin with every declaration, and bury the one that is wrong.
+            let declarations: Declared = declarations.parse().map_err(anyhow::Error::msg)?;
             output::print(&format!("{} are declared.\n", output::count(declarations.iter().count(), "producer")))?;
         }
         Command::Status(options) => status::run(options, session.await?).await?,

@@ -12,6 +12,7 @@ pub mod client;
 pub mod read;
 pub mod scope;
 pub mod servers;
+pub mod vitals;
 pub mod write;
 
 pub use client::api::{Api, Error};

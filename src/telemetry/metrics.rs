@@ -38,6 +38,7 @@ pub struct Metrics {
     pub server_reachable: Family<OneLabel, Gauge>,
     pub servers: Family<Labels<1>, Gauge>,
     pub coverage_reduced: Gauge,
+    pub impaired: Gauge,
     pub followed_namespaces: Family<Labels<1>, Gauge>,
     pub certificate_expiry: Gauge,
 }
@@ -86,6 +87,7 @@ impl Metrics {
                 "Whether this server answers at its address, or over its connection",
             ),
             servers: add(r, "apiservers", "API servers that are live by their Leases, and that are covered by a probe"),
+            impaired: add(r, "impaired", "1 while the API refuses this replica, or is out of its reach"),
             coverage_reduced: add(r, "coverage_reduced", "1 while some API server may not be probed"),
             followed_namespaces: add(
                 r,

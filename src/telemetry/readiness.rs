@@ -1,4 +1,4 @@
-//! A replica is ready when every part has finished starting, and until it begins to drain.
+//! A replica is ready when every part has finished starting, while it can work, and until it begins to drain.
 
 use parking_lot::Mutex;
 use std::{
@@ -12,6 +12,7 @@ use std::{
 #[derive(Default)]
 pub struct Readiness {
     pending: Mutex<BTreeSet<&'static str>>,
+    impairment: Mutex<Option<String>>,
     draining: AtomicBool,
 }
 
@@ -27,6 +28,10 @@ impl Readiness {
         Starting { readiness: self.clone(), part }
     }
 
+    pub fn set_impairment(&self, why: Option<String>) {
+        *self.impairment.lock() = why;
+    }
+
     pub fn drain(&self) {
         self.draining.store(true, Ordering::Relaxed);
     }
@@ -39,7 +44,7 @@ impl Readiness {
         let pending = Vec::from_iter(self.pending.lock().iter().copied());
         match pending.as_slice() {
             _ if self.is_draining() => Err("shutting down".into()),
-            [] => Ok(()),
+            [] => self.impairment.lock().clone().map_or(Ok(()), Err),
             parts => Err(format!("waiting for {}", parts.join(", "))),
         }
     }

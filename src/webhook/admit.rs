@@ -8,6 +8,7 @@ use crate::{
     cluster::{
         client::barrier::ReadBarrier,
         read::namespaces::{Mode, OptedIn},
+        vitals::Vitals,
     },
     confirm::{Check, Checker, Depth},
     model::{
@@ -36,6 +37,7 @@ use tokio::time::{Instant, timeout_at};
 pub struct Admission {
     pub checker: Arc<Checker>,
     pub auditor: Arc<Auditor>,
+    pub vitals: Arc<Vitals>,
     /// Zero means never to call the API from here.
     pub budget: Duration,
     pub job_hold: JobHold,
@@ -45,6 +47,15 @@ pub struct Admission {
 pub struct Answer {
     pub edits: Edits,
     pub warnings: Vec<String>,
+    /// Why this replica must give no answer at all.
+    pub objection: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Caller {
+    ApiServer,
+    /// It lacks the password. That can also be an API server, for a moment, so it gets the answer that takes no read.
+    Stranger,
 }
 
 /// The `decision` label of `refgate_admissions_total`.
@@ -77,7 +88,8 @@ pub(super) struct Context<'a> {
     pub namespace: &'a str,
     pub arrived: Instant,
     mode: Mode,
-    /// `None` where the namespace has not opted in, as far as this replica knows.
+    caller: Caller,
+    /// `None` where the namespace has not opted in, as far as this replica knows, and for a stranger.
     pub known: Option<Arc<OptedIn>>,
     answer: Answer,
     /// In audit mode, what would have been gated and not released at once.
@@ -85,12 +97,13 @@ pub(super) struct Context<'a> {
 }
 
 impl Admission {
-    pub async fn admit(&self, creation: &Creation, mode: Mode, arrived: Instant) -> Answer {
+    pub async fn admit(&self, creation: &Creation, mode: Mode, caller: Caller, arrived: Instant) -> Answer {
         let mut context = Context {
             namespace: &creation.namespace,
             arrived,
             mode,
-            known: self.checker.namespaces.get(&creation.namespace),
+            caller,
+            known: self.checker.namespaces.get(&creation.namespace).filter(|_| caller == Caller::ApiServer),
             answer: Answer::default(),
             reviewed: None,
         };
@@ -106,6 +119,10 @@ impl Admission {
             }
         };
         let mut answer = context.answer;
+        if caller == Caller::ApiServer && matches!(decision, Decision::Held | Decision::Suspended) {
+            // Boxed, or every review would carry this future.
+            answer.objection = Box::pin(self.vitals.objection(arrived)).await;
+        }
         let label = match (decision, mode) {
             (Decision::Held | Decision::Suspended, Mode::Audit) => match &context.reviewed {
                 None => "confirmed",
@@ -124,7 +141,7 @@ impl Admission {
         if mode == Mode::Audit {
             answer.edits = Edits::default();
         }
-        if !creation.dry_run {
+        if !creation.dry_run && caller == Caller::ApiServer && answer.objection.is_none() {
             METRICS.admissions.get_or_create(&[("kind", kind), ("decision", label)]).inc();
             let name = || {
                 text::shorten(
@@ -254,8 +271,8 @@ impl Admission {
     /// Whether refgate's Role is missing there. What it held then, it could never release.
     async fn lacks_access(&self, context: &mut Context<'_>) -> bool {
         let (namespace, arrived) = (context.namespace, context.arrived);
-        let Some(grants) = self.checker.namespaces.grants.as_ref().filter(|grants| grants.listed.contains(namespace))
-        else {
+        let grants = self.checker.namespaces.grants.as_ref().filter(|_| context.caller == Caller::ApiServer);
+        let Some(grants) = grants.filter(|grants| grants.listed.contains(namespace)) else {
             return false;
         };
         if !self.budget.is_zero() {
@@ -292,7 +309,6 @@ impl Admission {
             earlier: None,
             progress: None,
         };
-        // Anyone who can reach this port can ask, so it reads nothing in a namespace that has not opted in.
         let may_read = !self.budget.is_zero() && context.known.is_some();
         let checked = if needs.is_empty() || may_read {
             // Boxed, or every review would carry, and copy, this large future.

@@ -2,11 +2,12 @@
 
 use super::{
     Admission,
-    admit::Answer,
+    admit::{Answer, Caller},
     limits::{BODY_BYTES, BUFFERED_BYTES},
     review::{self, Review},
 };
 use crate::{
+    certificates::password::Passwords,
     cluster::read::namespaces::Mode,
     telemetry::{METRICS, readiness::Readiness},
 };
@@ -18,22 +19,26 @@ use tokio::{
     sync::{Semaphore, SemaphorePermit},
     time::{Instant, timeout},
 };
-use warp::{Filter, Reply, filters::BoxedFilter, reply::Response};
+use warp::{Filter, Reply, filters::BoxedFilter, path::Tail, reply::Response};
 
 /// The longest that an API server can be configured to wait for an answer is 30 s, and the chart's default is 3 s.
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
 
 type Refusal = (StatusCode, String);
 
-pub fn routes(admission: Admission, readiness: Arc<Readiness>) -> BoxedFilter<(Response,)> {
+pub fn routes(admission: Admission, passwords: Arc<Passwords>, readiness: Arc<Readiness>) -> BoxedFilter<(Response,)> {
     let shared = Arc::new((admission, Semaphore::new(BUFFERED_BYTES)));
-    let mode = warp::path!("mutate").map(|| Mode::Enforce).or(warp::path!("audit").map(|| Mode::Audit)).unify();
+    let mode = warp::path("mutate").map(|| Mode::Enforce).or(warp::path("audit").map(|| Mode::Audit)).unify();
     // Workloads get only warnings, whatever the mode.
-    let mode = mode.or(warp::path!("warn").map(|| Mode::Audit)).unify();
-    let review = mode.and(warp::post()).and(warp::body::stream()).then(move |mode, body| {
+    let mode = mode.or(warp::path("warn").map(|| Mode::Audit)).unify();
+    let caller = warp::path::tail().map(move |rest: Tail| match passwords.accepts(rest.as_str()) {
+        true => Caller::ApiServer,
+        false => Caller::Stranger,
+    });
+    let review = mode.and(caller).and(warp::post()).and(warp::body::stream()).then(move |mode, caller, body| {
         let shared = shared.clone();
         async move {
-            match answer(&shared.0, &shared.1, mode, body).await {
+            match answer(&shared.0, &shared.1, mode, caller, body).await {
                 Ok(json) => warp::reply::with_header(json, header::CONTENT_TYPE, "application/json").into_response(),
                 Err((status, why)) => {
                     tracing::warn!(status = status.as_u16(), why, "refused a request");
@@ -61,6 +66,7 @@ async fn answer(
     admission: &Admission,
     buffers: &Semaphore,
     mode: Mode,
+    caller: Caller,
     body: impl Stream<Item = Result<impl Buf, warp::Error>>,
 ) -> Result<Vec<u8>, Refusal> {
     let arrived = Instant::now();
@@ -69,15 +75,22 @@ async fn answer(
     let (body, _reserved) = timeout(BODY_DEADLINE, read(body, buffers)).await.map_err(too_slow)??;
     let review = Review::parse(&body).map_err(|why| (StatusCode::BAD_REQUEST, why))?;
     let answer = match &review.creation {
-        Ok(creation) => admission.admit(creation, mode, arrived).await,
+        Ok(creation) => admission.admit(creation, mode, caller, arrived).await,
         Err(why) => {
-            tracing::warn!(why, "admitted something unchecked");
-            METRICS.admissions.get_or_create(&[("kind", "Unknown"), ("decision", "not_understood")]).inc();
+            if caller == Caller::ApiServer {
+                tracing::warn!(why, "admitted something unchecked");
+                METRICS.admissions.get_or_create(&[("kind", "Unknown"), ("decision", "not_understood")]).inc();
+            }
             Answer { warnings: vec![format!("admitted unchecked, because {why}")], ..Answer::default() }
         }
     };
+    if let Some(why) = answer.objection {
+        return Err((StatusCode::SERVICE_UNAVAILABLE, format!("this replica of refgate cannot work, because {why}")));
+    }
     let json = review::response(&review.uid, &answer.edits.into_patch(), &answer.warnings);
-    METRICS.admission_duration.observe(arrived.elapsed().as_secs_f64());
+    if caller == Caller::ApiServer {
+        METRICS.admission_duration.observe(arrived.elapsed().as_secs_f64());
+    }
     Ok(json)
 }
 

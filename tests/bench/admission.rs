@@ -207,8 +207,9 @@ pub async fn throughput(cluster: &Cluster, report: &mut Report) -> Result<()> {
     let request = json!({"uid": "u", "kind": {"group": "", "version": "v1", "kind": "Pod"}, "operation": "CREATE", "namespace": "n", "object": pod});
     let body = Bytes::from(json!({"kind": "AdmissionReview", "request": request}).to_string());
     let webhook = cluster.replicas().await?[0].webhook(&cluster.ca_bundle().await?)?;
+    let review_path = cluster.review_path().await?;
     ensure!(
-        webhook.send("POST", "/mutate", "application/json", body.clone()).await?.json()?["response"]["patch"]
+        webhook.send("POST", &review_path, "application/json", body.clone()).await?.json()?["response"]["patch"]
             .is_string()
     );
 
@@ -222,7 +223,7 @@ pub async fn throughput(cluster: &Cluster, report: &mut Report) -> Result<()> {
     }
     let mut rates = [Vec::new(), Vec::new()];
     for _ in 0..100 {
-        for (path, rates) in ["/mutate", "/healthz"].into_iter().zip(&mut rates) {
+        for (path, rates) in [&*review_path, "/healthz"].into_iter().zip(&mut rates) {
             let all = try_join_all((0..CONNECTIONS).map(|_| hammer(webhook.clone(), path, body.clone()))).await?;
             rates.push(all.iter().sum::<f64>());
         }

@@ -156,13 +156,22 @@ pub async fn take(releases: &mut (impl Stream<Item = Value> + Unpin), count: usi
     Ok(())
 }
 
-/// With no `operation`, all but those that go by the clock: pings, looking at the certificate, and discovery.
+/// With no `operation`, all but those that go by the clock: pings, a replica's looks at itself and at the
+/// certificate, and discovery.
 pub fn requests(metrics: &Metrics, operation: &str) -> f64 {
     let sum = |labels: &[&str]| metrics.sum("refgate_api_requests_total", labels);
     // The whole label is matched, because `read` is also the beginning of other operations' names.
     let count = |operation: &str| sum(&[&format!("operation=\"{operation}\"")]);
     match operation {
-        "" => sum(&[]) - count("ping") - count("identify") - count("certificate") - count("discovery"),
+        "" => {
+            sum(&[])
+                - count("ping")
+                - count("identify")
+                - count("certificate")
+                - count("discovery")
+                - count("vitals")
+                - count("heartbeat")
+        }
         _ => count(operation),
     }
 }

@@ -240,7 +240,7 @@ async fn helm_test_passes_only_where_pods_are_really_gated(cluster: &Cluster) ->
 }
 
 /// A Pod with another gate too, a suspended Job, and a Job that is held through its Pod.
-async fn hold_everything(cluster: &Cluster) -> Result<harness::Namespace> {
+pub async fn hold_everything(cluster: &Cluster) -> Result<harness::Namespace> {
     cluster.upgrade(fallback::if_served()?).await?;
     let ns = cluster.gated().await?;
     ns.pod("p", merged(parked("s", Via::Env), json!({"schedulingGates": [{"name": "example.com/other"}]}))).await?;
@@ -251,7 +251,7 @@ async fn hold_everything(cluster: &Cluster) -> Result<harness::Namespace> {
     Ok(ns)
 }
 
-async fn assert_all_free(ns: &harness::Namespace) -> Result<()> {
+pub async fn assert_all_free(ns: &harness::Namespace) -> Result<()> {
     ns.released("suspend").await?;
     assert_eq!(harness::gates(&ns.get("pods", "p").await?), ["example.com/other"]);
     let (pods, jobs) = (ns.list("pods").await?, ns.list("jobs").await?);

@@ -144,8 +144,12 @@ async fn the_documented_declarations_work_in_both_installs_and_a_bad_one_fails_t
         let listed = format!("rbac.namespaces={{{}}}", ns.name);
         upgrade(&[&*listed][..usize::from(is_listed)]).await?;
         await_gating(&ns, true).await?;
-        doctor_says(cluster, &format!("-n {}", ns.name), &["gadgets.example.com, instances", "widgets.example.com; not"])
-            .await?;
+        doctor_says(
+            cluster,
+            &format!("-n {}", ns.name),
+            &["gadgets.example.com, instances", "widgets.example.com; not"],
+        )
+        .await?;
         let (widget, gadget, instance) = (by_its_name(&ns), by_expressions(&ns), crossplane(&ns));
         side_by_side![widget, gadget, instance].context(is_listed)?;
     }
@@ -154,7 +158,7 @@ async fn the_documented_declarations_work_in_both_installs_and_a_bad_one_fails_t
     let refused = upgrade(&[r"producers.gadgets\.example\.com.synced=self.status.applied =="]).await;
     assert_has(
         format!("{:#}", refused.err().context("it was installed")?),
-        &["\"gadgets.example.com\" is declared wrongly: synced"],
+        &["gadgets.example.com", "is declared wrongly: synced"],
     );
     let uids = |pods: &[Value]| Vec::from_iter(pods.iter().map(|pod| pod["metadata"]["uid"].clone()));
     assert_eq!(uids(&cluster.replica_pods().await?), uids(&before));

@@ -68,6 +68,7 @@ mod faults;
 mod guide;
 mod histories;
 mod holding;
+mod incidents;
 mod installers;
 mod jobs;
 mod kubeconfig;
@@ -162,6 +163,8 @@ fn run_all() -> Result<ExitCode> {
         upgrade::all,
         chart::all,
         guide::all,
+        // Its last test leaves a cluster that no other can use.
+        incidents::all,
     ];
     let mut tests: Vec<_> = modules.iter().flat_map(|module| module()).collect();
     tests.sort_by_key(|test| test.tier);

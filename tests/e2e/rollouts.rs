@@ -457,7 +457,8 @@ async fn an_installer_is_added_and_the_look_ahead_turned_off(cluster: &Cluster) 
     cluster.await_covered(&Kind::ALL).await?;
     let job = async |manager: &str| {
         let ns = cluster.gated().await?;
-        let job = json!({"metadata": {"name": "j"}, "spec": {"template": {"spec": parked("absent", Via::OptionalVolume)}}});
+        let job =
+            json!({"metadata": {"name": "j"}, "spec": {"template": {"spec": parked("absent", Via::OptionalVolume)}}});
         ns.api.post(&format!("{}?fieldManager={manager}", ns.path("jobs", "")), job).await.map(|_| ns)
     };
     let added = async { held_as(&job("deployer").await?, "j", "ApplyInProgress", APPLYING).await.map(drop) };

@@ -148,6 +148,7 @@ async fn refgates_token_can_do_only_what_refgate_needs(cluster: &Cluster) -> Res
         (free_job_status, set("/metadata/ownerReferences", owner)),
         (free_job_status, json!({"metadata": {"annotations": {"refgate.dev/suspended": "true"}}})),
         (CONFIGURATION, set("/webhooks/0/clientConfig/service/name", json!("other"))),
+        (CONFIGURATION, set("/webhooks/0/clientConfig/service/path", json!(format!("/mutate/{}", "0".repeat(32))))),
         (CONFIGURATION, set("/webhooks/0/namespaceSelector", json!({}))),
     ];
     for path in [free, free_status, outside, outside_status] {
@@ -218,9 +219,10 @@ async fn refgates_token_can_clear_its_marks_from_pods_that_run_or_have_finished(
 async fn the_webhook_reads_nothing_in_a_namespace_that_has_not_opted_in(cluster: &Cluster) -> Result<()> {
     let ns = cluster.plain().await?;
     let webhook = cluster.replicas().await?[0].webhook(&cluster.ca_bundle().await?)?;
-    let before = webhook.post("/mutate", review(&ns.name, parked("s", Via::Env))).await?;
+    let path = cluster.review_path().await?;
+    let before = webhook.post(&path, review(&ns.name, parked("s", Via::Env))).await?;
     ns.secret("s", "new").await?;
-    assert_eq!(webhook.post("/mutate", review(&ns.name, parked("s", Via::Env))).await?, before);
+    assert_eq!(webhook.post(&path, review(&ns.name, parked("s", Via::Env))).await?, before);
     Ok(())
 }
 

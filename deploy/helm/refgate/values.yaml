@@ -83,6 +83,8 @@ webhook:
   port: 9443
   # For the MutatingWebhookConfiguration. On AKS, set admissions.enforcer/disabled: "true".
   annotations: {}
+  # Namespaces to leave out of the webhooks' selectors, beside kube-system and refgate's own. GKE Autopilot adds some.
+  excludedNamespaces: []
   # Have kubectl warn when a Deployment, StatefulSet, DaemonSet or CronJob names something that does not exist.
   warnOnWorkloads: true
 

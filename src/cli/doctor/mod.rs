@@ -114,8 +114,9 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         },
     );
     if let Some((place, webhook)) = place.as_ref().zip(webhook) {
-        let replicas = inspect::replicas(api, &place.namespace, &place.name).await;
-        add("replicas", replicas.as_deref().map_or_else(unchecked, |replicas| readiness(place, replicas)));
+        let replicas = inspect::replicas(api, &place.namespace, &place.name, true).await;
+        let unready = inspect::replicas(api, &place.namespace, &place.name, false).await.unwrap_or_default();
+        add("replicas", replicas.as_deref().map_or_else(unchecked, |replicas| readiness(place, replicas, &unready)));
         let replicas = replicas.unwrap_or_default();
         add("certificate", certificate(place, &webhook.client_config, &replicas));
         let opted_in = labelled.iter().flatten().map(|labelled| labelled.name.as_str());
@@ -186,8 +187,14 @@ fn logs(Place { namespace, name }: &Place) -> String {
     format!("kubectl logs -n {namespace} deployment/{name}")
 }
 
-fn readiness(place: &Place, replicas: &Replicas) -> Verdict {
+fn readiness(place: &Place, replicas: &Replicas, unready: &Replicas) -> Verdict {
+    let impaired =
+        [replicas, unready].into_iter().flat_map(|some| samples(some, "refgate_impaired")).flatten().sum::<i64>();
     match replicas.len() {
+        _ if impaired > 0 => failed(
+            format!("{impaired} cannot work, because the API refuses them or is out of their reach"),
+            format!("see why: {}; after a new ServiceAccount, restart the Deployment", logs(place)),
+        ),
         0 => failed(
             "none is ready, so nothing is released",
             format!("see why: kubectl get pods -n {}; {}", place.namespace, logs(place)),

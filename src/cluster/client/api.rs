@@ -30,7 +30,7 @@ use kube::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{fmt::Write, time::Duration};
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 use tower::ServiceBuilder;
 
 pub const JSON: &str = "application/json";
@@ -83,6 +83,11 @@ impl Error {
 
     pub fn is_unanswered(&self) -> bool {
         matches!(self, Error::Unreachable(_) | Error::TimedOut)
+    }
+
+    /// Whether the API does not know the caller, or does not let it.
+    pub fn is_denial(&self) -> bool {
+        self.is(StatusCode::UNAUTHORIZED) || self.is(StatusCode::FORBIDDEN)
     }
 
     /// Whether the API itself is out of order. Any other refusal shows that it works for others.
@@ -270,11 +275,19 @@ pub struct ListMeta {
     pub next: String,
 }
 
+/// When the API last did each. Its watchers are told of a request that is denied or that finds no server.
+#[derive(Clone, Copy, Default)]
+pub struct Contact {
+    pub answered: Option<Instant>,
+    pub refused: Option<Instant>,
+}
+
 #[derive(Clone)]
 pub struct Api {
     client: Client,
     pub clock: Clock,
     pub throttle: Throttle,
+    pub contact: watch::Sender<Contact>,
     /// Where this is set, every request goes over it.
     link: Option<Link>,
     retries: usize,
@@ -317,7 +330,15 @@ impl Api {
 
     fn new(client: Client) -> Self {
         let clock = Clock::starting_at(Timestamp::now());
-        Self { client, clock, throttle: Throttle::default(), link: None, retries: 0, deadline: None }
+        Self {
+            client,
+            clock,
+            throttle: Throttle::default(),
+            contact: watch::Sender::default(),
+            link: None,
+            retries: 0,
+            deadline: None,
+        }
     }
 
     /// This takes the place of each call's own deadline.
@@ -365,7 +386,12 @@ impl Api {
             .body(call.body.map_or(Body::empty(), |(_, body)| body.into()))
             .map_err(|error| Error::unreachable(&error))?;
         let sent = Instant::now();
-        let response = self.client.send(request).await.map_err(|error| Error::unreachable(&error))?;
+        let response = self.client.send(request).await.inspect_err(|_| self.contact.send_modify(|_| {}));
+        let response = response.map_err(|error| Error::unreachable(&error))?;
+        self.contact.send_if_modified(|contact| {
+            contact.answered = Some(Instant::now());
+            false
+        });
         if let Some(date) =
             response.headers().get(header::DATE).and_then(|date| DateTimeParser::new().parse_timestamp(date).ok())
         {
@@ -380,7 +406,11 @@ impl Api {
             self.throttle.note(namespace, delay);
         }
         let body = collect(response.into_body(), OBJECT_BYTES).await.unwrap_or_default();
-        Err(refusal(code, &body, about_secrets, retry_after))
+        let error = refusal(code, &body, about_secrets, retry_after);
+        if error.is_denial() {
+            self.contact.send_modify(|contact| contact.refused = Some(Instant::now()));
+        }
+        Err(error)
     }
 
     pub async fn respond(&self, call: Call) -> Result<Response<Bytes>, Error> {

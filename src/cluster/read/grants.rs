@@ -7,7 +7,7 @@ use crate::cluster::{
         barrier::{ReadBarrier, SharedReads},
     },
 };
-use k8s_openapi::api::authorization::v1::{ResourceRule, SelfSubjectRulesReview};
+use k8s_openapi::api::authorization::v1::{ResourceRule, SelfSubjectRulesReview, SubjectRulesReviewStatus};
 use parking_lot::Mutex;
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
@@ -45,16 +45,25 @@ impl Grants {
 
     /// Asks the API server. If it does not answer, the last answer stands.
     pub async fn refresh(&self, namespace: &str, barrier: ReadBarrier) {
-        let (api, body) = (self.api.clone(), json!({"spec": {"namespace": namespace}}));
-        let review = || async move {
-            let path = Path::new("/apis/authorization.k8s.io/v1", None, "selfsubjectrulesreviews");
-            let review: SelfSubjectRulesReview = api.json(Call::post("review_access", path, &body)).await.ok()?;
-            Some(lacking(&review.status?.resource_rules))
-        };
-        if let Some(missing) = self.reviews.get(namespace.to_owned(), barrier, review).await {
+        let (api, name) = (self.api.clone(), namespace.to_owned());
+        let ask = || async move { review(&api, &name).await.map(|rules| lacking(&rules.resource_rules)) };
+        if let Some(missing) = self.reviews.get(namespace.to_owned(), barrier, ask).await {
             self.missing.lock().insert(namespace.to_owned(), missing);
         }
     }
+}
+
+/// What refgate is sure to lack in a namespace. `None` if the API server does not answer.
+pub async fn surely_missing(api: &Api, namespace: &str) -> Option<Vec<String>> {
+    let rules = review(api, namespace).await?;
+    // An authorizer that cannot list its rules may grant the rest.
+    Some(if rules.incomplete { Vec::new() } else { lacking(&rules.resource_rules) })
+}
+
+async fn review(api: &Api, namespace: &str) -> Option<SubjectRulesReviewStatus> {
+    let path = Path::new("/apis/authorization.k8s.io/v1", None, "selfsubjectrulesreviews");
+    let call = Call::post("review_access", path, &json!({"spec": {"namespace": namespace}}));
+    api.json::<SelfSubjectRulesReview>(call).await.ok()?.status
 }
 
 fn lacking(rules: &[ResourceRule]) -> Vec<String> {

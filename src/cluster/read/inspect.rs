@@ -23,6 +23,7 @@ use k8s_openapi::api::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 
 pub async fn workload(api: &Api, kind: &WorkloadKind, namespace: &str, name: &str) -> Result<Manifest, Error> {
     api.json(Call::get("inspect", Path::new(kind.prefix, Some(namespace), &kind.plural()).join(name)))
@@ -120,12 +121,16 @@ pub async fn replicas(
     api: &Api,
     namespace: &str,
     service: &str,
+    are_ready: bool,
 ) -> Result<Vec<(String, Result<String, Error>)>, Error> {
     let slices: Vec<EndpointSlice> = addresses::list_endpoint_slices(api, namespace, service).await?;
     let mut ports = slices.iter().flat_map(|slice| slice.ports.iter().flatten());
     let port = ports.find(|port| port.name.as_deref() == Some("metrics")).and_then(|port| port.port).unwrap_or(8080);
     let mut replicas = Vec::new();
-    for pod in addresses::ready_pods(&slices) {
+    let ready = addresses::ready_pods(&slices);
+    let all = slices.iter().flat_map(|slice| &slice.endpoints);
+    let all = BTreeSet::from_iter(all.filter_map(|endpoint| endpoint.target_ref.as_ref()?.name.clone()));
+    for pod in all.into_iter().filter(|pod| ready.contains(pod) == are_ready) {
         let path = Path::core(Some(namespace), "pods").join(&format!("{pod}:{port}")).join("proxy").join("metrics");
         let metrics = api.send(Call::get("inspect", path).accept("*/*")).await;
         replicas.push((pod, metrics.map(|body| String::from_utf8_lossy(&body).into_owned())));

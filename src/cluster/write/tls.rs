@@ -98,18 +98,26 @@ impl TlsObjects {
         self.api.send(call.accept(METADATA)).await.map(drop)
     }
 
-    pub async fn write_bundle(
+    /// `addresses` has the new path or URL of each webhook that needs one.
+    pub async fn write_clients(
         &self,
         configuration: &MutatingWebhookConfiguration,
-        bundle: Vec<u8>,
+        bundle: Option<Vec<u8>>,
+        addresses: Vec<Option<String>>,
     ) -> Result<(), Error> {
         let meta = &configuration.metadata;
         let version: Option<Version> = meta.resource_version.as_ref().and_then(|version| version.parse().ok());
         let mut edits =
             meta.uid.as_ref().zip(version).map(|(uid, version)| Edits::guarded(uid, &version)).unwrap_or_default();
-        let bundle = json!(ByteString(bundle));
-        for index in 0..configuration.webhooks.as_ref().map_or(0, Vec::len) {
-            edits.add(&["webhooks", &index.to_string(), "clientConfig", "caBundle"], bundle.clone());
+        for (index, (webhook, address)) in configuration.webhooks.iter().flatten().zip(addresses).enumerate() {
+            let client = ["webhooks", &index.to_string(), "clientConfig"];
+            if let Some(bundle) = &bundle {
+                edits.add(&[&client[..], &["caBundle"]].concat(), json!(ByteString(bundle.clone())));
+            }
+            if let Some(address) = address {
+                let field: &[_] = if webhook.client_config.service.is_some() { &["service", "path"] } else { &["url"] };
+                edits.add(&[&client[..], field].concat(), json!(address));
+            }
         }
         let path = Path::webhook_configurations().join(&self.configuration);
         self.api.send(Call::write("certificate", Method::PATCH, path, JSON_PATCH, &edits.into_patch())).await.map(drop)

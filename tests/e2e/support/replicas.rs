@@ -53,7 +53,7 @@ pub async fn each_replica_warns(
     for replica in cluster.replicas().await? {
         let webhook = replica.webhook(&authorities)?;
         until(&format!("{} to warn of {}", replica.name, words.unwrap_or("nothing")), async || {
-            let warnings = &webhook.post("/mutate", review.clone()).await?["response"]["warnings"];
+            let warnings = &webhook.post(&cluster.review_path().await?, review.clone()).await?["response"]["warnings"];
             let is_as_wanted = words.map_or(warnings.is_null(), |words| warnings.to_string().contains(words));
             anyhow::ensure!(is_as_wanted, "its warnings were {warnings}");
             Ok(Some(()))

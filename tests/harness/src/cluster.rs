@@ -134,13 +134,7 @@ impl Cluster {
         let nodes = (0..2)
             .map(|index| format!("node-{index}-{0},system:node:node-{index},node-{index},system:nodes\n", self.token));
         self.write("tokens.csv", format!("{},admin,admin,system:masters\n{}", self.token, nodes.collect::<String>()))?;
-        let (url, peer) = (format!("http://{}", self.etcd), format!("http://{}", free_port()?));
-        let flags = format!(
-            "--data-dir=etcd --listen-client-urls={url} --advertise-client-urls={url} --listen-peer-urls={peer} \
-             --initial-advertise-peer-urls={peer} --initial-cluster=default={peer} --quota-backend-bytes=8000000000"
-        );
-        self.spawn("etcd", Command::from(tools::etcd_command(&self.sandbox.etcd)).args(flags.split_whitespace()))
-            .await?;
+        self.start_etcd().await?;
         let servers = (0..if self.has_nodes() { 2 } else { 1 }).map(|index| self.start_api_server(index));
         futures::future::try_join_all(servers).await?;
         let kubeconfig = self.write_kubeconfig("admin", None, self.api.address)?;
@@ -234,13 +228,45 @@ impl Cluster {
         Ok(kill(Pid::from_raw(pid.context("it is not running")? as i32), Signal::SIGTERM)?)
     }
 
+    async fn start_etcd(&self) -> Result<()> {
+        let (url, peer) = (format!("http://{}", self.etcd), format!("http://{}", free_port()?));
+        let flags = format!(
+            "--data-dir=etcd --listen-client-urls={url} --advertise-client-urls={url} --listen-peer-urls={peer} \
+             --initial-advertise-peer-urls={peer} --initial-cluster=default={peer} --quota-backend-bytes=8000000000"
+        );
+        self.spawn("etcd", Command::from(tools::etcd_command(&self.sandbox.etcd)).args(flags.split_whitespace())).await
+    }
+
+    /// Takes a copy of etcd, plays `lost`, and restarts etcd and the API servers from the copy. The kubelets and the
+    /// controllers are not restarted, so their watches miss what happens next, and the cluster is of no further use.
+    pub async fn restore_etcd_after(&self, lost: impl Future<Output = Result<()>>) -> Result<()> {
+        let (data, copy) = (self.sandbox.home.join("etcd"), self.sandbox.home.join("etcd-copy"));
+        let copying = async { run(Command::new("cp").arg("-r").args([&data, &copy]), b"").await?.success() };
+        self.with_etcd_frozen(copying).await??;
+        lost.await?;
+        for index in 0..2 {
+            self.stop_api_server(index, Signal::SIGKILL).await?;
+        }
+        let mut etcd = self.processes.lock().await.remove("etcd").context("etcd is not running")?;
+        etcd.kill().await?;
+        fs::remove_dir_all(&data)?;
+        fs::rename(copy, data)?;
+        self.start_etcd().await?;
+        futures::future::try_join_all((0..2).map(|index| self.start_api_server(index))).await.map(drop)
+    }
+
     /// Freezes etcd for this long. No connection breaks, and no request that needs the store is answered.
     pub async fn pause_etcd(&self, period: Duration) -> Result<()> {
+        self.with_etcd_frozen(tokio::time::sleep(period)).await
+    }
+
+    async fn with_etcd_frozen<T>(&self, meanwhile: impl Future<Output = T>) -> Result<T> {
         let pid = self.processes.lock().await.get("etcd").and_then(Child::id).context("etcd is not running")?;
         let pid = Pid::from_raw(pid as i32);
         kill(pid, Signal::SIGSTOP)?;
-        tokio::time::sleep(period).await;
-        Ok(kill(pid, Signal::SIGCONT)?)
+        let result = meanwhile.await;
+        kill(pid, Signal::SIGCONT)?;
+        Ok(result)
     }
 
     /// Delays the Secret and ConfigMap cache of the API server that the kubelets use.

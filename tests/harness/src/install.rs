@@ -128,8 +128,7 @@ impl Cluster {
                 .success()?;
         let mut configuration: Value = serde_json::from_str(&json)?;
         for entry in configuration["webhooks"].as_array_mut().context("no webhooks")? {
-            let path = entry["clientConfig"]["service"]["path"].as_str().unwrap_or_default();
-            entry["clientConfig"] = json!({"url": format!("https://{webhook}{path}")});
+            entry["clientConfig"] = json!({"url": format!("https://{webhook}")});
         }
         self.api.post("/api/v1/namespaces", json!({"metadata": {"name": SYSTEM}})).await?;
         for name in ["refgate-ledger", "refgate-audit"] {
@@ -225,6 +224,14 @@ impl Cluster {
 
     pub async fn configuration(&self) -> Result<Value> {
         self.api.get(&format!("{CONFIGURATIONS}/refgate")).await
+    }
+
+    /// The path at which an API server has Pods reviewed, with its password.
+    pub async fn review_path(&self) -> Result<String> {
+        let configuration = self.configuration().await?;
+        let mut webhooks = configuration["webhooks"].as_array().into_iter().flatten();
+        let of_pods = webhooks.find(|webhook| webhook["name"] == "pods.refgate.dev").context("no webhook for Pods")?;
+        Ok(of_pods["clientConfig"]["service"]["path"].as_str().context("it has no path")?.into())
     }
 
     pub async fn ca_bundle(&self) -> Result<Vec<u8>> {

@@ -39,6 +39,7 @@ rbac:
 fallbackPolicy:
   enabled: false
 webhook:
+  excludedNamespaces: []
   warnOnWorkloads: true
 flowSchema:
   lendablePercent: 50

@@ -23,11 +23,11 @@ groups:
         annotations:
           summary: Pods are being created without refgate's check. Run refgate doctor.
       - alert: RefgateDown
-        expr: absent(refgate_oldest_hold_seconds)
+        expr: absent(refgate_oldest_hold_seconds) or min(refgate_impaired) > 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No replica of refgate is reporting, so held Pods are not being released.
+          summary: No replica of refgate is reporting, or none can work, so held Pods are not being released.
       - alert: RefgateReducedCoverage
         expr: max(refgate_coverage_reduced) > 0
         for: 5m

@@ -24,7 +24,7 @@ namespaceSelector:
     {{- if gt (len .modes) 1 }}
     - {key: refgate.dev/enabled, operator: In, values: {{ toJson .modes }}}
     {{- end }}
-    - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ list "kube-system" .root.Release.Namespace | uniq | toJson }}}
+    - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ concat (list "kube-system" .root.Release.Namespace) .root.Values.webhook.excludedNamespaces | uniq | toJson }}}
     {{- with .namespaces }}
     - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
     {{- end }}

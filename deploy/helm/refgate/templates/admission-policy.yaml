@@ -211,13 +211,16 @@ spec:
       expression: >-
         request.resource.resource != 'secrets'
         || (variables.new.metadata.name == '{{ $name }}-tls' && variables.new.type == 'kubernetes.io/tls')
-    - message: refgate may change nothing in its webhook configuration but the caBundle
+    - message: refgate may change nothing in its webhook configuration but the caBundle and the password in the path
       expression: >-
         request.resource.resource != 'mutatingwebhookconfigurations' || (
         size(variables.new.?webhooks.orValue([])) == size(variables.old.?webhooks.orValue([]))
         && variables.new.?webhooks.orValue([]).all(new, variables.old.webhooks.exists(old,
         {{ include "refgate.sameExcept" (dict "new" "new" "old" "old" "free" "k == 'clientConfig'") }}
-        && {{ include "refgate.sameExcept" (dict "new" "new.clientConfig" "old" "old.clientConfig" "free" "k == 'caBundle'") }})))
+        && {{ include "refgate.sameExcept" (dict "new" "new.clientConfig" "old" "old.clientConfig" "free" "k in ['caBundle', 'service']") }}
+        && {{ include "refgate.sameExcept" (dict "new" "new.clientConfig.service" "old" "old.clientConfig.service" "free" "k == 'path'") }}
+        && new.clientConfig.service.?path.orValue('').matches(
+        '^/' + {'audit.refgate.dev': 'audit', 'workloads.refgate.dev': 'warn'}[?new.name].orValue('mutate') + '/[0-9a-f]{32}$'))))
 {{- range $suffix := list "" "-deletion" "-certificate" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

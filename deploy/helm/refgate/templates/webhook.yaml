@@ -2,12 +2,12 @@
 {{- $pods := `{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}` }}
 {{- $jobs := `{apiGroups: [batch], apiVersions: [v1], operations: [CREATE], resources: [jobs], scope: Namespaced}` }}
 {{- $served := include "refgate.served" . | fromJsonArray }}
+{{- /* refgate writes the path, with a password in it by which it knows an API server. */}}
 {{- define "refgate.clientConfig" -}}
 clientConfig:
   service:
     name: {{ include "refgate.name" .root }}
     namespace: {{ .root.Release.Namespace | quote }}
-    path: {{ .path }}
     port: 443
   {{- if and .root.Values.tls.caBundle (ne .root.Values.tls.source "refgate") }}
   caBundle: {{ b64enc .root.Values.tls.caBundle }}
@@ -30,7 +30,7 @@ webhooks:
     # Another webhook may add a reference after refgate's first look.
     reinvocationPolicy: IfNeeded
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
-    {{- include "refgate.clientConfig" (dict "root" $ "path" ($audit | ternary "/audit" "/mutate")) | nindent 4 }}
+    {{- include "refgate.clientConfig" (dict "root" $) | nindent 4 }}
     rules:
       {{- range $rules }}
       - {{ . }}
@@ -50,7 +50,7 @@ webhooks:
     sideEffects: None
     failurePolicy: Ignore
     timeoutSeconds: 1
-    {{- include "refgate.clientConfig" (dict "root" . "path" "/warn") | nindent 4 }}
+    {{- include "refgate.clientConfig" (dict "root" .) | nindent 4 }}
     rules:
       - {apiGroups: [apps], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [deployments, statefulsets, daemonsets], scope: Namespaced}
       - {apiGroups: [batch], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [cronjobs], scope: Namespaced}

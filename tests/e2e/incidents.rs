@@ -1,0 +1,119 @@
+//! refgate's own troubles do not become other people's.
+
+use crate::{chart, support::*};
+use anyhow::{Result, ensure};
+use harness::{Cluster, Metrics, Replica, SYSTEM, Via, is_gated, parked, until};
+use serde_json::{Value, json};
+use std::slice;
+
+tests! {
+    Nodes:
+        a_caller_without_the_password_learns_nothing;
+    Alone:
+        a_large_secret_is_fetched_again_only_when_it_has_changed,
+        replicas_that_the_api_refuses_fail_open_and_recover,
+        deleting_the_namespace_stops_the_gating_and_releases_everything,
+        after_a_restore_of_etcd_the_replicas_start_afresh;
+}
+
+async fn a_caller_without_the_password_learns_nothing(cluster: &Cluster) -> Result<()> {
+    let ns = watched(cluster).await?;
+    let webhook = cluster.replicas().await?[0].webhook(&cluster.ca_bundle().await?)?;
+    let paths = ["/mutate".into(), format!("/mutate/{}", "0".repeat(32)), "/warn".into(), cluster.review_path().await?];
+    let answers = async || {
+        let asked = paths.iter().map(|path| webhook.post(path, review(&ns.name, parked("s", Via::Env))));
+        futures::future::try_join_all(asked).await
+    };
+    let before = answers().await?;
+    ns.secret("s", "new").await?;
+    let after = answers().await?;
+    assert_eq!(Vec::from_iter(before.iter().zip(&after).map(|(old, new)| old == new)), [true, true, true, false]);
+    Ok(())
+}
+
+async fn a_large_secret_is_fetched_again_only_when_it_has_changed(cluster: &Cluster) -> Result<()> {
+    const BYTES: usize = 1_000_000;
+    let (ns, replicas) = (watched(cluster).await?, cluster.replicas().await?);
+    let received = || replicas.iter().map(Replica::received).sum::<Result<u64>>();
+    let pinned = async |name: &str| {
+        ns.pod(name, parked("s", Via::Env)).await?;
+        anyhow::Ok(record(&ns.released(name).await?)?["objects"]["secret/s"].take())
+    };
+    let (secret, before) = (ns.secret("s", &"x".repeat(BYTES)).await?, received()?);
+    for index in 0..20 {
+        assert_eq!(pinned(&format!("p{index}")).await?, pin(&secret));
+    }
+    let bytes = received()? - before;
+    ensure!(bytes < 6 * BYTES as u64, "the replicas received {bytes} bytes");
+    let changed = ns.patch("secrets", "s", json!({"stringData": {"K": "y".repeat(BYTES)}})).await?;
+    assert_eq!(pinned("later").await?, pin(&changed));
+    Ok(())
+}
+
+async fn replicas_that_the_api_refuses_fail_open_and_recover(cluster: &Cluster) -> Result<()> {
+    const BINDING: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/refgate";
+    let (ns, replicas) = (cluster.gated().await?, cluster.replicas().await?);
+    hold(&ns, "held").await?;
+    let bind = async |subjects: Value| cluster.api.patch(BINDING, json!({"subjects": subjects})).await;
+    let subjects = cluster.api.get(BINDING).await?["subjects"].take();
+    bind(json!([])).await?;
+    let refused = async {
+        await_gating(&ns, false).await?;
+        until("both to say so", async || {
+            Ok((Metrics::of(&replicas).await?.sum("refgate_impaired", &[]) == 2.0).then_some(()))
+        })
+        .await?;
+        ensure!(!is_gated(&ns.pod("during", parked("absent", Via::Env)).await?), "a gate was added");
+        doctor_says(cluster, "", &["2 cannot work"]).await?;
+        let is_ready = |pod: &Value| pod["status"]["containerStatuses"][0]["ready"] == true;
+        until("both to be unready", async || Ok((!cluster.replica_pods().await?.iter().any(is_ready)).then_some(())))
+            .await
+    };
+    let outcome = refused.await;
+    bind(subjects).await.and(outcome)?;
+    await_gating(&ns, true).await?;
+    assert_has(cluster.refgate_logs().await?, &["this replica cannot work", "works again"]);
+    satisfy(&ns, "held").await.map(drop)
+}
+
+async fn deleting_the_namespace_stops_the_gating_and_releases_everything(cluster: &Cluster) -> Result<()> {
+    let (ns, path) = (chart::hold_everything(cluster).await?, format!("/api/v1/namespaces/{SYSTEM}"));
+    let labels = cluster.api.delete(&path).await?["metadata"]["labels"].take();
+    until("the namespace to go", async || {
+        Ok((cluster.api.call("GET", &path, &Value::Null).await?.status == 404).then_some(()))
+    })
+    .await?;
+    cluster.api.post("/api/v1/namespaces", json!({"metadata": {"name": SYSTEM, "labels": labels}})).await?;
+    ensure!(cluster.configuration().await.is_err(), "the webhook is left behind");
+    await_gating(&ns, false).await?;
+    chart::assert_all_free(&ns).await
+}
+
+async fn after_a_restore_of_etcd_the_replicas_start_afresh(cluster: &Cluster) -> Result<()> {
+    let (ns, replicas) = (cluster.gated().await?, cluster.replicas().await?);
+    ns.secret("counter", "0").await?;
+    let lost = async {
+        for index in 0..1500 {
+            ns.patch("secrets", "counter", json!({"stringData": {"K": index.to_string()}})).await?;
+        }
+        for replica in &replicas {
+            let looks = async || {
+                anyhow::Ok(Metrics::of(slice::from_ref(replica)).await?.sum("refgate_api_requests_total", &["vitals"]))
+            };
+            let before = looks().await?;
+            until("a look at the store", async || Ok((looks().await? > before).then_some(()))).await?;
+        }
+        Ok(())
+    };
+    cluster.restore_etcd_after(lost).await?;
+    for old in &replicas {
+        until("a new process", async || {
+            let is_back = Metrics::of(slice::from_ref(old)).await.is_ok();
+            Ok((old.memory_mib("VmRSS").is_err() && is_back).then_some(()))
+        })
+        .await?;
+    }
+    await_gating(&ns, true).await?;
+    hold(&ns, "late").await?;
+    satisfy(&ns, "late").await.map(drop)
+}
