@@ -9,6 +9,7 @@ use crate::{
         throttle::{self, Throttle},
     },
     model::{
+        Version,
         needs::catalog::Served,
         text,
         wire::{Unparseable, meta::Meta},
@@ -93,6 +94,10 @@ impl Error {
     /// Whether the API itself is out of order. Any other refusal shows that it works for others.
     pub fn is_outage(&self) -> bool {
         self.is_unanswered() || matches!(self, Error::Refused { code, .. } if code.is_server_error())
+    }
+
+    pub(in crate::cluster) fn without_version() -> Self {
+        Error::Unparseable("without a resourceVersion".into())
     }
 
     pub(in crate::cluster) fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
@@ -457,8 +462,18 @@ impl Api {
         operation: &'static str,
         path: Path,
         accept: &'static str,
-        mut keep: impl FnMut(T) -> Option<U>,
+        keep: impl FnMut(T) -> Option<U>,
     ) -> Result<Vec<U>, Error> {
+        Ok(self.list_with_version(operation, path, accept, keep).await?.0)
+    }
+
+    pub async fn list_with_version<T: DeserializeOwned, U>(
+        &self,
+        operation: &'static str,
+        path: Path,
+        accept: &'static str,
+        mut keep: impl FnMut(T) -> Option<U>,
+    ) -> Result<(Vec<U>, Option<Version>), Error> {
         let (mut kept, mut next, mut size) = (Vec::new(), String::new(), PAGE_ITEMS);
         loop {
             let path = path.clone().query("limit", size).query("continue", &next);
@@ -476,7 +491,7 @@ impl Api {
             }
             next = list.metadata.next;
             if next.is_empty() {
-                return Ok(kept);
+                return Ok((kept, list.metadata.resource_version.parse().ok()));
             }
         }
     }

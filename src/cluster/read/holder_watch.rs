@@ -18,7 +18,7 @@ use crate::{
     },
     model::{
         DataRef, Kind, Version,
-        stale::{copies::Departure, history::Incarnation, holder::Holder},
+        stale::{history::Incarnation, holder::Holder, sighting::Departure},
         verdict::evidence::Coverage,
         wire::pod::Pod,
     },
@@ -92,7 +92,7 @@ impl Holders {
     /// The watch reports a Pod that has finished as deleted, and shows it as it last was while it ran.
     fn pod_changed(&self, name: &str, deleted: bool, json: &[u8]) {
         // The list that is still to come will show the others, but not one that has just left.
-        let is_wanted = |namespace: &Namespace| namespace.listed.is_some() || namespace.reported.is_some();
+        let is_wanted = |namespace: &Namespace| namespace.listed.is_some() || namespace.is_listing;
         if !deleted && !self.state.lock().namespaces.get(name).is_some_and(is_wanted) {
             return;
         }
@@ -101,7 +101,6 @@ impl Holders {
         let forced = pod.metadata.deletion_grace_period_seconds == Some(0);
         self.edit(name, |namespace, now| {
             let uid = holder.uid;
-            namespace.reported.as_mut().map(|reported| reported.insert(uid));
             namespace.copies.pod_seen(holder, now);
             if deleted {
                 namespace.copies.pod_left(uid, if forced { Departure::Forced } else { Departure::Finished }, now);
@@ -155,7 +154,9 @@ impl Holders {
             sleep(TICK).await;
             let now = self.api.clock.now();
             self.state.lock().namespaces.retain(|name, namespace| {
-                namespace.copies.expire(now);
+                if !namespace.is_listing {
+                    namespace.copies.expire(now);
+                }
                 self.pass_on_changes(name, namespace);
                 self.watches.borrow().get(name).is_some_and(|watches| watches.pods.is_some())
             });

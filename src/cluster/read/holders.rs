@@ -17,7 +17,7 @@ use crate::{
         DataRef, Facts, Kind, Version,
         stale::{
             copies::Copies,
-            history::{History, Stored, Uid},
+            history::{History, Stored},
             holder::Holder,
         },
         verdict::evidence::OldCopies,
@@ -97,8 +97,7 @@ pub(super) struct Namespace {
     /// When its last list began. Until there has been one, only the Pods that leave are noted.
     pub listed: Option<Timestamp>,
     pub has_gap: bool,
-    /// While a list is under way, the Pods that the watch has reported since it began.
-    pub reported: Option<HashSet<Uid>>,
+    pub is_listing: bool,
     /// Counts the gaps in all three watches, so that a read can tell whether there was one while it ran.
     pub gaps: u64,
 }
@@ -150,8 +149,7 @@ impl Holders {
 
         let is_watched = |pin: &(&DataRef, Option<&Facts>)| runs_once || watches.have_reported(pin);
         let objects: Vec<_> = pins.iter().map(|(data, _)| *data).collect();
-        let has_late_unused = self.edit(namespace, |namespace, now| {
-            namespace.copies.expire_pods(now);
+        let has_late_unused = self.edit(namespace, |namespace, _| {
             pins.iter().any(|pin| !is_watched(pin) && !namespace.copies.is_in_use(pin.0))
         });
         // No node has a copy of what no Pod uses, however late the watch of objects is. But the watch of Pods may be
@@ -199,9 +197,9 @@ impl Holders {
         not_before: Option<Timestamp>,
     ) -> Result<(), Error> {
         let objects: Vec<DataRef> = objects.iter().copied().cloned().collect();
-        let is_needed = move |namespace: &mut Namespace, _| {
+        let is_needed = move |namespace: &mut Namespace, now| {
             let is_too_old = |listed| {
-                Some(listed) < not_before || objects.iter().any(|data| namespace.copies.needs_list(data, listed))
+                Some(listed) < not_before || objects.iter().any(|data| namespace.copies.needs_list(data, listed, now))
             };
             namespace.has_gap || namespace.listed.is_none_or(is_too_old)
         };
@@ -221,7 +219,7 @@ impl Holders {
             read.ok().and_then(|read| read.ok()?.clone()).unwrap_or(Err(Error::TimedOut))?;
         }
         let (began, after_gap, gaps) = self.edit(name, |namespace, now| {
-            namespace.reported = Some(HashSet::new());
+            namespace.is_listing = true;
             (now, namespace.has_gap || namespace.listed.is_none(), namespace.gaps)
         });
         let path = Path::core(Some(name), "pods").query("fieldSelector", RUNNING);
@@ -237,17 +235,18 @@ impl Holders {
             }
             Some(holder)
         };
-        let listed = self.api.list("list_pods", path, JSON, holder).await;
+        let listed = self.api.list_with_version("list_pods", path, JSON, holder).await;
+        let listed = listed.and_then(|(pods, version)| Ok((pods, version.ok_or_else(Error::without_version)?)));
 
         // Under one lock with the ledger, because `import` passes over this namespace until it is current.
         let (mut state, now) = (self.state.lock(), self.api.clock.now());
         let State { namespaces, ledger, overflowed } = &mut *state;
-        // These are gone if the namespace has stopped being followed meanwhile.
-        let Some(namespace) = namespaces.get_mut(name) else { return Ok(()) };
-        let Some(reported) = namespace.reported.take() else { return Ok(()) };
-
+        // The namespace may have stopped being followed meanwhile.
+        let Some(namespace) = namespaces.get_mut(name).filter(|namespace| namespace.is_listing) else { return Ok(()) };
+        namespace.is_listing = false;
         namespace.has_gap = namespace.gaps != gaps || (listed.is_err() && after_gap);
-        namespace.copies.pods_listed(listed?, &reported, after_gap, now);
+        let (pods, version) = listed?;
+        namespace.copies.pods_listed(pods, version, after_gap, now);
         for ((_, data), history) in ledger.iter().filter(|((namespace, _), _)| after_gap && namespace == name) {
             namespace.copies.import(data, history.clone(), now);
         }
@@ -306,7 +305,7 @@ impl Holders {
     pub fn export(&self, (namespace, data): &Name, leaving: bool) -> Option<Option<History>> {
         let state = self.state.lock();
         let namespace = state.namespaces.get(namespace).filter(|namespace| namespace.is_current())?;
-        (!namespace.copies.is_unsettled(data)).then(|| namespace.copies.export(data, leaving))
+        (!namespace.copies.is_unsettled(data)).then(|| namespace.copies.export(data, leaving, self.api.clock.now()))
     }
 
     pub fn names(&self) -> Vec<Name> {

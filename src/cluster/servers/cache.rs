@@ -216,11 +216,7 @@ impl Server {
             metadata: Seen,
         }
         let list: List<Item> = api::parse(&self.send(Call::get("probe", path).accept(METADATA_LIST)).await?)?;
-        let position = list
-            .metadata
-            .resource_version
-            .parse()
-            .map_err(|_| Error::Unparseable("without a resourceVersion".into()))?;
+        let position = list.metadata.resource_version.parse().map_err(|_| Error::without_version())?;
         Ok(View { position, object: list.items.into_iter().flatten().next().map(|item| item.metadata) })
     }
 

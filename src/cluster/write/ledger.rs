@@ -272,7 +272,7 @@ mod tests {
     fn fill(contents: &mut Contents, namespace: &str, is_marked: bool) -> (usize, usize) {
         let mut history = History { latest: Some(crate::model::stale::history::Stored::Nothing), ..History::default() };
         if is_marked {
-            history.mark("n", Mark { certain: true, through: at(0) });
+            history.marks.insert("n".into(), Mark { certain: true, through: at(0) });
         }
         let entry = |index| ((namespace.into(), secret(&format!("{is_marked}{index}"))), Some(history.clone()));
         let (changes, left_out) = contents.changes((0..10_000).map(entry).collect());

@@ -138,23 +138,6 @@ pub struct History {
     pub lingering: BTreeMap<Uid, Lingering>,
 }
 
-impl History {
-    pub fn mark(&mut self, node: &str, new: Mark) {
-        let mark = self.marks.entry(node.into()).or_insert(new);
-        *mark = Mark { certain: mark.certain || new.certain, through: mark.through.max(new.through) };
-    }
-
-    pub fn mark_lingering(&mut self) {
-        for Lingering { node, .. } in self.lingering.clone().values() {
-            self.mark(node, Mark { certain: true, through: Timestamp::UNIX_EPOCH });
-        }
-    }
-
-    pub fn latest_object(&self) -> Option<&Incarnation> {
-        self.latest.as_ref()?.object()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

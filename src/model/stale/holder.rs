@@ -19,6 +19,7 @@ pub struct Holder {
     pub uid: Uid,
     pub name: Box<str>,
     pub node: Box<str>,
+    pub version: Version,
     pub created: Timestamp,
     pub bound: Timestamp,
     /// When the grace period of a Pod that is terminating ends.
@@ -75,7 +76,10 @@ impl Holder {
                 if used.place != Place::Unused {
                     read.insert(data.clone());
                 }
-                traces.entry(data).or_default().note(&used, status);
+                let trace = traces.entry(data).or_default();
+                if let Some(read_by) = read_by(&used, status) {
+                    trace.note(read_by.as_second(), used.hold.is_some());
+                }
             }
         }
         let record = Record::read_trusted(meta);
@@ -89,6 +93,7 @@ impl Holder {
             uid: Uid::of(meta.uid.as_ref()?),
             name: meta.name.as_deref()?.into(),
             node: node.into(),
+            version: meta.resource_version.as_ref()?.parse().ok()?,
             created,
             // For a Pod that was created with its node, the kubelet writes this condition, by its own clock.
             bound: true_since(status, "PodScheduled").map_or(created, |bound| bound.max(created)),
@@ -101,17 +106,18 @@ impl Holder {
         self.traces.binary_search_by(|(other, _)| (**other).cmp(data)).ok().map(|index| &self.traces[index].1)
     }
 
-    /// For an immutable object that was seen to be deleted while this Pod was on its node: whether the node is
-    /// certain to have kept it, or `None` if the Pod came too late for that.
-    pub fn keeps(&self, trace: &Trace, deleted: &Incarnation) -> Option<bool> {
-        match &trace.pin {
-            Pinned::Object { version, .. } if *version > deleted.version => None,
-            Pinned::Absent { .. } if self.created > deleted.created => None,
-            // The kubelet stops following an object only when it reads it again, and finds it immutable.
-            // A Pod that is still pulling its image may not have had it read at all.
-            Pinned::Object { immutable, .. } => Some(*immutable && trace.read_by.is_some()),
-            Pinned::Absent { .. } => Some(false),
-            Pinned::NotReviewed => Some(trace.read_by.is_some()),
+    pub fn names(&self) -> Vec<Arc<DataRef>> {
+        self.traces.iter().map(|(data, _)| data.clone()).collect()
+    }
+
+    /// Takes from an earlier version of the Pod what a later one no longer shows.
+    pub fn recall(&mut self, earlier: &Holder) {
+        // A forced deletion moves the timestamp back, but does not shorten a grace period that has begun.
+        self.grace_ends = self.grace_ends.max(earlier.grace_ends);
+        for (data, trace) in &mut self.traces {
+            if let Some(Trace { read_by: Some(read_by), required, .. }) = earlier.trace(data) {
+                trace.note(*read_by, *required);
+            }
         }
     }
 
@@ -155,13 +161,26 @@ impl Holder {
 }
 
 impl Trace {
-    fn note(&mut self, used: &Use, status: &PodStatus) {
-        let Some(read_by) = read_by(used, status).map(Timestamp::as_second) else { return };
-        // A required use says more than an optional one, whichever came first.
-        let required = used.hold.is_some();
+    /// A required use says more than an optional one, whichever came first.
+    fn note(&mut self, read_by: i64, required: bool) {
         if self.read_by.is_none_or(|earlier| (!required, read_by) < (!self.required, earlier)) {
-            (self.read_by, self.required) = (Some(read_by), required);
+            self.read_by = Some(read_by);
+            self.required = required;
         }
+    }
+
+    pub fn node_was(&self) -> NodeWas {
+        match self.pin {
+            Pinned::Object { node, .. } | Pinned::Absent { node } => node,
+            Pinned::NotReviewed => NodeWas::Unknown,
+        }
+    }
+
+    /// For an immutable object: whether the kubelet had read it as such by then, and so did not see it go. A Pod that is
+    /// still pulling its image may not have had it read at all.
+    pub fn had_stopped_following(&self, time: Timestamp) -> bool {
+        let was_immutable = matches!(self.pin, Pinned::NotReviewed | Pinned::Object { immutable: true, .. });
+        was_immutable && self.read_by.is_some_and(|second| second <= time.as_second())
     }
 
     /// Whether the Pod's check found this object, and found the Pod's node clean. One that found no object proves nothing,
@@ -243,7 +262,7 @@ mod tests {
         let record =
             pin.map(|pin| json!({names::CONFIRMED: json!({"v": 1, "objects": {"secret/s": pin}}).to_string()}));
         json!({
-            "metadata": {"name": "p", "uid": "p", "creationTimestamp": at(second), "annotations": record},
+            "metadata": {"name": "p", "uid": "p", "resourceVersion": "1", "creationTimestamp": at(second), "annotations": record},
             "spec": spec,
             "status": {
                 "conditions": [{"type": "PodScheduled", "status": "True", "lastTransitionTime": at(second)}],

@@ -3,7 +3,7 @@
 use crate::model::{
     DataRef, Finding, Hold, Needs,
     needs::policy::StaleNodeAction,
-    stale::copies::FORCE_DELETED_LINGERS,
+    stale::sighting::FORCE_DELETED_LINGERS,
     verdict::{
         evidence::{Fitting, Observed, OldCopies, Pins, StaleNode},
         finding::{Blocked, Cause},

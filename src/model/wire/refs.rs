@@ -141,13 +141,15 @@ pub fn is_object_name(name: &str) -> bool {
 /// A resourceVersion: a positive decimal of any length. Only those of one kind of object are ordered.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Version(String);
+pub struct Version(Box<str>);
 
 impl Version {
     pub fn next(&self) -> Version {
         let kept = self.0.trim_end_matches('9');
         let (head, last) = kept.split_at(kept.len().saturating_sub(1));
-        Version(format!("{head}{}{}", last.parse::<u8>().unwrap_or(0) + 1, "0".repeat(self.0.len() - kept.len())))
+        Version(
+            format!("{head}{}{}", last.parse::<u8>().unwrap_or(0) + 1, "0".repeat(self.0.len() - kept.len())).into(),
+        )
     }
 }
 
@@ -158,7 +160,7 @@ impl TryFrom<String> for Version {
         if text.is_empty() || text.starts_with('0') || !text.bytes().all(|byte| byte.is_ascii_digit()) {
             return Err("a resourceVersion is a positive decimal number without leading zeros");
         }
-        Ok(Self(text))
+        Ok(Self(text.into()))
     }
 }
 

@@ -4,17 +4,24 @@
 //! In these histories the immutable Secret is deleted at second 29, and its only Pod finishes at 40. A punctual replica
 //! releases the next Pod at 45.
 
-use super::{Copies, Departure};
+use super::Copies;
 use crate::model::{
+    Version,
     stale::{
-        history::{Incarnation, Stored, Uid},
+        history::{Incarnation, Lingering, Stored, Uid},
         holder::{Holder, NodeWas, Pinned, Trace},
+        sighting::Departure,
     },
     testing::{at, secret},
     verdict::evidence::OldCopies,
 };
 use jiff::Timestamp;
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
+
+/// Each second has one write.
+fn version(second: i64) -> Version {
+    second.to_string().parse().unwrap()
+}
 
 fn object(created: i64) -> Incarnation {
     let version = created.to_string();
@@ -35,6 +42,7 @@ fn holder(second: i64, pin: Pinned) -> Holder {
         uid: Uid::of(&second.to_string()),
         name: "p".into(),
         node: "a".into(),
+        version: version(second),
         created: at(second),
         bound: at(second),
         grace_ends: None,
@@ -106,8 +114,13 @@ fn a_new_replica_drops_the_ledgers_mark_whether_it_lists_the_pod_or_sees_it_arri
     for (node, want) in [(NodeWas::Clean, false), (NodeWas::Unknown, true)] {
         for is_listed in [true, false] {
             let (mut copies, next) = (Copies::default(), holder(45, pinned(&object(30), node)));
-            copies.pods_listed(Vec::from_iter(is_listed.then(|| next.clone())), &HashSet::new(), true, at(45));
-            copies.import(&data, replica(&stored, Some(43)).export(&data, false).unwrap(), at(45));
+            copies.pods_listed(
+                Vec::from_iter(is_listed.then(|| next.clone())),
+                version(44 + i64::from(is_listed)),
+                true,
+                at(45),
+            );
+            copies.import(&data, replica(&stored, Some(43)).export(&data, false, at(44)).unwrap(), at(45));
             copies.object_read(&data, stored.clone(), at(45));
             copies.pod_seen(next, at(46));
             assert_eq!(stays_marked(copies, &stored), want, "{node:?}, listed: {is_listed}");
@@ -121,8 +134,8 @@ fn a_mark_that_was_dropped_after_a_gap_is_not_brought_back_by_a_late_ledger() {
     let node = NodeWas::Clean;
     for (pin, stored) in [(pinned(&new, node), Stored::Object(new)), (Pinned::Absent { node }, Stored::Nothing)] {
         let mut copies = replica(&stored, None);
-        let ledger = copies.export(&data, false).unwrap();
-        copies.pods_listed(vec![holder(45, pin)], &HashSet::new(), true, at(47));
+        let ledger = copies.export(&data, false, at(44)).unwrap();
+        copies.pods_listed(vec![holder(45, pin)], version(47), true, at(47));
         copies.import(&data, ledger, at(47));
         copies.object_read(&data, stored.clone(), at(47));
         assert!(!stays_marked(copies, &stored), "with {stored:?}");
@@ -133,14 +146,14 @@ fn a_mark_that_was_dropped_after_a_gap_is_not_brought_back_by_a_late_ledger() {
 fn a_mark_that_was_dropped_after_a_gap_does_not_hide_the_ledgers_mark_for_a_later_deletion() {
     let (data, new) = (secret("s"), Incarnation { immutable: Some(false), ..object(30) });
     let mut copies = replica(&Stored::Object(new.clone()), None);
-    let mut ledger = copies.export(&data, false).unwrap();
+    let mut ledger = copies.export(&data, false, at(44)).unwrap();
     // Unseen, the next Pod's object was made immutable, and was replaced in its turn.
     ledger.marks.get_mut("a").unwrap().through = at(45);
     let newest = Stored::Object(Incarnation { immutable: Some(false), ..object(50) });
     let pin = Pinned::Object { uid: new.uid, version: new.version, immutable: false, node: NodeWas::Clean };
     copies.unsettle();
-    copies.pods_listed(vec![holder(45, pin)], &HashSet::new(), true, at(47));
-    copies.expire_pods(at(58));
+    copies.pods_listed(vec![holder(45, pin)], version(47), true, at(47));
+    copies.expire(at(58));
     copies.import(&data, ledger, at(58));
     copies.object_read(&data, newest.clone(), at(58));
     assert!(stays_marked(copies, &newest));
@@ -151,8 +164,8 @@ fn a_mark_that_was_dropped_after_a_gap_is_not_brought_back_by_late_news_of_the_o
     let (data, stored) = (secret("s"), Stored::Object(object(30)));
     let (first, next) = (holder(20, pinned(&object(10), NodeWas::Clean)), pinned(&object(30), NodeWas::Clean));
     let mut copies = Copies::default();
-    copies.pods_listed(vec![holder(45, next)], &HashSet::new(), true, at(47));
-    copies.import(&data, replica(&stored, None).export(&data, false).unwrap(), at(47));
+    copies.pods_listed(vec![holder(45, next)], version(47), true, at(47));
+    copies.import(&data, replica(&stored, None).export(&data, false, at(44)).unwrap(), at(47));
     copies.object_read(&data, stored.clone(), at(47));
     copies.pod_seen(first.clone(), at(48));
     copies.pod_left(first.uid, Departure::Finished, at(48));
@@ -168,9 +181,12 @@ fn a_dropped_mark_silences_only_the_ledgers_marks_for_pods_from_before_the_node_
         ("a force-deleted Pod, of any age, was there at a later deletion", Timestamp::UNIX_EPOCH, true),
     ] {
         let (data, mut copies) = (secret("s"), replica(&Stored::Nothing, None));
-        let mut ledger = copies.export(&data, false).unwrap();
+        let mut ledger = copies.export(&data, false, at(44)).unwrap();
         ledger.marks.get_mut("a").unwrap().through = through;
-        copies.pods_listed(vec![holder(45, Pinned::Absent { node: NodeWas::Clean })], &HashSet::new(), true, at(47));
+        if through == Timestamp::UNIX_EPOCH {
+            ledger.lingering.insert(Uid::of("forced"), Lingering { node: "a".into(), until: at(90) });
+        }
+        copies.pods_listed(vec![holder(45, Pinned::Absent { node: NodeWas::Clean })], version(47), true, at(47));
         copies.import(&data, ledger, at(47));
         copies.object_read(&data, Stored::Nothing, at(47));
         assert_eq!(stays_marked(copies, &Stored::Nothing), want, "{what}");
@@ -190,12 +206,10 @@ fn a_watch_that_is_far_behind_a_list_ends_with_the_same_marks_as_without_the_lis
             let next = [45, 46].map(|second| holder(second, pinned(&object(30), node)));
             let mut copies = replica(&stored, None);
             if is_listed {
-                copies.pods_listed(next.to_vec(), &HashSet::new(), false, at(47));
+                copies.pods_listed(next.to_vec(), version(47), false, at(47));
             }
             copies.pod_seen(first.clone(), at(58));
-            if have_met {
-                next.iter().for_each(|holder| copies.pod_seen(holder.clone(), at(58)));
-            }
+            copies.pod_seen(Holder { version: version(if have_met { 47 } else { 40 }), ..first.clone() }, at(58));
             copies.pod_left(first.uid, Departure::Finished, at(58));
             next.iter().for_each(|holder| copies.pod_seen(holder.clone(), at(58)));
             copies.expire(at(70));
@@ -213,8 +227,8 @@ fn a_pod_that_only_a_list_has_shown_does_not_end_the_ledgers_mark_for_a_later_de
     for (pin, stored) in [(pin, Stored::Object(new)), (Pinned::Absent { node }, Stored::Nothing)] {
         for (what, reported) in [("the listed Pod changes", 46), ("a Pod that was checked with it arrives", 50)] {
             let mut copies = replica(&stored, Some(40));
-            let mut ledger = copies.export(&data, false).unwrap();
-            copies.pods_listed(vec![holder(46, pin.clone())], &HashSet::new(), false, at(47));
+            let mut ledger = copies.export(&data, false, at(44)).unwrap();
+            copies.pods_listed(vec![holder(46, pin.clone())], version(47), false, at(47));
             // The watch of objects is late, and has not reported the immutable object that came and went since.
             ledger.marks.get_mut("a").unwrap().through = at(48);
             copies.import(&data, ledger, at(49));
