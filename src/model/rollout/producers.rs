@@ -1,7 +1,7 @@
 //! Waits for the controller that writes a Secret or ConfigMap, where its object has changed and it has not synced yet.
 
 use crate::model::{
-    DataRef, Facts, Finding, Hold, Reason, ResourceRef,
+    DataRef, Facts, Finding, Hold, Reason, ResourceRef, Version, fingerprint,
     rollout::{
         declared::ProducerKind,
         state::{Change, Context, State, Target},
@@ -51,7 +51,9 @@ pub fn found<'a>(case: Case<'a>, evidence: &'a Evidence) -> (Vec<Producer<'a>>, 
         let Some((kind, object)) = case.catalog.producers.find(&name.of).zip(read.present()) else { continue };
         values += object.values;
         // One that seems to write nothing may be declared wrongly, so its targets' own word counts.
-        let targets = kind.targets(object).filter(|targets| !targets.is_empty());
+        let key = fingerprint((name, version_of(object)));
+        let targets = evidence.evaluated.targets.lock().entry(key).or_insert_with(|| kind.targets(object)).clone();
+        let targets = targets.filter(|targets| !targets.is_empty());
         for need in &case.needs.objects {
             if targets.as_ref().is_some_and(|targets| targets.binary_search(&need.object).is_err()) {
                 continue;
@@ -73,6 +75,10 @@ pub fn found<'a>(case: Case<'a>, evidence: &'a Evidence) -> (Vec<Producer<'a>>, 
     (found, None)
 }
 
+fn version_of(object: &Resource) -> (&str, Option<&Version>) {
+    (&object.metadata.uid, object.metadata.resource_version.as_ref())
+}
+
 /// A finding for each producer that has not synced its latest change.
 pub fn judge(case: Case<'_>, evidence: &Evidence, all: &[Producer<'_>]) -> Vec<Finding> {
     all.iter().filter_map(|producer| judge_one(case, evidence, producer, all)).collect()
@@ -84,7 +90,10 @@ fn judge_one(case: Case<'_>, evidence: &Evidence, producer: &Producer<'_>, all: 
     let (mut context, is_seeded) = context(case, evidence, producer, all);
     context.generation = first_seen.map_or(context.generation, |first| first.generation);
 
-    let state = kind.state(object, &context);
+    let Context { generation, change, namespace: _, namespace_labels, target: about, child } = &context;
+    let key =
+        fingerprint((name, version_of(object), generation, change, namespace_labels, about, child.map(version_of)));
+    let state = *evidence.evaluated.states.lock().entry(key).or_insert_with(|| kind.state(object, &context));
     let (changed, doubt) = match state {
         State::Never | State::Synced => return None,
         State::Unsure(since) => (since, Some(Doubt::NoSign)),

@@ -27,7 +27,7 @@ pub enum State {
 }
 
 /// When a producer's spec became what it is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Change {
     pub time: Timestamp,
     /// The version that it made, where a watch has shown that.
@@ -46,7 +46,7 @@ pub struct Context<'a> {
     pub child: Option<&'a Resource>,
 }
 
-#[derive(Default)]
+#[derive(Default, Hash)]
 pub struct Target<'a> {
     pub exists: bool,
     /// The names of those that have a value.

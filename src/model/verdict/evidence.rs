@@ -2,12 +2,17 @@
 
 use crate::model::{
     DataRef, Facts, Finding, Reason, ResourceRef,
-    rollout::{helm::HelmRelease, revision::Rollout, state::Change},
+    rollout::{
+        helm::HelmRelease,
+        revision::Rollout,
+        state::{Change, State},
+    },
     wire::resource::Resource,
 };
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -187,6 +192,23 @@ pub struct Evidence {
     pub nodes: Observed<Fitting>,
     /// The check has taken so long that nothing more is gathered.
     pub is_out_of_time: bool,
+    pub evaluated: Evaluated,
+}
+
+/// What the producers' expressions have given in this check. It is judged again after each stage, and CEL is slow.
+///
+/// Each key is a fingerprint of the producer's version and of all else that the expressions see.
+#[derive(Debug, Default)]
+pub struct Evaluated {
+    pub targets: Mutex<HashMap<u64, Option<Vec<DataRef>>>>,
+    pub states: Mutex<HashMap<u64, State>>,
+}
+
+/// A copy is made in order to be changed, so it starts afresh.
+impl Clone for Evaluated {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
 }
 
 impl Evidence {
