@@ -114,10 +114,9 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         },
     );
     if let Some((place, webhook)) = place.as_ref().zip(webhook) {
-        let replicas = inspect::replicas(api, &place.namespace, &place.name, true).await;
-        let unready = inspect::replicas(api, &place.namespace, &place.name, false).await.unwrap_or_default();
-        add("replicas", replicas.as_deref().map_or_else(unchecked, |replicas| readiness(place, replicas, &unready)));
-        let replicas = replicas.unwrap_or_default();
+        let replicas = inspect::replicas(api, &place.namespace, &place.name).await;
+        add("replicas", replicas.as_ref().map_or_else(unchecked, |all| readiness(place, &all.ready, &all.unready)));
+        let replicas = replicas.unwrap_or_default().ready;
         add("certificate", certificate(place, &webhook.client_config, &replicas));
         let opted_in = labelled.iter().flatten().map(|labelled| labelled.name.as_str());
         let within = listed.map(|_| opted_in.collect());

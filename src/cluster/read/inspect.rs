@@ -116,24 +116,26 @@ pub async fn installations(api: &Api) -> Result<Vec<MutatingWebhookConfiguration
     api.list("inspect", Path::webhook_configurations(), JSON, |configuration| Some(configuration).filter(is_ours)).await
 }
 
-/// The ready Pods behind refgate's Service, each with its metrics if they can be read through the API's proxy.
-pub async fn replicas(
-    api: &Api,
-    namespace: &str,
-    service: &str,
-    are_ready: bool,
-) -> Result<Vec<(String, Result<String, Error>)>, Error> {
+/// The Pods behind refgate's Service, each with its metrics if they can be read through the API's proxy.
+#[derive(Default)]
+pub struct Replicas {
+    pub ready: Vec<(String, Result<String, Error>)>,
+    pub unready: Vec<(String, Result<String, Error>)>,
+}
+
+pub async fn replicas(api: &Api, namespace: &str, service: &str) -> Result<Replicas, Error> {
     let slices: Vec<EndpointSlice> = addresses::list_endpoint_slices(api, namespace, service).await?;
     let mut ports = slices.iter().flat_map(|slice| slice.ports.iter().flatten());
     let port = ports.find(|port| port.name.as_deref() == Some("metrics")).and_then(|port| port.port).unwrap_or(8080);
-    let mut replicas = Vec::new();
+    let mut replicas = Replicas::default();
     let ready = addresses::ready_pods(&slices);
     let all = slices.iter().flat_map(|slice| &slice.endpoints);
     let all = BTreeSet::from_iter(all.filter_map(|endpoint| endpoint.target_ref.as_ref()?.name.clone()));
-    for pod in all.into_iter().filter(|pod| ready.contains(pod) == are_ready) {
+    for pod in all {
         let path = Path::core(Some(namespace), "pods").join(&format!("{pod}:{port}")).join("proxy").join("metrics");
         let metrics = api.send(Call::get("inspect", path).accept("*/*")).await;
-        replicas.push((pod, metrics.map(|body| String::from_utf8_lossy(&body).into_owned())));
+        let group = if ready.contains(&pod) { &mut replicas.ready } else { &mut replicas.unready };
+        group.push((pod, metrics.map(|body| String::from_utf8_lossy(&body).into_owned())));
     }
     Ok(replicas)
 }
