@@ -194,6 +194,21 @@ pub async fn shared_reads(cluster: &Cluster, report: &mut Report) -> Result<()> 
         Some(count <= 1000.0),
     );
     report.row("Of those 100 Pods, gated", gated.get(), "", "", None);
+    large_secrets(cluster, report).await
+}
+
+async fn large_secrets(cluster: &Cluster, report: &mut Report) -> Result<()> {
+    let (ns, replicas) = (cluster.gated().await?, cluster.replicas().await?);
+    each(0..5, 1, async |index| ns.secret(&format!("s{index}"), &"x".repeat(1_000_000)).await).await?;
+    let received = || replicas.iter().map(harness::Replica::received).sum::<Result<u64>>();
+    let before = received()?;
+    each(0..40, 1, async |index| ns.pod(&format!("p{index}"), inert(names(0..5))).await).await?;
+    settled(&replicas).await?;
+    let megabytes = (received()? - before) as f64 / 1e6;
+    ns.delete("pods", "").await?;
+    ns.delete("secrets", "").await?;
+    let work = "Fetched for 40 Pods that share five Secrets of 1 MB";
+    report.row(work, format!("{megabytes:.0} MB"), "", "30 MB or less", Some(megabytes <= 30.0));
     Ok(())
 }
 
