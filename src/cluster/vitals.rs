@@ -32,6 +32,7 @@ const REFUSALS: usize = 4;
 const BETWEEN_REFUSALS: Duration = Duration::from_millis(200);
 /// Longer than it takes to find another API server, when one has died.
 const LONGEST_SILENCE: Duration = Duration::from_secs(15);
+const WATCH_DEADLINE: Duration = Duration::from_secs(5);
 /// How long a review may wait for a new answer. The chart lets the API server wait for 3 s.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
@@ -57,11 +58,11 @@ pub struct Vitals {
 #[derive(Default)]
 struct State {
     trouble: Option<Trouble>,
-    /// What the replica has said of itself.
-    impairment: Option<String>,
     store: Option<Version>,
     /// When its rights were last found to be complete.
     cleared: Option<Instant>,
+    /// When a watch was last found to work.
+    watched: Option<Instant>,
 }
 
 impl Vitals {
@@ -136,8 +137,7 @@ impl Vitals {
     }
 
     fn declare(&self, impairment: Option<String>) {
-        let mut state = self.state.lock();
-        if state.impairment == impairment {
+        if self.readiness.set_impairment(impairment.clone()) == impairment {
             return;
         }
         match &impairment {
@@ -145,8 +145,6 @@ impl Vitals {
             None => info!("this replica works again"),
         }
         METRICS.impaired.set(impairment.is_some().into());
-        self.readiness.set_impairment(impairment.clone());
-        state.impairment = impairment;
     }
 
     async fn probe(self: &Arc<Self>, barrier: ReadBarrier) {
@@ -173,9 +171,13 @@ impl Vitals {
         }
     }
 
+    /// A refusal stands until an answer shows otherwise.
+    fn refusal(&self) -> Option<Trouble> {
+        self.state.lock().trouble.clone().filter(|trouble| matches!(trouble, Trouble::Refused(_)))
+    }
+
     async fn ask(&self) -> Option<Trouble> {
-        // A refusal stands until an answer shows otherwise.
-        let refusal = self.state.lock().trouble.clone().filter(|trouble| matches!(trouble, Trouble::Refused(_)));
+        let refusal = self.refusal();
         let began = Instant::now();
         let call = Call::get("vitals", Path::core(None, "namespaces").named(&self.namespace)).accept(METADATA_LIST);
         match self.api.json::<List<Metadata>>(call).await {
@@ -188,11 +190,35 @@ impl Vitals {
             }
             Err(_) => return refusal,
         }
+        match self.ask_for_rights(began).await {
+            None => self.try_watch(began).await,
+            trouble => trouble,
+        }
+    }
+
+    /// A proxy or a priority level can end watches and let all else through. A replica would then never see the Pods that
+    /// it has gated. This also shows a lost right, where the authorizer cannot list them.
+    async fn try_watch(&self, began: Instant) -> Option<Trouble> {
+        let watched = self.state.lock().watched;
+        if self.api.contact.borrow().broke_a_watch <= watched {
+            return None;
+        }
+        let plural = if self.is_cluster_wide { "pods" } else { "namespaces" };
+        let path = Path::core(None, plural).named(&self.namespace).query("resourceVersion", 0);
+        let call = Call::get("vitals", path.query("watch", true).query("timeoutSeconds", 1)).accept(METADATA);
+        if let Err(error) = timeout(WATCH_DEADLINE, self.api.open(call)).await.unwrap_or(Err(Error::TimedOut)) {
+            return Some(Trouble::Refused(format!("its watches fail: {error}")));
+        }
+        self.state.lock().watched = Some(began);
+        None
+    }
+
+    async fn ask_for_rights(&self, began: Instant) -> Option<Trouble> {
         let cleared = self.state.lock().cleared;
         if !self.is_cluster_wide || self.api.contact.borrow().refused <= cleared {
             return None;
         }
-        let Some(missing) = grants::surely_missing(&self.api, &self.namespace).await else { return refusal };
+        let Some(missing) = grants::surely_missing(&self.api, &self.namespace).await else { return self.refusal() };
         if missing.is_empty() {
             self.state.lock().cleared = Some(began);
             return None;

@@ -28,8 +28,9 @@ impl Readiness {
         Starting { readiness: self.clone(), part }
     }
 
-    pub fn set_impairment(&self, why: Option<String>) {
-        *self.impairment.lock() = why;
+    /// Returns the one before.
+    pub fn set_impairment(&self, why: Option<String>) -> Option<String> {
+        std::mem::replace(&mut self.impairment.lock(), why)
     }
 
     pub fn drain(&self) {

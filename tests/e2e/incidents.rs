@@ -2,14 +2,25 @@
 
 use crate::{chart, support::*};
 use anyhow::{Result, ensure};
-use harness::{Cluster, Metrics, Replica, SYSTEM, Via, is_gated, parked, until};
+use harness::{Cluster, Metrics, Replica, SYSTEM, Via, is_gated, parked, until, within};
 use serde_json::{Value, json};
-use std::slice;
+use std::{
+    slice,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::Duration,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
 
 tests! {
     Nodes:
         a_caller_without_the_password_learns_nothing;
+    Api:
+        a_replica_whose_watches_are_dead_says_that_it_cannot_work_until_they_are_back;
     Alone:
+        huge_objects_of_one_tenant_stay_within_the_memory_and_leave_room_for_the_others,
         a_large_secret_is_fetched_again_only_when_it_has_changed,
         replicas_that_the_api_refuses_fail_open_and_recover,
         deleting_the_namespace_stops_the_gating_and_releases_everything,
@@ -47,6 +58,83 @@ async fn a_large_secret_is_fetched_again_only_when_it_has_changed(cluster: &Clus
     ensure!(bytes < 6 * BYTES as u64, "the replicas received {bytes} bytes");
     let changed = ns.patch("secrets", "s", json!({"stringData": {"K": "y".repeat(BYTES)}})).await?;
     assert_eq!(pinned("later").await?, pin(&changed));
+    Ok(())
+}
+
+async fn huge_objects_of_one_tenant_stay_within_the_memory_and_leave_room_for_the_others(
+    cluster: &Cluster,
+) -> Result<()> {
+    const EACH: usize = 8;
+    let (ns, other, replicas) = (watched(cluster).await?, watched(cluster).await?, cluster.restart_replicas().await?);
+    let many_keys = Value::from_iter((0..40_000).map(|key| (format!("{key:x}"), "")));
+    // JSON takes six bytes for each of these.
+    let escapes = json!({"K": "\u{1}".repeat(400_000)});
+    let mut sources = Vec::new();
+    for (name, data) in [("keys", many_keys), ("escapes", escapes)] {
+        for index in 0..EACH {
+            ns.create("configmaps", &format!("{name}{index}"), json!({"data": data})).await?;
+            sources.push(json!({"configMapRef": {"name": format!("{name}{index}")}}));
+        }
+    }
+    ns.secret("s", "new").await?;
+    other.secret("s", "new").await?;
+    let mut spec = parked("s", Via::Env);
+    for index in 0..2 * EACH {
+        sources.rotate_left(1);
+        spec["containers"][0]["envFrom"] = sources.clone().into();
+        ns.pod(&format!("p{index}"), spec.clone()).await?;
+    }
+    ns.held_for("p0", "no room").await?;
+    other.pod("small", parked("s", Via::Env)).await?;
+    other.released("small").await?;
+    for replica in replicas {
+        let peak = replica.memory_mib("VmHWM")? - replica.memory_mib("RssFile")?;
+        ensure!(peak < 128.0, "{} has used {peak} MiB", replica.name);
+    }
+    Ok(())
+}
+
+async fn a_replica_whose_watches_are_dead_says_that_it_cannot_work_until_they_are_back(
+    cluster: &Cluster,
+) -> Result<()> {
+    static ARE_DEAD: AtomicBool = AtomicBool::new(true);
+    async fn relay(mut client: TcpStream, upstream: String) -> std::io::Result<()> {
+        let (mut from_server, mut to_server) = TcpStream::connect(upstream).await?.into_split();
+        let ((mut from_client, mut to_client), mut buffer) = (client.split(), vec![0; 1 << 16]);
+        let requests = async {
+            while let length @ 1.. = from_client.read(&mut buffer).await? {
+                if ARE_DEAD.load(SeqCst) && String::from_utf8_lossy(&buffer[..length]).contains("watch=true") {
+                    break;
+                }
+                to_server.write_all(&buffer[..length]).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            ended = requests => ended,
+            ended = tokio::io::copy(&mut from_server, &mut to_client) => ended.map(drop),
+        }
+    }
+    let ((_proxy, upstream), listener) = (plain_proxy(cluster).await?, TcpListener::bind("127.0.0.1:0").await?);
+    let mut kubeconfig = cluster.kubeconfig(cluster.api.address, json!({}));
+    kubeconfig["clusters"][0]["cluster"]["server"] = json!(format!("http://{}", listener.local_addr()?));
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(relay(client, upstream.clone()));
+        }
+    });
+    let (ns, log) = (cluster.plain().await?, cluster.write("watchless.log", "")?);
+    let kubeconfig = cluster.write("watchless.kubeconfig", kubeconfig.to_string())?;
+    let mut serve = cluster.command(&cluster.options.binary);
+    serve.args(["serve", "--name=none", "--address=127.0.0.1", "--port=0", "--metrics-port=0", "--kubeconfig"]);
+    // So that it leaves the other tests' Pods alone.
+    serve.arg(kubeconfig).args(["-n", &ns.name, "--namespaces", &ns.name]);
+    let _serving = serve.stderr(std::fs::File::create(&log)?).kill_on_drop(true).spawn()?;
+    for words in ["its watches fail", "works again"] {
+        let has_said_so = async || Ok(std::fs::read_to_string(&log)?.contains(words).then_some(()));
+        within(Duration::from_secs(60), words, has_said_so).await?;
+        ARE_DEAD.store(false, SeqCst);
+    }
     Ok(())
 }
 

@@ -1,12 +1,11 @@
 //! Least privilege, leaks and limits.
 
 use crate::support::*;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use harness::{BUSYBOX, Client, Cluster, SYSTEM, Via, condition, keeper, merged, on, parked, reader, run, until};
 use serde_json::{Value, json};
-use std::process::Stdio;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
 };
 
@@ -274,16 +273,7 @@ async fn no_secret_value_appears_in_any_output(cluster: &Cluster) -> Result<()> 
         said += &format!("{:?}", cluster.refgate(&format!("{command} -n {}", ns.name)).await?);
     }
 
-    let mut proxy = cluster
-        .kubectl()?
-        .args(["proxy", "--port=0"])
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .kill_on_drop(true)
-        .spawn()?;
-    let mut banner = BufReader::new(proxy.stdout.take().context("no output")?).lines();
-    let upstream =
-        banner.next_line().await?.and_then(|line| Some(line.rsplit(' ').next()?.to_owned())).context("no address")?;
+    let (_proxy, upstream) = plain_proxy(cluster).await?;
     let mut kubeconfig = cluster.kubeconfig(cluster.api.address, json!({}));
     kubeconfig["clusters"][0]["cluster"]["server"] = json!(format!("http://{}", damaging_relay(upstream).await?));
     let damaged = format!("--kubeconfig {}", cluster.write("damaged.kubeconfig", kubeconfig.to_string())?.display());

@@ -18,7 +18,7 @@ use crate::{
 };
 use bytes::Bytes;
 use http::{HeaderValue, Method, Response, StatusCode, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
@@ -31,7 +31,10 @@ use kube::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{fmt::Write, time::Duration};
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::Instant,
+};
 use tower::ServiceBuilder;
 
 pub const JSON: &str = "application/json";
@@ -48,6 +51,8 @@ const WRITE_DEADLINE: Duration = Duration::from_secs(40);
 const PAGE_DEADLINE: Duration = Duration::from_secs(15);
 /// An object is at most 1.5 MiB in etcd, and JSON's escapes can make that six times as large.
 pub const OBJECT_BYTES: usize = 10 << 20;
+/// The largest Secret takes this much. Larger answers are read two at a time.
+const USUAL_BYTES: usize = 3 << 19;
 const PAGE_BYTES: usize = 32 << 20;
 const PAGE_ITEMS: usize = 200;
 /// How often a command repeats a request that was refused with `Retry-After`, as in client-go.
@@ -66,6 +71,8 @@ pub enum Error {
     NotServed,
     #[error("the API server's answer is too large")]
     TooLarge,
+    #[error("refgate has no room for more keys of this namespace's Secrets and ConfigMaps")]
+    NoRoom,
     #[error("the API server's answer is {0}")]
     Unparseable(String),
 }
@@ -285,6 +292,7 @@ pub struct ListMeta {
 pub struct Contact {
     pub answered: Option<Instant>,
     pub refused: Option<Instant>,
+    pub broke_a_watch: Option<Instant>,
 }
 
 #[derive(Clone)]
@@ -519,12 +527,21 @@ fn refusal(code: StatusCode, body: &[u8], about_secrets: bool, retry_after: Opti
     Error::Refused { code, message, retry_after }
 }
 
-async fn collect(body: Body, limit: usize) -> Result<Bytes, Error> {
-    match Limited::new(body, limit).collect().await {
-        Ok(collected) => Ok(collected.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(Error::TooLarge),
-        Err(error) => Err(Error::unreachable(&*error)),
+async fn collect(mut body: Body, limit: usize) -> Result<Bytes, Error> {
+    static LARGE_ANSWERS: Semaphore = Semaphore::const_new(2);
+    let (mut parts, mut length, mut turn) = (Vec::new(), 0, None);
+    while let Some(frame) = body.frame().await {
+        let part = frame.map_err(|error| Error::unreachable(&error))?.into_data().unwrap_or_default();
+        length += part.len();
+        if length > limit {
+            return Err(Error::TooLarge);
+        }
+        if length > USUAL_BYTES && turn.is_none() {
+            turn = Some(LARGE_ANSWERS.acquire().await);
+        }
+        parts.push(part);
     }
+    Ok(parts.concat().into())
 }
 
 #[cfg(test)]

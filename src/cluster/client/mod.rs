@@ -9,6 +9,7 @@ pub mod bounded_map;
 pub mod clock;
 pub mod link;
 pub mod retry;
+pub mod room;
 pub mod scoped;
 pub mod throttle;
 pub mod watch;

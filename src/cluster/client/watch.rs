@@ -159,6 +159,10 @@ pub(in crate::cluster) fn try_changes(
                 Ok(None) => {}
                 Err(error) => {
                     follower.body = None;
+                    follower.api.contact.send_if_modified(|contact| {
+                        contact.broke_a_watch = Some(Instant::now());
+                        false
+                    });
                     // The version has expired, or the server has never reached it, as after a restore of etcd.
                     let is_unusable = error.is(http::StatusCode::GONE) || error.is(http::StatusCode::GATEWAY_TIMEOUT);
                     if is_unusable || matches!(error, Error::TooLarge | Error::Unparseable(_)) {

@@ -7,6 +7,7 @@ use crate::{
             api::{self, Call, List, METADATA, METADATA_LIST, Path},
             barrier::{ReadBarrier, SharedReads},
             bounded_map::BoundedMap,
+            room::{Claim, Room},
             scoped::{self, Following, Scoped},
         },
     },
@@ -24,7 +25,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -44,9 +45,10 @@ const DELETION_LIFETIME: Duration = Duration::from_secs(300);
 
 /// Past this size, asking for an object's version first is quicker than fetching it again.
 const LARGE_BYTES: usize = 64 << 10;
-/// Of the facts that are remembered, and of those that one Pod's objects may have together. A thousand keys take 100 kB.
+/// Of all the facts that are in use at one time, and of those among them that are remembered. A thousand keys count as
+/// 100 kB.
+const FACTS_BYTES: usize = 48 << 20;
 const KNOWN_BYTES: usize = 4 << 20;
-const PINNED_BYTES: usize = 16 << 20;
 /// Larger facts are not kept for later checks.
 const SHARED_BYTES: usize = 256 << 10;
 
@@ -71,6 +73,7 @@ pub struct Store {
     /// Large objects, and what Pods with many references have read. An entry is used only once the store has shown it to
     /// be current.
     known: Mutex<BoundedMap<Key, Arc<Facts>>>,
+    room: Arc<Mutex<Room>>,
     started: Instant,
 }
 
@@ -92,6 +95,7 @@ impl Store {
             lists: SharedReads::new(8),
             bursts: Mutex::new(BoundedMap::new(256)),
             known: Mutex::new(BoundedMap::new(KNOWN_BYTES)),
+            room: Arc::new(Mutex::new(Room::of(FACTS_BYTES))),
             started: Instant::now(),
         }
     }
@@ -126,13 +130,14 @@ impl Store {
                 many.insert(kind, self.join_burst(namespace, kind, barrier).await);
             }
         }
-        let (many, pinned) = (&many, &AtomicUsize::new(0));
+        let (many, is_full) = (&many, &AtomicBool::new(false));
         let read = |need| async move {
-            if pinned.load(Relaxed) > PINNED_BYTES {
-                return Err(Error::TooLarge);
+            // The rest would be fetched only to be dropped.
+            if is_full.load(Relaxed) {
+                return Err(Error::NoRoom);
             }
             let read = self.pin_one(namespace, need, barrier, many).await;
-            pinned.fetch_add(bytes(&read), Relaxed);
+            is_full.fetch_or(matches!(read, Err(Error::NoRoom)), Relaxed);
             read
         };
         let reads = Vec::from_iter(needs.iter().map(read));
@@ -182,7 +187,7 @@ impl Store {
         let read = || {
             let (api, path) = (self.api.clone(), Path::core(Some(namespace), object.kind.plural()).join(&object.name));
             let large = self.known.lock().get(&key).filter(|known| known.source_bytes > LARGE_BYTES).cloned();
-            let producers = self.producers;
+            let (producers, room, namespace) = (self.producers, self.room.clone(), namespace.to_owned());
             async move {
                 if let Some(known) = large {
                     let call = Call::get("read", path.clone()).accept(METADATA);
@@ -191,8 +196,10 @@ impl Store {
                         return Ok(Some(known));
                     }
                 }
-                let body = api::optional(api.send(Call::get("read", path)).await)?;
-                Ok(body.map(|body| Facts::parse(&body, &matches, producers)).transpose()?.map(Arc::new))
+                let Some(body) = api::optional(api.send(Call::get("read", path)).await)? else { return Ok(None) };
+                let facts = Facts::parse(&body, &matches, producers)?;
+                let claim = Claim::new(&room, namespace, facts.bytes()).ok_or(Error::NoRoom)?;
+                Ok(Some(Arc::new(Facts { _claim: Some(Arc::new(claim)), ..facts })))
             }
         };
         let read = self.reads.get(key.clone(), barrier, read).await;

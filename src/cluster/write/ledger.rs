@@ -11,6 +11,7 @@ use crate::{
         client::{
             api::{self, Call, MERGE_PATCH, METADATA, Path},
             retry::Retry,
+            room::Room,
             watch,
         },
         read::holders::{Holders, Name},
@@ -119,30 +120,6 @@ impl Size {
     fn of(key: &str, json: &str, entry: Option<&Entry>) -> Self {
         let all = key.len() + json.len();
         Self { all, unmarked: if entry.is_some_and(|entry| entry.history.marks.is_empty()) { all } else { 0 } }
-    }
-}
-
-/// Bytes that the namespaces share. None may grow past what it leaves free, so one alone gets half.
-struct Room {
-    most: usize,
-    used: usize,
-    by_namespace: BTreeMap<String, usize>,
-}
-
-impl Room {
-    fn of(most: usize) -> Self {
-        Self { most, used: 0, by_namespace: BTreeMap::new() }
-    }
-
-    fn allows(&self, namespace: &str, before: usize, after: usize) -> bool {
-        let (own, growth) = (self.by_namespace.get(namespace).copied().unwrap_or(0), after.saturating_sub(before));
-        growth == 0 || own + growth <= self.most.saturating_sub(self.used + growth)
-    }
-
-    fn resize(&mut self, namespace: &str, before: usize, after: usize) {
-        for bytes in [&mut self.used, self.by_namespace.entry(namespace.into()).or_default()] {
-            *bytes = (*bytes + after).saturating_sub(before);
-        }
     }
 }
 

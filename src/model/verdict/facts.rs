@@ -16,6 +16,7 @@ use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     fmt,
+    sync::Arc,
 };
 
 /// Each producer that it names costs a read, and anyone who can write the object can add names.
@@ -39,6 +40,8 @@ pub struct Facts {
     pub source_bytes: usize,
     /// The matches that came out true. Annotations can hold a copy of the data, so they are not kept.
     pub answered: BTreeSet<AnnotationMatch>,
+    /// The reader's claim on the memory that this takes, which ends with it.
+    pub _claim: Option<Arc<dyn fmt::Debug + Send + Sync>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -95,6 +98,7 @@ impl Facts {
             owners,
             writes: metadata.managed_fields,
             source_bytes: json.len(),
+            _claim: None,
         })
     }
 

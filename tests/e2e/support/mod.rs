@@ -8,6 +8,11 @@ use anyhow::{Context, Result};
 use harness::{Cluster, Namespace, Output, Via, merged, parked, run, until};
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use std::process::Stdio;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Child,
+};
 
 pub const HELD: &str = "refgate.dev/held";
 pub const SKIP: &str = "refgate.dev/skip";
@@ -107,6 +112,16 @@ pub async fn left_alone(namespace: &Namespace, name: &str, spec: Value) -> Resul
         namespace.api.delete(&(namespace.path("pods", name) + "?gracePeriodSeconds=0")).await?;
     }
     anyhow::bail!("no review of {name} came to a verdict")
+}
+
+/// `kubectl proxy`, which runs until it is dropped, and its address. It speaks plain HTTP, which a relay can look into.
+pub async fn plain_proxy(cluster: &Cluster) -> Result<(Child, String)> {
+    let mut command = cluster.kubectl()?;
+    command.args(["proxy", "--port=0"]).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true);
+    let mut proxy = command.spawn()?;
+    let banner = BufReader::new(proxy.stdout.as_mut().context("no output")?).lines().next_line().await?;
+    let address = banner.and_then(|line| Some(line.rsplit(' ').next()?.to_owned())).context("no address")?;
+    Ok((proxy, address))
 }
 
 pub fn repository_file(path: &str) -> Result<String> {
