@@ -41,6 +41,8 @@ enum Trouble {
     Refused(String),
     /// No API server has answered since then.
     Silence(Instant),
+    /// No watch could be opened since then. An API server refuses them while its caches fill.
+    Watchless(Instant, String),
 }
 
 pub struct Vitals {
@@ -129,6 +131,9 @@ impl Vitals {
         let answered = self.api.contact.borrow().answered;
         match self.state.lock().trouble.as_ref()? {
             Trouble::Refused(why) => Some(why.clone()),
+            Trouble::Watchless(since, why) => {
+                (since.elapsed() >= LONGEST_SILENCE).then(|| format!("its watches fail: {why}"))
+            }
             Trouble::Silence(since) => {
                 let since = answered.map_or(*since, |answered| answered.max(*since));
                 (since.elapsed() >= LONGEST_SILENCE).then(|| "it cannot reach the API".into())
@@ -207,7 +212,11 @@ impl Vitals {
         let path = Path::core(None, plural).named(&self.namespace).query("resourceVersion", 0);
         let call = Call::get("vitals", path.query("watch", true).query("timeoutSeconds", 1)).accept(METADATA);
         if let Err(error) = timeout(WATCH_DEADLINE, self.api.open(call)).await.unwrap_or(Err(Error::TimedOut)) {
-            return Some(Trouble::Refused(format!("its watches fail: {error}")));
+            let since = match self.state.lock().trouble {
+                Some(Trouble::Watchless(since, _)) => since,
+                _ => began,
+            };
+            return Some(Trouble::Watchless(since, error.to_string()));
         }
         self.state.lock().watched = Some(began);
         None
