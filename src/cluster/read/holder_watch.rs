@@ -154,7 +154,7 @@ impl Holders {
             sleep(TICK).await;
             let now = self.api.clock.now();
             self.state.lock().namespaces.retain(|name, namespace| {
-                if !namespace.is_listing {
+                if !namespace.is_listing && !namespace.has_gap {
                     namespace.copies.expire(now);
                 }
                 self.pass_on_changes(name, namespace);

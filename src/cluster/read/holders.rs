@@ -219,6 +219,10 @@ impl Holders {
             read.ok().and_then(|read| read.ok()?.clone()).unwrap_or(Err(Error::TimedOut))?;
         }
         let (began, after_gap, gaps) = self.edit(name, |namespace, now| {
+            // Lists that follow one another would leave no other moment for this.
+            if !namespace.has_gap {
+                namespace.copies.expire(now);
+            }
             namespace.is_listing = true;
             (now, namespace.has_gap || namespace.listed.is_none(), namespace.gaps)
         });

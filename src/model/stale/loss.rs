@@ -32,7 +32,7 @@ impl Loss {
             Lost::Deleted { left_caches, .. } => left_caches.unwrap_or(Timestamp::MAX),
             _ => self.seen,
         };
-        if stay.until <= self.seen || stay.since > last_chance {
+        if stay.until <= self.seen || stay.since.min(holder.bound) > last_chance {
             return None;
         }
         match &self.how {

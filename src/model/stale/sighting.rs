@@ -84,7 +84,8 @@ impl Sighting {
             runs_until,
             was_seen_to_end: how != Some(Departure::Unseen),
             versions: Some((&self.first_version, &self.holder.version)),
-            bound: self.holder.bound,
+            // A node's clock may have stamped it, and a time far ahead would cover Pods that are still to come.
+            bound: self.holder.bound.min(self.since + FINISHED_LINGERS),
             ..Stay::default()
         }
     }

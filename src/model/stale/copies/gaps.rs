@@ -6,7 +6,7 @@ use crate::model::{
     stale::{
         chain::Stale,
         history::{History, Incarnation, Lingering, Stored},
-        loss::{Loss, Lost},
+        loss::Lost,
         sighting::FORCE_DELETED_LINGERS,
     },
 };
@@ -70,10 +70,10 @@ impl Copies {
             }
         }
         if self.unsettled.remove(data) {
-            self.name(data).losses.push(Loss { seen: now, how: Lost::InGap { before, after: stored.clone() } });
+            self.name(data).lose(Lost::InGap { before, after: stored.clone() }, now);
         }
         if self.unproven.remove(data) {
-            self.name(data).losses.push(Loss { seen: now, how: Lost::InLedger { after: stored.clone() } });
+            self.name(data).lose(Lost::InLedger { after: stored.clone() }, now);
         }
         self.name(data).latest = Some(stored);
         self.note_change(data, now);
@@ -82,8 +82,9 @@ impl Copies {
     /// Takes a history from the ledger, once the Pods have been listed. That counts as no change, because replicas that
     /// answered each other's writes with their own might never stop.
     pub fn import(&mut self, data: &DataRef, History { latest, marks, mut lingering }: History, now: Timestamp) {
-        lingering.retain(|_, lingering| lingering.until > now);
         let name = self.names.entry(data.clone()).or_default();
+        lingering.retain(|uid, lingering| lingering.until > now || name.strangers.contains_key(uid));
+        name.is_quiet = false;
         // No Pod in the list tells of an object that only Pods that have gone were using.
         if name.latest.is_none() && !(lingering.is_empty() && marks.is_empty()) {
             self.unsettled.insert(data.clone());
@@ -95,7 +96,8 @@ impl Copies {
             let since = marks.get(&node).map_or(now, |mark| mark.through);
             let known = name.strangers.entry(uid).or_insert(Stranger { node, since, until });
             known.since = known.since.min(since);
-            known.until = known.until.max(until);
+            // A Pod can end long before its grace period does.
+            known.until = until;
         }
         // The Pods of a mark are known or will be, unless they went before or during a gap.
         name.links.extend(marks.into_iter().map(|(node, mark)| (node, Stale { mark, until: self.unseen_until })));

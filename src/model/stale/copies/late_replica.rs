@@ -15,7 +15,7 @@ use crate::model::{
     testing::{at, secret},
     verdict::evidence::OldCopies,
 };
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use std::sync::Arc;
 
 /// Each second has one write.
@@ -236,4 +236,43 @@ fn a_pod_that_only_a_list_has_shown_does_not_end_the_ledgers_mark_for_a_later_de
             assert!(stays_marked(copies, &stored), "{what}, with {stored:?}");
         }
     }
+}
+
+#[test]
+fn a_pod_that_was_bound_in_the_second_of_the_deletion_counts_although_it_is_heard_of_later() {
+    let (mut copies, data, old) = (Copies::default(), secret("s"), object(10));
+    let into_second_29 = |millis| at(29) + SignedDuration::from_millis(millis);
+    copies.object_seen(&data, old.clone(), at(10));
+    copies.object_deleted(&data, Incarnation { version: version(30), ..old.clone() }, into_second_29(500));
+    copies.left_caches(&data, &version(30), into_second_29(550));
+    copies.expire(into_second_29(600));
+    copies.pod_seen(holder(29, pinned(&old, NodeWas::Clean)), into_second_29(700));
+    assert!(stays_marked(copies, &Stored::Nothing));
+}
+
+#[test]
+fn a_node_whose_clock_is_ahead_does_not_pass_a_mark_to_pods_that_come_after_its_end() {
+    let stored = Stored::Object(object(30));
+    let mut copies = replica(&stored, Some(35));
+    let ahead = Holder { bound: at(400), ..holder(32, Pinned::NotReviewed) };
+    copies.pod_seen(ahead.clone(), at(32));
+    copies.pod_left(ahead.uid, Departure::Finished, at(40));
+    copies.expire(at(46));
+    copies.pod_seen(holder(50, pinned(&object(30), NodeWas::Clean)), at(50));
+    copies.unsettle();
+    copies.object_read(&secret("s"), stored.clone(), at(51));
+    assert!(!stays_marked(copies, &stored));
+}
+
+#[test]
+fn the_ledger_can_shorten_the_time_of_a_pod_that_has_ended_early() {
+    let (mut copies, data, stored) = (Copies::default(), secret("s"), Stored::Object(object(30)));
+    let mut ledger = replica(&stored, Some(40)).export(&data, false, at(44)).unwrap();
+    copies.pods_listed(Vec::new(), version(44), true, at(44));
+    for until in [3600, 45] {
+        ledger.lingering.values_mut().for_each(|pod| pod.until = at(until));
+        copies.import(&data, ledger.clone(), at(46));
+    }
+    copies.object_read(&data, stored.clone(), at(46));
+    assert!(!stays_marked(copies, &stored));
 }

@@ -80,13 +80,21 @@ impl Copies {
             }
         }
         if let Some(known) = self.pods.get_mut(&uid) {
-            return known.merge(holder, now);
+            known.merge(holder, now);
+        } else {
+            // A list that is ahead of this news did not have the Pod, or it would be known.
+            let later_lists = self.lists.iter().filter(|(version, _)| *version >= holder.version);
+            let missed = later_lists.map(|(_, time)| *time).min();
+            self.pods.insert(uid, Box::new(Sighting::new(holder, now)));
+            if let Some(missed) = missed {
+                self.pod_left(uid, Departure::Unseen, missed);
+            }
         }
-        // A list that is ahead of this news did not have the Pod, or it would be known.
-        let missed = self.lists.iter().filter(|(version, _)| *version >= holder.version).map(|(_, time)| *time).min();
-        self.pods.insert(uid, Box::new(Sighting::new(holder, now)));
-        if let Some(missed) = missed {
-            self.pod_left(uid, Departure::Unseen, missed);
+        let pod = &self.pods[&uid];
+        for (data, trace) in &pod.holder.traces {
+            if let Some(name) = self.names.get_mut(&**data) {
+                name.note_pod(pod, trace);
+            }
         }
     }
 
@@ -154,7 +162,7 @@ impl Copies {
         if !object.may_be_immutable() {
             return false;
         }
-        name.losses.push(Loss { seen: now, how: Lost::Deleted { object, left_caches: None } });
+        name.lose(Lost::Deleted { object, left_caches: None }, now);
         self.note_change(data, now);
         true
     }
@@ -240,7 +248,10 @@ impl Copies {
     }
 
     fn last_stale(&self, data: &DataRef) -> BTreeMap<String, Stale> {
-        let Some(name) = self.names.get(data).filter(|name| name.can_be_stale()) else { return BTreeMap::new() };
+        let Some(name) = self.names.get(data) else { return BTreeMap::new() };
+        if name.is_quiet {
+            return name.links.iter().cloned().collect();
+        }
         let strangers = self.strangers(data).map(|(_, stranger)| stranger);
         name.stale_nodes(&Vec::from_iter(self.holders(data)), &Vec::from_iter(strangers))
     }
@@ -248,8 +259,8 @@ impl Copies {
 
 /// Forgetting.
 impl Copies {
-    /// Forgets what no longer matters. It must not be called while a list is under way, which could bring back a Pod
-    /// that has left.
+    /// Forgets what no longer matters. It must not be called while a list is due or under way, which could bring a Pod
+    /// that needs what is forgotten, or bring back one that has left.
     pub fn expire(&mut self, now: Timestamp) {
         let gone = Vec::from_iter(self.departed.extract_if(.., |uid| self.pods[uid].until() <= Some(now)));
         let aged = self.names.iter().filter(|(_, name)| name.has_aged(self.expired, now));

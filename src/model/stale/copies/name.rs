@@ -4,7 +4,7 @@ use crate::model::stale::{
     chain::{self, Stale, Stay},
     history::{Incarnation, Mark, Stored, Uid},
     holder::{NodeWas, Trace},
-    loss::Loss,
+    loss::{Loss, Lost},
     sighting::{FORCE_DELETED_LINGERS, Sighting, end_of_second},
 };
 use jiff::{SignedDuration, Timestamp};
@@ -26,6 +26,8 @@ pub struct Name {
     pub links: Vec<(String, Stale)>,
     /// The ledger's word of Pods that have left the API.
     pub strangers: BTreeMap<Uid, Stranger>,
+    /// No node was stale at the last fold, and no news since can have changed that. The Pods then need no look.
+    pub is_quiet: bool,
     pub touched: Timestamp,
 }
 
@@ -45,8 +47,14 @@ impl Name {
         self.losses.iter().rfind(|loss| loss.deleted().is_some())
     }
 
-    pub fn can_be_stale(&self) -> bool {
-        !self.losses.is_empty() || !self.links.is_empty()
+    pub fn lose(&mut self, how: Lost, seen: Timestamp) {
+        self.losses.push(Loss { seen, how });
+        self.is_quiet = false;
+    }
+
+    pub fn note_pod(&mut self, pod: &Sighting, trace: &Trace) {
+        let may_continue_a_link = self.links.iter().any(|(_, link)| pod.since < link.until);
+        self.is_quiet &= !may_continue_a_link && self.stay_of(pod, trace).has_copy.is_none();
     }
 
     /// The last time for which each node had an old copy, which may be over. `strangers` are those of
@@ -92,6 +100,7 @@ impl Name {
 
     /// Puts what all the facts come to in the place of the links, so that other facts can be forgotten.
     pub fn fold(&mut self, stale: BTreeMap<String, Stale>, now: Timestamp) {
+        self.is_quiet = stale.values().all(|stale| stale.until <= now);
         let mut known_until: BTreeMap<String, Timestamp> = BTreeMap::new();
         for (node, link) in std::mem::take(&mut self.links) {
             let until = known_until.entry(node).or_insert(now);

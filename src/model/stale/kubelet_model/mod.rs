@@ -157,10 +157,11 @@ fn every_order_of_the_same_news_gives_the_same_answer() {
         for _ in 0..10 {
             let mut shuffled = news.clone();
             world.random.shuffle(&mut shuffled[known..]);
-            // One watch tells of the objects, so those keep their order among themselves.
-            let mut in_order = news.iter().filter(|(news, _)| news.is_about_the_object());
-            for item in shuffled.iter_mut().filter(|(news, _)| news.is_about_the_object()) {
-                *item = in_order.next().unwrap().clone();
+            for is_of_the_watch in News::IN_ORDER {
+                let in_order = news.iter().filter(|(news, _)| is_of_the_watch(news));
+                for (place, item) in shuffled.iter_mut().filter(|(news, _)| is_of_the_watch(news)).zip(in_order) {
+                    *place = item.clone();
+                }
             }
             assert_eq!(Replica::hearing(shuffled).conclusions(second), want, "after\n{}", world.story.join("\n"));
         }

@@ -23,9 +23,11 @@ pub enum News {
 }
 
 impl News {
-    pub fn is_about_the_object(&self) -> bool {
-        matches!(self, News::Written(_) | News::Deleted(_) | News::Read(_))
-    }
+    /// The objects come from one watch, and so does the ledger. The Pods also come from lists, which overtake theirs.
+    pub const IN_ORDER: [fn(&News) -> bool; 2] = [
+        |news| matches!(news, News::Written(_) | News::Deleted(_) | News::Read(_)),
+        |news| matches!(news, News::Ledger(_)),
+    ];
 }
 
 /// It keeps its order, and delivers nothing before `stalled_until`.
