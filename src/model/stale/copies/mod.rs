@@ -263,15 +263,17 @@ impl Copies {
     /// that needs what is forgotten, or bring back one that has left.
     pub fn expire(&mut self, now: Timestamp) {
         let gone = Vec::from_iter(self.departed.extract_if(.., |uid| self.pods[uid].until() <= Some(now)));
-        let aged = self.names.iter().filter(|(_, name)| name.has_aged(self.expired, now));
-        let mut affected = BTreeSet::from_iter(aged.map(|(data, _)| Arc::new(data.clone())));
-        affected.extend(gone.iter().flat_map(|uid| self.pods[uid].holder.names()));
-        for data in &affected {
-            self.note_change(data, now);
+        for data in BTreeSet::from_iter(gone.iter().flat_map(|uid| self.pods[uid].holder.names())) {
+            self.note_change(&data, now);
         }
-        let touched = self.names.iter().filter(|(_, name)| name.touched >= self.expired);
-        for data in Vec::from_iter(touched.map(|(data, _)| data.clone())) {
+        let due =
+            self.names.iter().filter(|(_, name)| name.touched >= self.expired || name.has_aged(self.expired, now));
+        for data in Vec::from_iter(due.map(|(data, _)| data.clone())) {
             let stale = self.last_stale(&data);
+            let has_freed_a_node = stale.values().any(|stale| self.expired < stale.until && stale.until <= now);
+            if has_freed_a_node || self.strangers(&data).any(|(_, stranger)| stranger.until <= now) {
+                self.note_change(&data, now);
+            }
             self.name(&data).fold(stale, now);
         }
         for uid in gone {
