@@ -28,7 +28,11 @@ use std::{
     sync::Arc,
     time::Duration,
 };
-use tokio::{net::TcpListener, sync::oneshot, task::JoinSet};
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+};
 use tracing::info;
 use warp::{Filter, Reply, filters::BoxedFilter, reply::Response};
 
@@ -135,6 +139,8 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     parts.spawn(keeper.run(for_certificate));
     parts.spawn(checker.servers.clone().run(for_servers));
     parts.spawn(checker.namespaces.clone().run(namespace.clone(), options.most_watched));
+    let (notify, notices) = mpsc::channel(256);
+    parts.spawn(checker.clone().follow(notify));
     let (stop, stopping) = oneshot::channel();
     if checker.install.stale_nodes != StaleNodeAction::Off {
         let (holders, name) = (checker.holders.clone(), format!("{}-ledger", options.name));
@@ -147,7 +153,7 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     let admission =
         Admission { checker: checker.clone(), auditor, vitals: vitals.clone(), budget: options.budget, job_hold };
     let (service, replica, resync) = (options.name.clone(), options.pod_name, options.resync);
-    let controller = Controller { api: api.clone(), checker, namespace, service, replica, resync };
+    let controller = Controller { api: api.clone(), checker, namespace, service, replica, resync, notices };
     parts.spawn(controller.run(for_controller));
     parts.spawn(listen::serve(metrics_listener, None, status_routes(readiness.clone()), std::future::pending()));
 

@@ -1,7 +1,7 @@
 //! What a watch covers. A relist, a gap and readiness each belong to one watch, and must not affect what another has
 //! delivered.
 
-use crate::model::{Kind, hold::workload::HeldKind};
+use crate::model::{hold::workload::HeldKind, verdict::decide::Wake};
 use std::collections::BTreeSet;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -67,18 +67,22 @@ impl Followed {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Watched {
-    Held(HeldKind),
-    Data(Kind),
-    /// Producers, and any other kind that a Pod waits for.
-    Resources,
+/// What a watch tells the controller of the things that a Pod can wait for.
+pub enum Notice {
+    /// The namespace is empty for an object that has none.
+    Changed {
+        namespace: String,
+        wake: Wake,
+    },
+    /// Anything there may have changed.
+    Gap(Scope),
+    CacheAdvanced,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct WatchId {
     pub scope: Scope,
-    pub resource: Watched,
+    pub kind: HeldKind,
 }
 
 #[cfg(test)]

@@ -5,11 +5,12 @@
 
 mod caches;
 mod store;
+mod watches;
 
 use crate::{
     cluster::{
         Api, Error,
-        client::{barrier::ReadBarrier, clock::Clock, scoped::Scoped, watch::Object},
+        client::{barrier::ReadBarrier, clock::Clock},
         read::{
             data::Store, downtime::Downtime, helm::HelmRecords, holders::Holders, namespaces::Namespaces, nodes::Nodes,
             resources::Resources, rollouts::Rollouts,
@@ -17,7 +18,7 @@ use crate::{
         servers::discovery::Servers,
     },
     model::{
-        DataRef, Finding, Kind, Needs, Policy,
+        Finding, Needs, Policy,
         needs::{catalog::Catalog, origin::Origin, policy::OnTimeout},
         stale::placement::Placement,
         verdict::{
@@ -92,7 +93,7 @@ impl Checker {
     pub fn new(api: Api, servers: Servers, namespaces: Namespaces, install: Policy, catalog: Catalog) -> Self {
         let store = Arc::new(Store::new(api.clone(), catalog.producers));
         Self {
-            holders: Arc::new(Holders::new(api.clone(), store.clone())),
+            holders: Arc::new(Holders::new(api.clone(), store.clone(), namespaces.following())),
             store,
             servers: servers.into(),
             namespaces: namespaces.into(),
@@ -104,14 +105,6 @@ impl Checker {
             clock: api.clock.clone(),
             nodes: Arc::new(Nodes::new(api)),
         }
-    }
-
-    /// Takes an item from the watch of Secrets or of ConfigMaps.
-    pub fn note_change(&self, kind: Kind, change: &Scoped) {
-        if let Scoped::Object(Object { namespace, name, version: Some(version), deleted: true, .. }) = change {
-            self.store.note_deleted(namespace, &DataRef::new(kind, name), version.clone());
-        }
-        self.holders.object_changed(&self.servers, kind, change);
     }
 
     /// The findings that take no read.

@@ -1,7 +1,11 @@
 //! What passes between the watches, the schedule and the tasks.
 
 use crate::{
-    cluster::{client::barrier::ReadBarrier, scope::WatchId, write::events::EventDraft},
+    cluster::{
+        client::barrier::ReadBarrier,
+        scope::{Notice, WatchId},
+        write::events::EventDraft,
+    },
     model::{
         Reason, Version,
         hold::{
@@ -28,14 +32,8 @@ pub enum Input {
     Listing(WatchId),
     /// What that watch covers, and has not delivered since its list began, has left it.
     Listed(WatchId),
-    /// The thing that a verdict may have named has happened in this namespace.
-    Happened {
-        namespace: String,
-        wake: Wake,
-    },
-    /// Any object that this watch covers may have changed.
-    Gap(WatchId),
-    CacheAdvanced,
+    /// Something that a verdict may have named has happened.
+    Heard(Notice),
     Peers(Vec<String>),
     /// An Event about a Pod that is not held.
     Noticed(EventDraft),

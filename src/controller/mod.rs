@@ -34,7 +34,12 @@ mod unconfirmed;
 mod unheld;
 mod watches;
 
-use crate::{cluster::Api, confirm::Checker, model::verdict::decide::Wake, telemetry::readiness::Starting};
+use crate::{
+    cluster::{Api, scope::Notice},
+    confirm::Checker,
+    model::verdict::decide::Wake,
+    telemetry::readiness::Starting,
+};
 use messages::{Done, Input, Task};
 use namespaces::NamespaceChanges;
 use owners::Owners;
@@ -57,21 +62,20 @@ pub struct Controller {
     pub replica: String,
     /// How often some held Pods are checked although nothing woke them. Zero means never.
     pub resync: Duration,
+    pub notices: mpsc::Receiver<Notice>,
 }
 
 impl Controller {
     /// Returns only if a part of it has panicked, so that the process can be restarted.
-    pub async fn run(self, starting: Starting) {
+    pub async fn run(mut self, starting: Starting) {
         let (sender, mut inputs) = mpsc::channel(256);
         let mut watches = watches::Watches::new(self.api.clone(), sender);
         let namespaces = &self.checker.namespaces;
         namespaces.started().await;
         let remaker = Remaker::new(self.api.clone());
         let releaser = Arc::new(Releaser { api: self.api.clone(), checker: self.checker.clone(), remaker });
-        let mut downtime = std::pin::pin!(self.checker.downtime.follow());
         let lists = watches.held(&releaser);
         watches.unconfirmed(namespaces);
-        watches.evidence(&self.checker);
         let lasting_holds = watches.owners();
         watches.peers(&self.namespace, &self.service);
 
@@ -92,12 +96,17 @@ impl Controller {
             }
             tokio::select! {
                 Some(input) = inputs.recv() => {
-                    if matches!(input, Input::Seen(_) | Input::Happened { wake: Wake::Resource(_), .. }) {
+                    if matches!(input, Input::Seen(_)) {
                         self.checker.downtime.alert();
                     }
                     schedule.take(input, Instant::now());
                 }
-                () = &mut downtime => {}
+                Some(notice) = self.notices.recv() => {
+                    if matches!(notice, Notice::Changed { wake: Wake::Resource(_), .. }) {
+                        self.checker.downtime.alert();
+                    }
+                    schedule.take(Input::Heard(notice), Instant::now());
+                }
                 Some(result) = running.join_next() => match result {
                     Ok((ticket, done)) => schedule.finish(ticket, done, Instant::now()),
                     Err(_) => return,

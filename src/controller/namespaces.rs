@@ -4,7 +4,7 @@ use super::{event_limits::REPEAT_AFTER, messages::Input};
 use crate::{
     cluster::{
         read::namespaces::Namespaces,
-        scope::{Scope, WatchId, Watched},
+        scope::{Notice, Scope},
         write::events::{EventDraft, Involved},
     },
     model::{needs::defaults::Defaults, text},
@@ -30,8 +30,7 @@ impl NamespaceChanges {
             let mut seen = Seen { defaults: known.defaults.clone(), missing, reported: now };
             let old = before.remove(&name);
             if old.as_ref().map_or(*seen.defaults != Defaults::default(), |old| old.defaults != seen.defaults) {
-                inputs
-                    .push(Input::Gap(WatchId { scope: Scope::Namespace(name.clone()), resource: Watched::Resources }));
+                inputs.push(Input::Heard(Notice::Gap(Scope::Namespace(name.clone()))));
             }
             match old.filter(|old| {
                 (&old.defaults, &old.missing) == (&seen.defaults, &seen.missing) && now < old.reported + REPEAT_AFTER

@@ -7,22 +7,13 @@ use super::{
 use crate::{
     cluster::{
         Api, Error,
-        client::{
-            retry::Retry,
-            scoped::{self, Scoped},
-            watch::{Event, Object},
-        },
-        read::{namespaces::Namespaces, resource_watch::Notice},
-        scope::{Followed, Scope, WatchId, Watched},
+        client::{retry::Retry, scoped, watch::Event},
+        read::namespaces::Namespaces,
+        scope::{Followed, Scope, WatchId},
         servers::addresses,
         write::workloads,
     },
-    confirm::Checker,
-    model::{
-        DataRef, Kind,
-        hold::workload::{HeldKind, HeldWorkload},
-        verdict::decide::Wake,
-    },
+    model::hold::workload::{HeldKind, HeldWorkload},
     telemetry::METRICS,
 };
 use futures::{
@@ -77,7 +68,7 @@ impl Watches {
         let scopes: [(_, fn(&Followed) -> _); 2] =
             [(HeldKind::Pod, Followed::scopes), (HeldKind::Job, |followed| followed.granted.clone())];
         for (kind, scopes) in scopes {
-            let id = move |scope| WatchId { scope, resource: Watched::Held(kind) };
+            let id = move |scope| WatchId { scope, kind };
             lists.extend(scopes(&at_start).into_iter().map(id));
             let (for_start, checker) = (releaser.clone(), releaser.checker.clone());
             let start = move |scope: &Scope| follow(&for_start, kind, scope);
@@ -154,44 +145,6 @@ impl Watches {
         sender
     }
 
-    /// Follows what a verdict can wait for.
-    pub fn evidence(&mut self, checker: &Arc<Checker>) {
-        for kind in Kind::ALL {
-            let checker = checker.clone();
-            self.forward(checker.store.changes(checker.namespaces.following(), kind).filter_map(move |change| {
-                checker.note_change(kind, &change);
-                ready(match change {
-                    Scoped::Gap(names, _) => {
-                        Some(Input::Gap(WatchId { scope: Scope::covering(&names), resource: Watched::Data(kind) }))
-                    }
-                    Scoped::Object(Object { namespace, name, .. }) => {
-                        Some(Input::Happened { namespace, wake: Wake::Data(DataRef::new(kind, name)) })
-                    }
-                    Scoped::Failed(_, error) => {
-                        tracing::warn!(resource = kind.plural(), %error, "a watch failed, and will be tried again");
-                        None
-                    }
-                    Scoped::Ended(_) => None,
-                })
-            }));
-        }
-        let (sender, mut notices) = mpsc::channel(64);
-        self.tasks.spawn(checker.resources.clone().follow(checker.namespaces.following(), sender));
-        self.forward(stream::poll_fn(move |context| notices.poll_recv(context)).map(move |notice| match notice {
-            Notice::Changed { namespace, wake } => Input::Happened { namespace, wake },
-            Notice::Gap(scope) => Input::Gap(WatchId { scope, resource: Watched::Resources }),
-        }));
-        self.forward(stream::unfold(checker.servers.progress(), async |mut progress| {
-            progress.changed().await.ok().map(|()| (Input::CacheAdvanced, progress))
-        }));
-        let nodes = checker.nodes.clone().changes();
-        self.forward(nodes.map(|()| Input::Happened { namespace: String::new(), wake: Wake::Nodes }));
-        let names = stream::unfold(checker.holders.clone(), async |holders| {
-            Some((stream::iter(holders.to_wake.take().await), holders))
-        });
-        self.forward(names.flatten().map(|(namespace, data)| Input::Happened { namespace, wake: Wake::Holders(data) }));
-    }
-
     pub fn peers(&mut self, namespace: &str, service: &str) {
         let slices = addresses::endpoint_slices(&self.api, namespace, service);
         self.forward(slices.map(|slices| Input::Peers(addresses::ready_pods(&slices))));
@@ -201,7 +154,7 @@ impl Watches {
 /// One watch of Pods or of Jobs. After each of its lists, it also looks for what has left the watch unseen.
 fn follow(releaser: &Arc<Releaser>, kind: HeldKind, scope: &Scope) -> BoxStream<'static, Input> {
     let (api, namespaces) = (&releaser.api, &releaser.checker.namespaces);
-    let (id, listed) = (WatchId { scope: scope.clone(), resource: Watched::Held(kind) }, Arc::new(Notify::new()));
+    let (id, listed) = (WatchId { scope: scope.clone(), kind }, Arc::new(Notify::new()));
     let state = (listed.clone(), api.clone(), scope.clone(), namespaces.clone());
     let sweeps = stream::unfold(state, move |state| async move {
         let (listed, api, scope, namespaces) = &state;

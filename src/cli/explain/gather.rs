@@ -61,6 +61,7 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
     let checker = session.checker().await?;
     // Without the EndpointSlice, the one cache behind the kubeconfig's address is still worth showing.
     let _ = tokio::join!(checker.servers.discover(), checker.resources.discover());
+    checker.holders.assume_no_news(namespace);
     let (needs, placement) = (Needs::of(&template.meta, &template.spec), Placement::of(&template.spec));
     let defaults = checker.namespaces.defaults(namespace, ReadBarrier::now()).await.unwrap_or_default();
     let (needs, node) = (defaults.needs(&needs), template.spec.node());

@@ -37,12 +37,9 @@ const CATCHING_UP: usize = 4;
 const LONGEST_LAG: Duration = Duration::from_secs(1800);
 
 impl Holders {
-    /// Runs for ever. The watch of Secrets and ConfigMaps belongs to the controller, which passes on what it sees.
-    pub fn follow(self: Arc<Self>, namespaces: Arc<Namespaces>) -> impl Future<Output = ()> {
-        let _ = self.following.set(namespaces.following());
-        async move {
-            tokio::join!(self.follow_pods(&namespaces), self.expire(), self.catch_up());
-        }
+    /// Runs for ever. The watch of Secrets and ConfigMaps is shared, and reports to [`Holders::object_changed`].
+    pub async fn follow(self: Arc<Self>, namespaces: Arc<Namespaces>) {
+        tokio::join!(self.follow_pods(&namespaces), self.expire(), self.catch_up());
     }
 
     async fn follow_pods(&self, namespaces: &Namespaces) {

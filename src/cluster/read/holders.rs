@@ -28,7 +28,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::Duration,
 };
 use tokio::{
@@ -54,8 +54,7 @@ pub struct Holders {
     lists: SharedReads<String, Result<(), Error>>,
     /// By namespace.
     pub(super) watches: watch::Sender<HashMap<String, Watches>>,
-    /// Set in `serve`. A command that runs once has no watches and no ledger, and goes by one list.
-    pub(super) following: OnceLock<Following>,
+    pub(super) following: Following,
     /// The outcome of the reads of the ledger so far. One success is enough.
     ledger_was_read: watch::Sender<Option<Result<(), Error>>>,
     /// Names whose history has changed, for the controller to wake their Pods and for the ledger to store them.
@@ -124,9 +123,18 @@ impl Changed {
 }
 
 impl Holders {
-    pub fn new(api: Api, store: Arc<Store>) -> Self {
-        let (state, watches, following, ledger_was_read, to_wake, to_store) = Default::default();
+    pub fn new(api: Api, store: Arc<Store>, following: Following) -> Self {
+        let (state, watches, ledger_was_read, to_wake, to_store) = Default::default();
         Self { api, store, state, lists: SharedReads::new(8), watches, following, ledger_was_read, to_wake, to_store }
+    }
+
+    /// Stands in for the watches and the ledger, so that a command can go by one list of the namespace's Pods.
+    pub fn assume_no_news(&self, namespace: &str) {
+        let data = Kind::ALL.map(|kind| (kind, u128::MAX.to_string().parse().ok())).into();
+        self.watches.send_modify(|all| {
+            all.insert(namespace.into(), Watches { pods: Some(Timestamp::UNIX_EPOCH), data });
+        });
+        self.import(BTreeMap::new(), BTreeSet::new());
     }
 
     /// What is known about old copies of these objects. It waits for a watch that is late, but only for `patience`.
@@ -136,21 +144,20 @@ impl Holders {
         pins: Vec<(&DataRef, Option<&Facts>)>,
         patience: Duration,
     ) -> Result<Vec<(DataRef, OldCopies)>, Error> {
-        let (runs_once, mut watches) = (self.following.get().is_none(), self.watches.subscribe());
+        let mut watches = self.watches.subscribe();
         let have_caught_up = |all: &HashMap<String, Watches>| {
             let own = all.get(namespace).filter(|own| own.have_started());
-            runs_once || own.is_some_and(|own| pins.iter().all(|pin| own.have_reported(pin)))
+            own.is_some_and(|own| pins.iter().all(|pin| own.have_reported(pin)))
         };
         drop(timeout_at(Instant::now() + patience, watches.wait_for(have_caught_up)).await);
         let watches = self.watches.borrow().get(namespace).cloned().unwrap_or_default();
-        if !runs_once && !watches.have_started() {
+        if !watches.have_started() {
             return Ok(pins.iter().map(|(data, _)| ((*data).clone(), OldCopies::WatchBehind)).collect());
         }
 
-        let is_watched = |pin: &(&DataRef, Option<&Facts>)| runs_once || watches.have_reported(pin);
         let objects: Vec<_> = pins.iter().map(|(data, _)| *data).collect();
         let has_late_unused = self.edit(namespace, |namespace, _| {
-            pins.iter().any(|pin| !is_watched(pin) && !namespace.copies.is_in_use(pin.0))
+            pins.iter().any(|pin| !watches.have_reported(pin) && !namespace.copies.is_in_use(pin.0))
         });
         // No node has a copy of what no Pod uses, however late the watch of objects is. But the watch of Pods may be
         // just as late, so that takes a list.
@@ -163,7 +170,7 @@ impl Holders {
         Ok(self.edit(namespace, |known, now| {
             let (is_current, copies) = (known.is_current(), &known.copies);
             let answer = |pin @ (data, facts): &(&DataRef, Option<&Facts>)| {
-                let is_known = is_watched(pin) || (listed_after.is_some() && !copies.is_in_use(data));
+                let is_known = watches.have_reported(pin) || (listed_after.is_some() && !copies.is_in_use(data));
                 match is_known && is_current {
                     true => ((*data).clone(), copies.old_copies(data, &Stored::of(*facts), watched_since, now)),
                     false => ((*data).clone(), OldCopies::WatchBehind),
@@ -213,11 +220,9 @@ impl Holders {
     }
 
     async fn list(&self, name: &str) -> Result<(), Error> {
-        if self.following.get().is_some() {
-            let mut reads = self.ledger_was_read.subscribe();
-            let read = timeout(LEDGER_PATIENCE, reads.wait_for(Option::is_some)).await;
-            read.ok().and_then(|read| read.ok()?.clone()).unwrap_or(Err(Error::TimedOut))?;
-        }
+        let mut reads = self.ledger_was_read.subscribe();
+        let read = timeout(LEDGER_PATIENCE, reads.wait_for(Option::is_some)).await;
+        read.ok().and_then(|read| read.ok()?.clone()).unwrap_or(Err(Error::TimedOut))?;
         let (began, after_gap, gaps) = self.edit(name, |namespace, now| {
             // Lists that follow one another would leave no other moment for this.
             if !namespace.has_gap {
@@ -329,7 +334,7 @@ impl Holders {
 
     /// Whether the namespace is known not to be followed, so that nothing has to be remembered of it.
     pub fn has_let_go(&self, namespace: &str) -> bool {
-        self.following.get().is_some_and(|following| following.borrow().leaves_out(namespace))
+        self.following.borrow().leaves_out(namespace)
     }
 
     /// Whether the node is known to have no old copy of the object. This takes no request.

@@ -12,7 +12,7 @@ use crate::{
             producer_index::Sighting,
             resources::{Resources, list_kind},
         },
-        scope::{Followed, Scope},
+        scope::{Followed, Notice, Scope},
     },
     model::{
         ResourceType, needs::catalog::Served, rollout::declared::ProducerKind, verdict::decide::Wake,
@@ -41,22 +41,12 @@ const DISCOVERY_PERIOD: Duration = Duration::from_secs(3);
 /// is down, it must not go on slowing every Pod.
 const LONGEST_START: Duration = Duration::from_secs(15);
 
-pub enum Notice {
-    /// The namespace is empty for an object that has none.
-    Changed { namespace: String, wake: Wake },
-    /// Anything there may have changed.
-    Gap(Scope),
-}
-
 impl Resources {
-    /// The future ends only if a watch has panicked.
-    pub fn follow(self: Arc<Self>, following: Following, notices: mpsc::Sender<Notice>) -> impl Future<Output = ()> {
-        let _ = self.is_followed.set(());
-        self.followed().for_each(|kind| set_covered(kind, false));
-        self.supervise(following, notices)
-    }
-
-    async fn supervise(self: Arc<Self>, following: Following, notices: mpsc::Sender<Notice>) {
+    /// Ends only if a watch has panicked.
+    pub async fn follow(self: Arc<Self>, following: Following, notices: mpsc::Sender<Notice>) {
+        for kind in self.followed() {
+            set_covered(kind, false);
+        }
         let (mut discovery, mut awaited) = (self.discovery(), self.awaited.subscribe());
         let (mut tasks, mut running) = (JoinSet::new(), HashMap::<ResourceType, (Served, AbortHandle)>::new());
         let no_namespace = Followed { namespaces: [String::new()].into(), cluster_wide: true, ..Followed::default() };

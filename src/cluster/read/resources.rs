@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 use serde_json::value::RawValue;
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, OnceLock},
+    sync::Arc,
 };
 use tokio::sync::{SetOnce, watch};
 
@@ -49,8 +49,6 @@ pub struct Resources {
     pub(super) catalog: Mutex<Arc<Catalog>>,
     pub(super) index: Mutex<ProducerIndex>,
     pub(super) waits_for_producers: bool,
-    /// Set in `serve`.
-    pub(super) is_followed: OnceLock<()>,
     pub(super) has_started: SetOnce<()>,
     /// The kinds that some Pod has waited for. Others are not watched, unless they are producers.
     pub(super) awaited: watch::Sender<BTreeSet<ResourceType>>,
@@ -60,10 +58,10 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(api: Api, catalog: Catalog, waits_for_producers: bool) -> Self {
-        let (index, is_followed, has_started, awaited) = Default::default();
+        let (index, has_started, awaited) = Default::default();
         let catalog = Mutex::new(Arc::new(catalog));
         let (reads, lists) = (SharedReads::new(16), SharedReads::new(8));
-        Self { api, catalog, index, waits_for_producers, is_followed, has_started, awaited, reads, lists }
+        Self { api, catalog, index, waits_for_producers, has_started, awaited, reads, lists }
     }
 
     /// The kinds of producer that Pods wait for.
@@ -96,9 +94,11 @@ impl Resources {
         is_news
     }
 
-    /// For a command that runs once.
+    /// Asks once what the cluster serves. A check waits for this, unless the resources are followed.
     pub async fn discover(&self) -> Result<(), Error> {
-        self.set_served(self.discovery().ask(&self.api).await?);
+        let served = self.discovery().ask(&self.api).await;
+        let _ = self.has_started.set(());
+        self.set_served(served?);
         Ok(())
     }
 
@@ -108,9 +108,7 @@ impl Resources {
 
     /// A replica that did not know yet which producers are installed would release the Pods that wait for them.
     pub async fn started(&self) {
-        if self.is_followed.get().is_some() {
-            self.has_started.wait().await;
-        }
+        self.has_started.wait().await;
     }
 
     pub fn has_started(&self) -> bool {

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     cluster::{
         client::{barrier::ReadBarrier, bounded_map::BoundedMap},
-        scope::{WatchId, Watched},
+        scope::{Notice, WatchId},
         write::events::EventDraft,
     },
     model::{
@@ -139,8 +139,7 @@ impl Schedule {
 
     pub fn take(&mut self, input: Input, now: Instant) {
         let covers = |watch: &WatchId, entry: &Entry| {
-            let is_its_kind = !matches!(watch.resource, Watched::Held(kind) if kind != entry.workload.id.kind);
-            is_its_kind && watch.scope.contains(&entry.workload.id.namespace)
+            watch.kind == entry.workload.id.kind && watch.scope.contains(&entry.workload.id.namespace)
         };
         match input {
             Input::Seen(workload) => self.seen(*workload, now),
@@ -158,13 +157,15 @@ impl Schedule {
                 }
                 self.unlisted.remove(&watch);
             }
-            Input::Happened { namespace, wake } => {
+            Input::Heard(Notice::Changed { namespace, wake }) => {
                 self.index.happened(&namespace, &wake, now).iter().for_each(|key| self.wake(key, now))
             }
-            Input::Gap(watch) => {
-                self.index.keys_where(|entry| covers(&watch, entry)).iter().for_each(|key| self.wake(key, now))
-            }
-            Input::CacheAdvanced => {
+            Input::Heard(Notice::Gap(scope)) => self
+                .index
+                .keys_where(|entry| scope.contains(&entry.workload.id.namespace))
+                .iter()
+                .for_each(|key| self.wake(key, now)),
+            Input::Heard(Notice::CacheAdvanced) => {
                 let due = now.max(self.progressed + PROGRESS_PAUSE);
                 self.progressed = now;
                 std::mem::take(&mut self.behind).iter().for_each(|key| self.act_at(key, due));

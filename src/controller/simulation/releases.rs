@@ -1,6 +1,7 @@
 //! One workload and its producer, through releases, rollbacks, evictions and failing reads. A step is one second.
 
 use crate::{
+    cluster::scope::Notice,
     controller::{
         messages::{Done, Earlier, Holding, Input, Outcome, Plan, Task},
         schedule::Schedule,
@@ -128,7 +129,7 @@ impl World {
     }
 
     fn tell(&mut self, wake: Wake) {
-        self.schedule.take(Input::Happened { namespace: "n".into(), wake }, Instant::now());
+        self.schedule.take(Input::Heard(Notice::Changed { namespace: "n".into(), wake }), Instant::now());
     }
 
     fn is_ready(&self, pod: &Pod) -> bool {

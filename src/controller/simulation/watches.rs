@@ -1,7 +1,7 @@
 //! Two schedules, with seeded delays and faults between them and the API.
 
 use crate::{
-    cluster::scope::{Scope, WatchId, Watched},
+    cluster::scope::{Notice, Scope, WatchId},
     controller::{
         messages::{Done, Holding, Input, Outcome, Task},
         schedule::{Schedule, Ticket},
@@ -91,7 +91,7 @@ struct World {
 }
 
 fn pod_watch() -> WatchId {
-    WatchId { scope: Scope::Cluster, resource: Watched::Held(HeldKind::Pod) }
+    WatchId { scope: Scope::Cluster, kind: HeldKind::Pod }
 }
 
 impl World {
@@ -162,8 +162,10 @@ impl World {
         let key = (namespace, name.clone());
         if if exists { self.secrets.insert(key) } else { self.secrets.remove(&key) } {
             for replica in &mut self.replicas {
-                replica.watches[1]
-                    .push_back(Input::Happened { namespace: namespace.into(), wake: Wake::Data(secret(&name)) });
+                replica.watches[1].push_back(Input::Heard(Notice::Changed {
+                    namespace: namespace.into(),
+                    wake: Wake::Data(secret(&name)),
+                }));
             }
         }
     }
@@ -397,7 +399,7 @@ async fn an_event_about_a_lasting_state_is_repeated_every_half_hour_even_if_a_wr
 
 #[tokio::test(start_paused = true)]
 async fn the_list_of_one_watch_says_nothing_about_what_another_covers() {
-    let watch = |name: &str| WatchId { scope: Scope::Namespace(name.into()), resource: Watched::Held(HeldKind::Pod) };
+    let watch = |name: &str| WatchId { scope: Scope::Namespace(name.into()), kind: HeldKind::Pod };
     let (mut world, now) = (World::new(1), Instant::now());
     let mut schedule = Schedule::new("me".into(), NAMESPACES.map(watch), Duration::ZERO, now);
     NAMESPACES.into_iter().for_each(|namespace| world.create_pod(namespace, "s".into()));
