@@ -41,8 +41,6 @@ pub struct Entry {
     pub report: Option<Box<Waiting>>,
     /// A hash of what this replica last saw to it that the condition said. Replicas that disagree each say theirs once.
     pub last_reported: Option<u64>,
-    /// When its state was last put into an Event, as far as this replica knows.
-    pub announced: Instant,
     /// Why the last check held it.
     pub why: Option<Box<Why>>,
     /// How this replica released it, until the condition says so.
@@ -97,7 +95,6 @@ impl Entry {
             stored_report,
             report: None,
             last_reported: None,
-            announced: now,
             why: None,
             ending: None,
             retry: None,

@@ -35,33 +35,24 @@ pub enum Input {
     /// Something that a verdict may have named has happened.
     Heard(Notice),
     Peers(Vec<String>),
-    /// An Event about a Pod that is not held.
+}
+
+/// What a watch has to say.
+pub enum Message {
+    Input(Input),
+    /// An Event about something that is not held. Each replica notices it, so only the one that goes first writes it.
     Noticed(EventDraft),
-    /// The same, about something that this replica alone has done.
+    /// An Event about something that this replica alone has done.
     Did(EventDraft),
 }
 
 pub enum Task {
     /// Release it if its check passes, or take refgate's marks off one that something else has released.
-    Check {
-        workload: Arc<HeldWorkload>,
-        plan: Plan,
-    },
+    Check { workload: Arc<HeldWorkload>, plan: Plan },
     /// Have the condition say why it waits.
-    Report {
-        workload: Arc<HeldWorkload>,
-        waiting: Waiting,
-        why: Why,
-    },
+    Report { workload: Arc<HeldWorkload>, waiting: Waiting, why: Why },
     /// Turn the condition `True`. There is an `ending` if this replica made the release.
-    Close {
-        workload: Arc<HeldWorkload>,
-        ending: Option<Ending>,
-    },
-    Event {
-        draft: EventDraft,
-        attempt: u32,
-    },
+    Close { workload: Arc<HeldWorkload>, ending: Option<Ending> },
 }
 
 pub struct Plan {
@@ -105,11 +96,6 @@ pub enum Outcome {
     /// The object was not as expected, or could not be read.
     Outdated,
     Gone,
-    EventRecorded,
-    EventFailed {
-        draft: EventDraft,
-        attempt: u32,
-    },
 }
 
 pub struct Holding {

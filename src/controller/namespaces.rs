@@ -1,6 +1,9 @@
 //! Acts on changes to the namespaces that have opted in: new defaults wake their Pods, and mistakes get an Event.
 
-use super::{event_limits::REPEAT_AFTER, messages::Input};
+use super::{
+    event_limits::REPEAT_AFTER,
+    messages::{Input, Message},
+};
 use crate::{
     cluster::{
         read::namespaces::Namespaces,
@@ -23,14 +26,14 @@ struct Seen {
 
 impl NamespaceChanges {
     /// What follows from the changes since the last call.
-    pub fn take(&mut self, namespaces: &Namespaces, now: Instant) -> Vec<Input> {
-        let (mut before, mut inputs) = (std::mem::take(&mut self.0), Vec::new());
+    pub fn take(&mut self, namespaces: &Namespaces, now: Instant) -> Vec<Message> {
+        let (mut before, mut messages) = (std::mem::take(&mut self.0), Vec::new());
         for (name, known) in namespaces.all() {
             let missing = namespaces.grants.as_ref().and_then(|grants| grants.missing(&name)).unwrap_or_default();
             let mut seen = Seen { defaults: known.defaults.clone(), missing, reported: now };
             let old = before.remove(&name);
             if old.as_ref().map_or(*seen.defaults != Defaults::default(), |old| old.defaults != seen.defaults) {
-                inputs.push(Input::Heard(Notice::Gap(Scope::Namespace(name.clone()))));
+                messages.push(Message::Input(Input::Heard(Notice::Gap(Scope::Namespace(name.clone())))));
             }
             match old.filter(|old| {
                 (&old.defaults, &old.missing) == (&seen.defaults, &seen.missing) && now < old.reported + REPEAT_AFTER
@@ -44,12 +47,12 @@ impl NamespaceChanges {
                         name: name.clone(),
                         uid: known.uid.clone(),
                     };
-                    inputs.extend(seen.events(&about).map(Input::Noticed));
+                    messages.extend(seen.events(&about).map(Message::Noticed));
                 }
             }
             self.0.insert(name, seen);
         }
-        inputs
+        messages
     }
 }
 

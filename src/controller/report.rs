@@ -70,12 +70,18 @@ pub async fn close(api: &Api, workload: &HeldWorkload, ending: Option<Ending>) -
     }
 }
 
-pub async fn record(api: &Api, draft: EventDraft, attempt: u32) -> Done {
-    let Err(error) = draft.record(api).await else { return Outcome::EventRecorded.into() };
-    warn!(namespace = draft.about.namespace, %error, "cannot write an Event");
-    // A namespace that is being deleted refuses new Events with 403, and always will.
-    let is_final = error.is(StatusCode::FORBIDDEN) || error.is(StatusCode::UNPROCESSABLE_ENTITY);
-    if is_final { Outcome::EventRecorded } else { Outcome::EventFailed { draft, attempt } }.into()
+/// The Events that say again why Pods are still held, since the last ones will not outlast the hour.
+pub fn lasting_events(schedule: &Schedule) -> Vec<(EventDraft, Occasion)> {
+    let mut events = Vec::new();
+    for (workload, why) in schedule.explained() {
+        if let Some(waiting) = &workload.waiting
+            && why.is_warning()
+            && schedule.goes_first(&workload.id.namespace)
+        {
+            events.extend(waiting_events(workload, waiting, why));
+        }
+    }
+    events
 }
 
 /// A write usually fails because the object has changed or gone. Only where it has not is there something to say.
@@ -109,7 +115,7 @@ pub fn outdated(Identity { kind, namespace, name, .. }: &Identity, read: Result<
     }
 }
 
-pub fn waiting_events(workload: &HeldWorkload, waiting: &Waiting, why: &Why) -> Vec<(EventDraft, Occasion)> {
+fn waiting_events(workload: &HeldWorkload, waiting: &Waiting, why: &Why) -> Vec<(EventDraft, Occasion)> {
     let reason = match why.reason {
         Reason::ReleaseFailed => Reason::ReleaseFailed.name(),
         _ if why.is_overdue => "StillHeld",

@@ -2,7 +2,7 @@
 //!
 //! Node affinity cannot be taken back. So once such a node is clean, only a new Pod can use it.
 
-use super::{event_limits::REPEAT_AFTER, messages::Input, release::Releaser, remake::Stuck};
+use super::{event_limits::REPEAT_AFTER, messages::Message, release::Releaser, remake::Stuck};
 use crate::{
     cluster::{client::watch::Event, write::events::EventDraft},
     model::{
@@ -54,11 +54,11 @@ impl SteeredPods {
     }
 
     /// The Warnings that are due.
-    pub fn warnings(&mut self, now: Instant) -> Vec<Input> {
+    pub fn warnings(&mut self, now: Instant) -> Vec<Message> {
         let mut warnings = Vec::new();
         for pod in self.0.values_mut().filter(|pod| pod.next_warning <= now) {
             pod.next_warning = now + REPEAT_AFTER;
-            warnings.push(Input::Noticed(EventDraft::new(
+            warnings.push(Message::Noticed(EventDraft::new(
                 &pod.id,
                 true,
                 "UnschedulableAfterSteering",
@@ -73,7 +73,7 @@ impl SteeredPods {
         &mut self,
         releaser: &Arc<Releaser>,
         now: Instant,
-    ) -> Vec<impl Future<Output = Option<Input>> + use<>> {
+    ) -> Vec<impl Future<Output = Option<Message>> + use<>> {
         let (holders, mut remakes) = (&releaser.checker.holders, Vec::new());
         for pod in self.0.values_mut().filter(|pod| pod.next_attempt <= now) {
             let is_clean =
@@ -85,7 +85,7 @@ impl SteeredPods {
             pod.next_attempt = now + STAYS_UNSCHEDULABLE;
             remakes.push(async move {
                 let stuck = Stuck { id: &id, version: &version, owner: owner.as_ref(), cause: &cause };
-                releaser.remaker.remake(stuck).await.map(Input::Did)
+                releaser.remaker.remake(stuck).await.map(Message::Did)
             });
         }
         remakes

@@ -1,7 +1,11 @@
 //! Turns watches into the schedule's inputs.
 
 use super::{
-    messages::Input, owners::LastingHold, release::Releaser, steered::SteeredPods, unconfirmed::UnconfirmedPods,
+    messages::{Input, Message},
+    owners::LastingHold,
+    release::Releaser,
+    steered::SteeredPods,
+    unconfirmed::UnconfirmedPods,
     unheld::UnheldPods,
 };
 use crate::{
@@ -36,12 +40,12 @@ const OWNER_ATTEMPTS: usize = 7;
 
 pub struct Watches {
     api: Api,
-    inputs: Sender<Input>,
+    inputs: Sender<Message>,
     tasks: JoinSet<()>,
 }
 
 impl Watches {
-    pub fn new(api: Api, inputs: Sender<Input>) -> Self {
+    pub fn new(api: Api, inputs: Sender<Message>) -> Self {
         Self { api, inputs, tasks: JoinSet::new() }
     }
 
@@ -50,7 +54,7 @@ impl Watches {
         self.tasks.join_next().await;
     }
 
-    fn forward(&mut self, stream: impl Stream<Item = Input> + Send + 'static) {
+    fn forward(&mut self, stream: impl Stream<Item = Message> + Send + 'static) {
         let inputs = self.inputs.clone();
         self.tasks.spawn(async move {
             let mut stream = pin!(stream);
@@ -77,7 +81,7 @@ impl Watches {
                 if kind == HeldKind::Pod {
                     checker.rollouts.let_through.lock().forget(&scope);
                 }
-                Some(Input::Listed(id(scope)))
+                Some(Message::Input(Input::Listed(id(scope))))
             }));
         }
 
@@ -87,7 +91,7 @@ impl Watches {
         let labelled = move |(scope, except): &_| {
             let seen = workloads::watch_labelled_pods(&api, scope, except).filter_map(async |event| match event {
                 Event::InitApply(pod) | Event::Apply(pod) => {
-                    HeldWorkload::from_pod(&pod).map(|pod| Input::Seen(pod.into()))
+                    HeldWorkload::from_pod(&pod).map(|pod| Message::Input(Input::Seen(pod.into())))
                 }
                 Event::Init | Event::InitDone | Event::Delete(_) => None,
             });
@@ -132,7 +136,7 @@ impl Watches {
                 let mut retry = Retry::default();
                 for _ in 0..OWNER_ATTEMPTS {
                     match hold.event(&api).await {
-                        Ok(draft) => return draft.map(Input::Noticed),
+                        Ok(draft) => return draft.map(Message::Noticed),
                         Err(_) => retry.wait().await,
                     }
                 }
@@ -147,12 +151,12 @@ impl Watches {
 
     pub fn peers(&mut self, namespace: &str, service: &str) {
         let slices = addresses::endpoint_slices(&self.api, namespace, service);
-        self.forward(slices.map(|slices| Input::Peers(addresses::ready_pods(&slices))));
+        self.forward(slices.map(|slices| Message::Input(Input::Peers(addresses::ready_pods(&slices)))));
     }
 }
 
 /// One watch of Pods or of Jobs. After each of its lists, it also looks for what has left the watch unseen.
-fn follow(releaser: &Arc<Releaser>, kind: HeldKind, scope: &Scope) -> BoxStream<'static, Input> {
+fn follow(releaser: &Arc<Releaser>, kind: HeldKind, scope: &Scope) -> BoxStream<'static, Message> {
     let (api, namespaces) = (&releaser.api, &releaser.checker.namespaces);
     let (id, listed) = (WatchId { scope: scope.clone(), kind }, Arc::new(Notify::new()));
     let state = (listed.clone(), api.clone(), scope.clone(), namespaces.clone());
@@ -186,15 +190,15 @@ fn follow(releaser: &Arc<Releaser>, kind: HeldKind, scope: &Scope) -> BoxStream<
             releaser.checker.rollouts.let_through.lock().note(&id.scope, &event, releaser.api.clock.now());
             steered.look(&event, now);
             let mut inputs = vec![input(&id, &listed, &event, HeldWorkload::from_pod)];
-            inputs.extend(unheld.look(&event).map(Input::Noticed));
+            inputs.extend(unheld.look(&event).map(Message::Noticed));
             stream::iter(inputs)
         });
     let remade = stream::poll_fn(move |context| due.poll_recv(context)).buffer_unordered(4).filter_map(ready);
     stream::select(stream::select(sweeps, remade), inputs).boxed()
 }
 
-fn seen(found: Vec<HeldWorkload>) -> impl Stream<Item = Input> {
-    stream::iter(found).map(|workload| Input::Seen(Box::new(workload)))
+fn seen(found: Vec<HeldWorkload>) -> impl Stream<Item = Message> {
+    stream::iter(found).map(|workload| Message::Input(Input::Seen(Box::new(workload))))
 }
 
 async fn persist<F: Future<Output = Result<Vec<HeldWorkload>, Error>>>(list: impl Fn() -> F) -> Vec<HeldWorkload> {
@@ -234,9 +238,9 @@ fn input<K: kube::Resource>(
     listed: &Notify,
     event: &Event<K>,
     held: fn(&K) -> Option<HeldWorkload>,
-) -> Input {
+) -> Message {
     let uid = |object: &K| object.meta().uid.clone().unwrap_or_default();
-    match event {
+    Message::Input(match event {
         Event::Init => Input::Listing(id.clone()),
         Event::InitDone => {
             listed.notify_one();
@@ -246,5 +250,5 @@ fn input<K: kube::Resource>(
         Event::InitApply(object) | Event::Apply(object) => {
             held(object).map_or_else(|| Input::Settled(uid(object)), |held| Input::Seen(Box::new(held)))
         }
-    }
+    })
 }

@@ -6,17 +6,15 @@ mod results;
 mod tasks;
 
 use super::{
-    event_limits::EventLimits,
     fair::{FairQueue, Limits, Slot, Turns},
     index::{Entry, Index, Key, Refused, State},
-    messages::{Input, Occasion},
+    messages::Input,
     peers::Peers,
 };
 use crate::{
     cluster::{
         client::{barrier::ReadBarrier, bounded_map::BoundedMap},
         scope::{Notice, WatchId},
-        write::events::EventDraft,
     },
     model::{
         Version,
@@ -32,10 +30,8 @@ use tokio::time::Instant;
 /// Checks and releases in flight. With a dozen slow namespaces, two replicas take 48 of the 65 seats that the chart's
 /// priority level has on a default API server.
 const CHECKS: Limits = Limits { each: 16, quick: 64, slow: 12, total: 256 };
-/// Conditions and Events in flight. They go only where no check is queued.
+/// Conditions in flight. They go only where no check is queued.
 const WRITES: Limits = Limits { each: 4, quick: 8, slow: 2, total: 32 };
-/// Two for each of 20,000 Pods released at once. Beyond this, Events are dropped.
-const MOST_WRITES: usize = 40_000;
 /// Whoever made a release gets this long to close the condition, and can say more than this replica could.
 const REPAIR_DELAY: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_secs(1);
@@ -47,14 +43,13 @@ const FINISHED_KEPT: usize = 1024;
 enum QueuedWrite {
     Report(Key),
     Close(Key),
-    Event(EventDraft, u32),
 }
 
 /// Goes out with a task, and comes back with its result.
 pub struct Ticket {
     slot: Slot,
     is_check: bool,
-    key: Option<Key>,
+    key: Key,
     /// The version of the object that the task was given.
     version: Option<Version>,
 }
@@ -81,8 +76,6 @@ pub struct Schedule {
     progressed: Instant,
     /// The watch may still deliver earlier versions of what this replica is done with.
     finished: BoundedMap<Key, Version>,
-    event_limits: EventLimits,
-    failed_events: Vec<(Instant, EventDraft, u32)>,
     /// The watches that have not finished their first list.
     unlisted: HashSet<WatchId>,
     next_tick: Instant,
@@ -111,8 +104,6 @@ impl Schedule {
             behind: HashSet::new(),
             progressed: now,
             finished: BoundedMap::new(FINISHED_KEPT),
-            event_limits: EventLimits::default(),
-            failed_events: Vec::new(),
             unlisted: lists.into_iter().collect(),
             next_tick: now,
             resync: Resync { period: resync, next: now + resync, turns: 0, last: Key::default() },
@@ -125,6 +116,10 @@ impl Schedule {
 
     pub fn goes_first(&self, namespace: &str) -> bool {
         self.peers.goes_first(namespace)
+    }
+
+    pub fn has_checks_queued(&self, namespace: &str) -> bool {
+        self.checks.queued.has(namespace)
     }
 
     pub fn workloads(&self) -> impl Iterator<Item = &HeldWorkload> {
@@ -174,11 +169,6 @@ impl Schedule {
                 self.peers.set_ready(ready);
                 self.timers.clone().iter().for_each(|(_, key)| self.rearm(key));
             }
-            Input::Noticed(draft) if self.peers.goes_first(&draft.about.namespace) => {
-                self.send(draft, Occasion::Change, now)
-            }
-            Input::Noticed(_) => {}
-            Input::Did(draft) => self.send(draft, Occasion::Ending, now),
         }
     }
 
@@ -281,14 +271,6 @@ impl Schedule {
             let timer = start_at(&self.peers, entry, due);
             entry.state = State::Timed { due, timer };
             self.timers.insert((timer, key.clone()));
-        }
-    }
-
-    fn send(&mut self, draft: EventDraft, occasion: Occasion, now: Instant) {
-        if self.writes.queued.len() + self.failed_events.len() >= MOST_WRITES {
-            tracing::warn!("too many writes are queued; dropping an Event");
-        } else if self.event_limits.allows(&draft, occasion, now) {
-            self.writes.queued.push(&draft.about.namespace.clone(), QueuedWrite::Event(draft, 1));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Takes what came of a task, and decides when the next one is due.
 
-use super::{PROGRESS_PAUSE, QueuedWrite, REPAIR_DELAY, Schedule, TICK, Ticket};
+use super::{PROGRESS_PAUSE, QueuedWrite, REPAIR_DELAY, Schedule, Ticket};
 use crate::{
     cluster::client::barrier::ReadBarrier,
     model::{
@@ -27,14 +27,12 @@ use tokio::time::Instant;
 const RETRIES_PER_SUCCESS: usize = 2;
 /// So that the scheduler has heard of a release before the API server gets the writes that follow it.
 const CLOSE_DELAY: Duration = Duration::from_millis(10);
-/// An Event that cannot be written is tried again after 1, 2, 4 and so on up to 32 s.
-const EVENT_ATTEMPTS: u32 = 7;
 
 impl Schedule {
     pub fn finish(
         &mut self,
         Ticket { slot, is_check, key, version: given }: Ticket,
-        Done { outcome, current, events }: Done,
+        Done { outcome, current, .. }: Done,
         now: Instant,
     ) {
         if is_check {
@@ -42,11 +40,6 @@ impl Schedule {
         } else {
             self.writes.done(slot, now)
         }
-        events.into_iter().for_each(|(draft, occasion)| self.send(draft, occasion, now));
-        if let Outcome::EventFailed { draft, attempt: attempt @ ..EVENT_ATTEMPTS } = outcome {
-            return self.failed_events.push((now + TICK * (1 << (attempt - 1)), draft, attempt));
-        }
-        let Some(key) = key else { return };
         let Some(entry) = self.index.entries.get_mut(&key) else { return };
         let State::Busy { again } = entry.state else { return };
         entry.state = State::Idle;
@@ -63,7 +56,7 @@ impl Schedule {
             Outcome::Closed(version) => return self.released(&key, version, None, now),
             Outcome::Gone => return self.forget(&key),
             Outcome::Reported(waiting, version) => {
-                (entry.last_reported, entry.announced) = (Some(fingerprint(&waiting)), now);
+                entry.last_reported = Some(fingerprint(&waiting));
                 entry.refused.take_if(|refused| *refused == Refused::Condition);
                 if version > entry.workload.version {
                     entry.update(HeldWorkload { waiting: Some(waiting), version, ..(*entry.workload).clone() });
@@ -92,7 +85,6 @@ impl Schedule {
                     self.act_at(&key, now + if has_changed { REPAIR_DELAY } else { delay });
                 }
             }
-            Outcome::EventRecorded | Outcome::EventFailed { .. } => {}
         }
         if let Some(again) = again {
             self.act_at(&key, again);

@@ -2,10 +2,8 @@
 
 use super::{QueuedWrite, Schedule, TICK, Ticket, start_at};
 use crate::controller::{
-    event_limits::REPEAT_AFTER,
     index::{Key, State},
     messages::{Plan, Task},
-    report,
 };
 use std::{ops::Bound, time::Duration};
 use tokio::time::Instant;
@@ -94,7 +92,7 @@ impl Schedule {
             };
             let task = Task::Check { workload: entry.workload.clone(), plan };
             let version = Some(entry.workload.version.clone());
-            return Some((Ticket { slot, is_check: true, key: Some(key), version }, task));
+            return Some((Ticket { slot, is_check: true, key, version }, task));
         }
     }
 
@@ -103,13 +101,11 @@ impl Schedule {
             let may_go = |namespace: &str| self.may_jump_queue || !self.checks.queued.has(namespace);
             let (slot, write) = self.writes.pop(now, may_go)?;
             self.may_jump_queue &= !self.checks.queued.has(&slot.namespace);
-            let (key, task) = match write {
-                QueuedWrite::Event(draft, attempt) => (None, Some(Task::Event { draft, attempt })),
-                QueuedWrite::Report(key) => (Some(key.clone()), self.report_task(&key)),
-                QueuedWrite::Close(key) => (Some(key.clone()), self.close_task(&key)),
+            let (task, key) = match write {
+                QueuedWrite::Report(key) => (self.report_task(&key), key),
+                QueuedWrite::Close(key) => (self.close_task(&key), key),
             };
-            let entry = key.as_ref().and_then(|key| self.index.entries.get(key));
-            let version = entry.map(|entry| entry.workload.version.clone());
+            let version = self.index.entries.get(&key).map(|entry| entry.workload.version.clone());
             match task {
                 Some(task) => return Some((Ticket { slot, is_check: false, key, version }, task)),
                 None => self.writes.done(slot, now),
@@ -143,29 +139,9 @@ impl Schedule {
 
     fn tick(&mut self, now: Instant) {
         (self.next_tick, self.may_jump_queue) = (now + TICK, true);
-        for (_, draft, attempt) in Vec::from_iter(self.failed_events.extract_if(.., |(due, ..)| *due <= now)) {
-            self.writes.queued.push(&draft.about.namespace.clone(), QueuedWrite::Event(draft, attempt + 1));
-        }
-        self.repeat_events(now);
         if !self.resync.period.is_zero() && now >= self.resync.next {
             self.resync(now);
         }
-    }
-
-    fn repeat_events(&mut self, now: Instant) {
-        let mut events = Vec::new();
-        for entry in self.index.entries.values_mut().filter(|entry| now >= entry.announced + REPEAT_AFTER) {
-            entry.announced = now;
-            let workload = &entry.workload;
-            if let Some((waiting, why)) = workload.waiting.as_ref().zip(entry.why.as_deref())
-                && why.is_warning()
-                && workload.is_held()
-                && self.peers.goes_first(&workload.id.namespace)
-            {
-                events.extend(report::waiting_events(workload, waiting, why));
-            }
-        }
-        events.into_iter().for_each(|(draft, occasion)| self.send(draft, occasion, now));
     }
 
     /// The net under the watches.

@@ -381,7 +381,7 @@ impl World {
             let done = match task {
                 Task::Check { workload, plan } => self.check(&workload, plan, seen),
                 Task::Report { waiting, .. } => Outcome::Reported(waiting, "2".parse().unwrap()).into(),
-                Task::Close { .. } | Task::Event { .. } => Outcome::EventRecorded.into(),
+                Task::Close { workload, .. } => Outcome::Closed(workload.version.clone()).into(),
             };
             self.schedule.finish(ticket, done, Instant::now());
         }

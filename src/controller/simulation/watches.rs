@@ -86,8 +86,6 @@ struct World {
     refuses_conditions: bool,
     refusals: usize,
     release_takes: Duration,
-
-    events: Vec<&'static str>,
 }
 
 fn pod_watch() -> WatchId {
@@ -96,7 +94,7 @@ fn pod_watch() -> WatchId {
 
 impl World {
     fn new(seed: u64) -> Self {
-        let (pods, secrets, replicas, refuses_releases, refuses_conditions, refusals, events) = Default::default();
+        let (pods, secrets, replicas, refuses_releases, refuses_conditions, refusals) = Default::default();
         let random = Rng::with_seed(seed);
         let mut world = Self {
             random,
@@ -108,7 +106,6 @@ impl World {
             refuses_conditions,
             refusals,
             release_takes: Duration::ZERO,
-            events,
         };
         (0..2).for_each(|index| world.restart(index));
         world
@@ -217,11 +214,6 @@ impl World {
                 let written =
                     self.write(&current, self.refuses_conditions, |pod| (pod.waiting, pod.closed) = (None, true));
                 written.map_or_else(|done| *done, |version| Outcome::Closed(version).into())
-            }
-            Task::Event { draft, attempt } if self.refuses_conditions => Outcome::EventFailed { draft, attempt }.into(),
-            Task::Event { draft, .. } => {
-                self.events.push(draft.reason);
-                Outcome::EventRecorded.into()
             }
         }
     }
@@ -383,18 +375,14 @@ async fn pods_are_released_after_etcd_has_gone_back_to_a_backup() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_event_about_a_lasting_state_is_repeated_every_half_hour_even_if_a_write_fails() {
+async fn only_the_replica_that_goes_first_repeats_the_event_about_a_lasting_hold() {
     let mut world = World::new(1);
     world.create_pod("a", "s".into());
     world.run_for(5).await;
-    for repeats in 1..=2 {
-        world.refuses_conditions = true;
-        tokio::time::advance(Duration::from_secs(1800)).await;
-        world.run_for(5).await;
-        world.refuses_conditions = false;
-        world.run_for(10).await;
-        assert_eq!(world.events, vec!["StillHeld"; repeats]);
-    }
+    tokio::time::advance(Duration::from_secs(1800)).await;
+    world.run_for(5).await;
+    let events = world.replicas.iter().flat_map(|replica| crate::controller::report::lasting_events(&replica.schedule));
+    assert_eq!(Vec::from_iter(events.map(|(event, _)| event.reason)), ["StillHeld"]);
 }
 
 #[tokio::test(start_paused = true)]
