@@ -11,7 +11,7 @@ tests! {
         a_held_pod_that_is_restored_into_another_namespace_is_released;
     Alone:
         work_outside_sends_nothing_and_an_opt_out_strands_nothing,
-        the_change_to_cluster_wide_watches_and_back_has_no_gap;
+        the_change_to_cluster_wide_watches_and_back_strands_no_pod;
 }
 
 const FOLLOWED: &str = "refgate_followed_namespaces";
@@ -80,34 +80,21 @@ async fn work_outside_sends_nothing_and_an_opt_out_strands_nothing(cluster: &Clu
     assert_unwatched(cluster, &ns).await
 }
 
-async fn the_change_to_cluster_wide_watches_and_back_has_no_gap(cluster: &Cluster) -> Result<()> {
+async fn the_change_to_cluster_wide_watches_and_back_strands_no_pod(cluster: &Cluster) -> Result<()> {
     await_metric(cluster, FOLLOWED, &[], 0.0).await?;
     cluster
         .upgrade(&["extraArgs={--shutdown-delay=2s,--resync=0,--most-watched=2}", "strategy.rollingUpdate.maxSurge=2"])
         .await?;
     let ns = cluster.gated().await?;
-    immutable_secret(&ns, "fixed", "value").await?;
     for name in ["up", "down"] {
         hold(&ns, name).await?;
     }
-    let gaps = async || anyhow::Ok(cluster.metrics().await?.sum("refgate_watch_relists_total", &[]));
-    let before = gaps().await?;
     let others = [cluster.gated().await?, cluster.gated().await?];
-    // After a gap, a Pod with an immutable Secret would be held for 10 s.
-    let goes_on = async |name: &str| {
-        ensure!(
-            !is_gated(&ns.dry_run(json!({"spec": parked("fixed", Via::Env)})).await?.json()?),
-            "{name}: there was a gap"
-        );
-        satisfy(&ns, name).await
-    };
     await_metric(cluster, FOLLOWED, &["cluster"], 6.0).await?;
-    goes_on("up").await?;
+    satisfy(&ns, "up").await?;
     hold(&others[1], "new").await?;
     satisfy(&others[1], "new").await?;
     others[1].set_label(None).await?;
     await_metric(cluster, FOLLOWED, &["namespace\"}"], 4.0).await?;
-    goes_on("down").await?;
-    assert_eq!(gaps().await?, before);
-    Ok(())
+    satisfy(&ns, "down").await.map(drop)
 }

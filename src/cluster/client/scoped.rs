@@ -1,7 +1,7 @@
 //! Watches that come and go with the namespaces that are followed.
 //!
-//! A resource is watched in each of those namespaces, or once for the whole cluster. At a change from one way to the
-//! other, the new watches go on from where the old ones had got to, so nothing is missed and nothing comes twice.
+//! A resource is watched in each of those namespaces, or once for the whole cluster. A change from one way to the other
+//! is a gap, like a restart.
 
 use crate::{
     cluster::{
@@ -71,47 +71,35 @@ struct Switch<Start> {
     followed: Arc<Followed>,
     streams: SelectAll<BoxStream<'static, (Scope, Result<Change, Error>)>>,
     running: HashMap<Scope, (AbortHandle, Bookmark)>,
-    /// How far each namespace's own watch had got, when one of the whole cluster took over from further back.
-    delivered: HashMap<String, Version>,
     due: VecDeque<Scoped>,
 }
 
 impl<Start: Fn(&Scope, Bookmark) -> Changes> Switch<Start> {
     fn new(start: Start) -> Self {
-        let (followed, streams, running, delivered, due) = Default::default();
-        Self { start, followed, streams, running, delivered, due }
-    }
-
-    /// The version up to which a namespace has been reported, unless a gap is still to come.
-    fn position(&self, namespace: &str) -> Option<Version> {
-        let scope = if self.followed.cluster_wide { Scope::Cluster } else { Scope::Namespace(namespace.into()) };
-        let (_, bookmark) = self.running.get(&scope).filter(|_| self.followed.namespaces.contains(namespace))?;
-        let version = bookmark.lock().as_ref()?.parse().ok()?;
-        Some(version).max(self.delivered.get(namespace).cloned())
+        let (followed, streams, running, due) = Default::default();
+        Self { start, followed, streams, running, due }
     }
 
     fn follow(&mut self, next: Arc<Followed>) {
-        let known = next.namespaces.iter().filter_map(|name| Some((name.clone(), self.position(name)?)));
-        let (positions, scopes): (HashMap<_, _>, _) = (known.collect(), next.scopes());
         self.due.extend(self.followed.namespaces.difference(&next.namespaces).cloned().map(Scoped::Ended));
-        self.running.extract_if(|scope, _| !scopes.contains(scope)).for_each(|(_, (handle, _))| handle.abort());
+        let scopes = next.scopes();
+        for (_, (handle, _)) in self.running.extract_if(|scope, _| !scopes.contains(scope)) {
+            handle.abort();
+        }
         for scope in scopes {
-            if self.running.contains_key(&scope) {
-                continue;
+            if !self.running.contains_key(&scope) {
+                let bookmark = Bookmark::default();
+                let (changes, handle) = stream::abortable((self.start)(&scope, bookmark.clone()));
+                self.running.insert(scope.clone(), (handle, bookmark));
+                self.streams.push(changes.map(move |change| (scope.clone(), change)).boxed());
             }
-            let from = scope.namespace().map_or_else(|| positions.values().min(), |name| positions.get(name));
-            let bookmark = Arc::new(from.map(Version::to_string).into());
-            let (changes, handle) = stream::abortable((self.start)(&scope, Arc::clone(&bookmark)));
-            self.running.insert(scope.clone(), (handle, bookmark));
-            self.streams.push(changes.map(move |change| (scope.clone(), change)).boxed());
         }
         // A watch that is under way has no gap of its own to report, for the namespaces that are new to it.
         let under_way = self.running.get(&Scope::Cluster).and_then(|(_, bookmark)| bookmark.lock().clone());
-        let new = Vec::from_iter(next.namespaces.iter().filter(|name| !positions.contains_key(*name)).cloned());
+        let new = Vec::from_iter(next.namespaces.difference(&self.followed.namespaces).cloned());
         if let Some(version) = under_way.filter(|_| !new.is_empty()) {
             self.due.push_back(Scoped::Gap(new, version.parse().ok()));
         }
-        self.delivered = if next.cluster_wide { positions } else { HashMap::new() };
         self.followed = next;
     }
 
@@ -119,18 +107,11 @@ impl<Start: Fn(&Scope, Bookmark) -> Changes> Switch<Start> {
         let covered = || Vec::from_iter(self.followed.namespaces.iter().filter(|name| scope.contains(name)).cloned());
         let item = match change {
             Err(error) => Scoped::Failed(covered(), error),
-            Ok(Change::Gap(version)) => {
-                self.delivered.clear();
-                Scoped::Gap(covered(), version)
-            }
-            Ok(Change::Object(object)) => {
-                let is_repeated =
-                    object.version.is_some() && object.version.as_ref() <= self.delivered.get(&object.namespace);
-                if is_repeated || !self.followed.namespaces.contains(&object.namespace) {
-                    return;
-                }
+            Ok(Change::Gap(version)) => Scoped::Gap(covered(), version),
+            Ok(Change::Object(object)) if self.followed.namespaces.contains(&object.namespace) => {
                 Scoped::Object(object)
             }
+            Ok(Change::Object(_)) => return,
         };
         self.due.push_back(item);
     }
@@ -218,7 +199,7 @@ mod tests {
     proptest! {
         #![proptest_config(seeded())]
         #[test]
-        fn a_namespace_that_stays_followed_gets_one_gap_and_each_later_write_once_and_in_order(
+        fn a_namespace_hears_of_each_write_since_its_last_gap_once_and_in_order(
             steps in prop::collection::vec((0..4, 0..3usize, any::<bool>()), 1..60),
         ) {
             let (writes, stalled) = (Writes::default(), Arc::new(Mutex::new(None)));
@@ -246,15 +227,22 @@ mod tests {
             }
             *stalled.lock() = None;
             drain(&mut switch);
-            for name in ["a", "b"] {
-                let story = switch.due.iter().filter_map(|item| match item {
-                    Scoped::Gap(names, _) if names.iter().any(|other| other == name) => Some("gap".into()),
-                    Scoped::Object(object) if object.namespace == name => object.version.as_ref().map(Version::to_string),
-                    _ => None,
-                });
-                let own = writes.lock().clone().into_iter().zip(2..).filter(|(other, _)| *other == name);
-                let want = ["gap".to_owned()].into_iter().chain(own.map(|(_, version)| version.to_string()));
-                prop_assert_eq!(story.collect::<Vec<_>>(), want.collect::<Vec<_>>());
+            for name in &followed.namespaces {
+                let (mut gap, mut heard) = (None, Vec::new());
+                for item in &switch.due {
+                    match item {
+                        Scoped::Gap(names, version) if names.contains(name) => {
+                            gap = version.clone();
+                            heard.clear();
+                        }
+                        Scoped::Object(object) if object.namespace == *name => heard.extend(object.version.clone()),
+                        _ => {}
+                    }
+                }
+                let own = writes.lock().clone().into_iter().zip(2..).filter(|(other, _)| other == name);
+                let versions = own.map(|(_, version)| version.to_string().parse::<Version>().unwrap());
+                prop_assert!(gap.is_some());
+                prop_assert_eq!(heard, Vec::from_iter(versions.filter(|version| Some(version) > gap.as_ref())));
             }
         }
     }

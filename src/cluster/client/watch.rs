@@ -141,8 +141,7 @@ pub(in crate::cluster) fn changes(
     })
 }
 
-/// The same, for a caller that makes something of the errors. It goes on after one. It starts at the bookmark, if that
-/// is set, and keeps it up to date.
+/// The same, for a caller that makes something of the errors. It goes on after one. It keeps the bookmark up to date.
 pub(in crate::cluster) fn try_changes(
     api: Api,
     path: Path,
@@ -150,7 +149,7 @@ pub(in crate::cluster) fn try_changes(
     accept: &'static str,
     version: Bookmark,
 ) -> impl Stream<Item = Result<Change, Error>> + Send {
-    let relists = Relists { resource: path.resource().into(), has_started: version.lock().is_some() };
+    let relists = Relists::new(path.resource().into());
     let follower = Follower { api, path, selector, accept, relists, version, body: None, buffer: BytesMut::new() };
     stream::unfold((follower, Retry::default(), Instant::now()), async |(mut follower, mut retry, mut failed)| {
         loop {
