@@ -2,9 +2,10 @@
 
 use super::messages::Occasion;
 use crate::{
-    cluster::{client::bounded_map::BoundedMap, write::events::EventDraft},
+    cluster::{client::latest, write::events::EventDraft},
     model::fingerprint,
 };
+use lru::LruCache;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -18,13 +19,13 @@ const ECHO_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct EventLimits {
     /// By a hash of the object's UID: when it will have its whole burst again.
-    full_at: BoundedMap<u64, Instant>,
-    echoed: BoundedMap<u64, Instant>,
+    full_at: LruCache<u64, Instant>,
+    echoed: LruCache<u64, Instant>,
 }
 
 impl Default for EventLimits {
     fn default() -> Self {
-        Self { full_at: BoundedMap::new(4096), echoed: BoundedMap::new(1024) }
+        Self { full_at: latest(4096), echoed: latest(1024) }
     }
 }
 
@@ -32,17 +33,17 @@ impl EventLimits {
     pub fn allows(&mut self, draft: &EventDraft, occasion: Occasion, now: Instant) -> bool {
         match occasion {
             Occasion::Ending => return true,
-            Occasion::Echo if self.echoed.get(&draft.fingerprint()).is_some_and(|last| now < *last + ECHO_PAUSE) => {
+            Occasion::Echo if self.echoed.peek(&draft.fingerprint()).is_some_and(|last| now < *last + ECHO_PAUSE) => {
                 return false;
             }
-            Occasion::Echo => drop(self.echoed.insert(draft.fingerprint(), now)),
+            Occasion::Echo => drop(self.echoed.put(draft.fingerprint(), now)),
             Occasion::Change => {}
         }
         let object = fingerprint(&draft.about.uid);
-        let full_at = self.full_at.get(&object).map_or(now, |full_at| now.max(*full_at)) + PAUSE;
+        let full_at = self.full_at.peek(&object).map_or(now, |full_at| now.max(*full_at)) + PAUSE;
         let is_allowed = full_at <= now + PAUSE * BURST;
         if is_allowed {
-            self.full_at.insert(object, full_at);
+            self.full_at.put(object, full_at);
         }
         is_allowed
     }

@@ -2,7 +2,8 @@
 //!
 //! Turns go by namespace, because Pods that can share a read are in one namespace.
 
-use crate::{cluster::client::bounded_map::BoundedMap, model::fingerprint};
+use crate::{cluster::client::latest, model::fingerprint};
+use lru::LruCache;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -15,12 +16,12 @@ pub struct Peers {
     me: String,
     ready: Vec<String>,
     /// When another replica was last seen to write in each namespace.
-    active: BoundedMap<String, Instant>,
+    active: LruCache<String, Instant>,
 }
 
 impl Peers {
     pub fn new(me: String) -> Self {
-        Self { me, ready: Vec::new(), active: BoundedMap::new(1024) }
+        Self { me, ready: Vec::new(), active: latest(1024) }
     }
 
     pub fn set_ready(&mut self, ready: Vec<String>) {
@@ -28,7 +29,7 @@ impl Peers {
     }
 
     pub fn saw_activity(&mut self, namespace: &str, now: Instant) {
-        self.active.insert(namespace.to_owned(), now);
+        self.active.put(namespace.to_owned(), now);
     }
 
     pub fn goes_first(&self, namespace: &str) -> bool {
@@ -41,7 +42,7 @@ impl Peers {
         if self.goes_first(namespace) {
             return due;
         }
-        let active = self.active.get(namespace).map_or(due, |active| due.max(*active));
+        let active = self.active.peek(namespace).map_or(due, |active| due.max(*active));
         (active + FOLLOW_AFTER).min(due + MOST_DEFERENCE)
     }
 }

@@ -6,12 +6,13 @@ use super::owners::involved;
 use crate::{
     cluster::{
         Api, Error,
-        client::{api::JSON, bounded_map::BoundedMap},
+        client::{api::JSON, latest},
         read::rollouts::read_owner,
         write::{events::EventDraft, workloads},
     },
     model::{Version, hold::workload::Identity, needs::origin::Owner, wire::refs::is_object_name},
 };
+use lru::LruCache;
 use parking_lot::Mutex;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -23,7 +24,7 @@ const BURST: u32 = 10;
 pub struct Remaker {
     api: Api,
     /// For each namespace, when all its deletions so far will have been paid for.
-    paid: Mutex<BoundedMap<String, Instant>>,
+    paid: Mutex<LruCache<String, Instant>>,
 }
 
 /// A Pod that cannot start, as it was when that was found.
@@ -37,7 +38,7 @@ pub struct Stuck<'a> {
 
 impl Remaker {
     pub fn new(api: Api) -> Self {
-        Self { api, paid: Mutex::new(BoundedMap::new(1024)) }
+        Self { api, paid: Mutex::new(latest(1024)) }
     }
 
     /// The Event for its owner, if the Pod has been deleted. Otherwise the caller may try again later.
@@ -82,7 +83,7 @@ impl Remaker {
     }
 
     fn may_delete(&self, namespace: &str) -> bool {
-        self.paid.lock().get(namespace).is_none_or(|paid| *paid <= Instant::now() + PAUSE * (BURST - 1))
+        self.paid.lock().peek(namespace).is_none_or(|paid| *paid <= Instant::now() + PAUSE * (BURST - 1))
     }
 
     fn take_turn(&self, namespace: &str) -> bool {
@@ -90,8 +91,8 @@ impl Remaker {
             return false;
         }
         let (mut paid, now) = (self.paid.lock(), Instant::now());
-        let until = paid.get(namespace).map_or(now, |paid| now.max(*paid)) + PAUSE;
-        paid.insert(namespace.into(), until);
+        let until = paid.peek(namespace).map_or(now, |paid| now.max(*paid)) + PAUSE;
+        paid.put(namespace.into(), until);
         true
     }
 }

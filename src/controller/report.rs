@@ -28,6 +28,7 @@ use crate::{
 use http::StatusCode;
 use jiff::Timestamp;
 use std::{collections::HashMap, fmt::Display, time::Duration};
+use strum::IntoEnumIterator;
 use tracing::{info, warn};
 
 /// The write is guarded, so of two replicas only the one that wins adds an Event.
@@ -197,13 +198,12 @@ pub fn publish(schedule: &Schedule, producers: Declared, now: Timestamp) {
         *for_producers.entry(*producer).or_default() += 1;
     }
     for workload in schedule.workloads().filter(|workload| workload.is_held()) {
-        let reason =
-            workload.waiting.as_ref().and_then(|waiting| Reason::ALL.into_iter().find(|known| waiting.is_for(*known)));
+        let reason = workload.waiting.as_ref().and_then(|waiting| Reason::iter().find(|known| waiting.is_for(*known)));
         *counts.entry((workload.id.kind, reason.map(Reason::name))).or_default() += 1;
         oldest = oldest.max(workload.age(now));
     }
     for kind in [HeldKind::Pod, HeldKind::Job] {
-        for reason in Reason::ALL.map(Reason::name).into_iter().map(Some).chain([None]) {
+        for reason in Reason::iter().map(Reason::name).map(Some).chain([None]) {
             let labels = [("kind", kind.title()), ("reason", reason.unwrap_or("Checking"))];
             METRICS.held.get_or_create(&labels).set(counts.get(&(kind, reason)).copied().unwrap_or(0));
         }

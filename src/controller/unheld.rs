@@ -2,7 +2,7 @@
 
 use crate::{
     cluster::{
-        client::{bounded_map::BoundedMap, watch::Event},
+        client::{latest, watch::Event},
         read::namespaces::{Mode, Namespaces},
         write::events::EventDraft,
     },
@@ -18,17 +18,18 @@ use crate::{
     },
     telemetry::METRICS,
 };
+use lru::LruCache;
 use std::sync::Arc;
 
 pub struct UnheldPods {
     namespaces: Arc<Namespaces>,
     /// A Pod that refgate has had its say on may lose its annotations, or its gate, without being unchecked.
-    accounted_for: BoundedMap<String, ()>,
+    accounted_for: LruCache<String, ()>,
 }
 
 impl UnheldPods {
     pub fn new(namespaces: Arc<Namespaces>) -> Self {
-        Self { namespaces, accounted_for: BoundedMap::new(4096) }
+        Self { namespaces, accounted_for: latest(4096) }
     }
 
     pub fn look(&mut self, event: &Event<Pod>) -> Option<EventDraft> {
@@ -40,7 +41,7 @@ impl UnheldPods {
         let shape = PodShape::of(Some(meta), spec);
         let has_condition = pod.status.conditions.iter().any(|c| c.type_ == names::CONDITION);
         let is_new =
-            self.accounted_for.insert(id.uid.clone(), ()).is_none() && meta.creation_timestamp.as_ref()?.0 > since;
+            self.accounted_for.put(id.uid.clone(), ()).is_none() && meta.creation_timestamp.as_ref()?.0 > since;
         if !is_new || shape.gate.is_some() || shape.meta.held || has_condition || names::skipped(meta) {
             return None;
         }

@@ -15,7 +15,7 @@ use super::{
     unfollowed::Unfollowed,
 };
 use crate::model::scan::{Confidence, inventory::WorkloadId};
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 use std::collections::BTreeSet;
 
 const EXAMPLES: &str = "Exits with 0 if it finds nothing, 1 if it finds something, and 2 on an error.
@@ -67,7 +67,6 @@ enum Type {
 #[serde(rename_all = "camelCase")]
 struct Found {
     r#type: Type,
-    #[serde(serialize_with = "by_name")]
     confidence: Confidence,
     likely_race: bool,
     object: Option<String>,
@@ -83,10 +82,6 @@ struct Unreadable {
     resource: String,
     namespace: Option<String>,
     error: String,
-}
-
-fn by_name<S: Serializer>(confidence: &Confidence, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(confidence.name())
 }
 
 pub async fn run(options: Options, session: Session, connection: &Connection) -> anyhow::Result<bool> {

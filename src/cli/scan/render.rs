@@ -42,7 +42,7 @@ fn workload(affected: &Affected, wide: bool) -> String {
             Type::WouldBeHeld => "would be held",
         };
         let style = if found.confidence == Confidence::Possible { CAUTION } else { BAD };
-        let title = paint(style, &format!("{title} ({}):", found.confidence.name()));
+        let title = paint(style, &format!("{title} ({}):", found.confidence));
         lines += &format!("  {title} {}\n", paint(PLAIN, &found.message));
         for (label, items, separator) in [("used by", &found.places, "; "), ("Pods", &found.pods, ", ")] {
             if !items.is_empty() {

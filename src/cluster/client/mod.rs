@@ -5,7 +5,6 @@
 
 pub mod api;
 pub mod barrier;
-pub mod bounded_map;
 pub mod clock;
 pub mod link;
 pub mod retry;
@@ -13,3 +12,8 @@ pub mod room;
 pub mod scoped;
 pub mod throttle;
 pub mod watch;
+
+/// A map that forgets all but its latest entries, so that nothing grows with the cluster.
+pub fn latest<K: std::hash::Hash + Eq, V>(count: usize) -> lru::LruCache<K, V> {
+    lru::LruCache::sparse(count.try_into().expect("the count is a constant, and not zero"))
+}

@@ -1,7 +1,8 @@
 //! What the API server has asked for with `Retry-After`.
 
-use crate::cluster::client::bounded_map::BoundedMap;
+use crate::cluster::client::latest;
 use http::{HeaderMap, StatusCode, header};
+use lru::LruCache;
 use parking_lot::Mutex;
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until};
@@ -20,21 +21,21 @@ pub fn retry_after(code: StatusCode, headers: &HeaderMap) -> Option<Duration> {
 
 /// Until when each namespace should be left alone. The API server throttles each namespace by itself.
 #[derive(Clone)]
-pub struct Throttle(Arc<Mutex<BoundedMap<String, Instant>>>);
+pub struct Throttle(Arc<Mutex<LruCache<String, Instant>>>);
 
 impl Default for Throttle {
     fn default() -> Self {
-        Self(Arc::new(Mutex::new(BoundedMap::new(256))))
+        Self(Arc::new(Mutex::new(latest(256))))
     }
 }
 
 impl Throttle {
     pub fn note(&self, namespace: String, delay: Duration) {
-        self.0.lock().insert(namespace, Instant::now() + delay);
+        self.0.lock().put(namespace, Instant::now() + delay);
     }
 
     pub async fn wait(&self, namespace: &str) {
-        let until = self.0.lock().get(namespace).copied();
+        let until = self.0.lock().peek(namespace).copied();
         if let Some(until) = until.filter(|until| *until > Instant::now()) {
             sleep_until(until).await;
         }

@@ -11,7 +11,7 @@ use crate::{
     model::{ResourceType, needs::catalog::Served},
 };
 use http::{HeaderValue, StatusCode, header};
-use serde::Deserialize;
+use kube::core::discovery::v2::APIGroupDiscoveryList;
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 
@@ -56,66 +56,25 @@ impl Discovery {
     }
 }
 
-#[derive(Deserialize)]
-struct Groups {
-    items: Vec<Group>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Group {
-    metadata: GroupMeta,
-    /// The preferred one comes first.
-    versions: Vec<GroupVersion>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct GroupMeta {
-    name: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct GroupVersion {
-    version: String,
-    resources: Vec<Described>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Described {
-    resource: String,
-    response_kind: Option<ResponseKind>,
-    scope: String,
-    singular_resource: String,
-    short_names: Vec<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ResponseKind {
-    kind: String,
-}
-
 /// Every resource that has a group. For a command that runs once.
 pub async fn everything(api: &Api) -> Result<Vec<Served>, Error> {
     Ok(all_in(api.json(Call::get("discovery", Path::root("/apis")).accept(AGGREGATED)).await?).collect())
 }
 
 /// A resource comes once for each of its versions, in the order of preference.
-fn all_in(groups: Groups) -> impl Iterator<Item = Served> {
+fn all_in(groups: APIGroupDiscoveryList) -> impl Iterator<Item = Served> {
     let mut all = Vec::new();
-    for Group { metadata, versions } in groups.items {
-        for GroupVersion { version, resources } in versions {
-            for Described { resource, response_kind, scope, singular_resource, short_names } in resources {
-                let Some(ResponseKind { kind }) = response_kind else { continue };
+    for group in groups.items {
+        let name = group.metadata.and_then(|metadata| metadata.name).unwrap_or_default();
+        for served in group.versions {
+            for resource in served.resources {
+                let Some(kind) = resource.response_kind.and_then(|response| response.kind) else { continue };
                 let of = ResourceType {
-                    namespaced: scope == "Namespaced",
-                    ..ResourceType::namespaced(&metadata.name, &resource)
+                    namespaced: resource.scope.as_deref() == Some("Namespaced"),
+                    ..ResourceType::namespaced(&name, &resource.resource.unwrap_or_default())
                 };
-                let aliases = [singular_resource].into_iter().chain(short_names).collect();
-                all.push(Served { of, version: version.clone(), kind, aliases });
+                let aliases = resource.singular_resource.into_iter().chain(resource.short_names).collect();
+                all.push(Served { of, version: served.version.clone().unwrap_or_default(), kind, aliases });
             }
         }
     }

@@ -6,7 +6,7 @@ use crate::{
         client::{
             api::{self, Call, List, METADATA, METADATA_LIST, Path},
             barrier::{ReadBarrier, SharedReads},
-            bounded_map::BoundedMap,
+            latest,
             room::{Claim, Room},
             scoped::{self, Following, Scoped},
         },
@@ -19,6 +19,7 @@ use crate::{
     },
 };
 use futures::{Stream, StreamExt, stream};
+use lru::LruCache;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use std::{
@@ -48,7 +49,7 @@ const LARGE_BYTES: usize = 64 << 10;
 /// Of all the facts that are in use at one time, and of those among them that are remembered. A thousand keys count as
 /// 100 kB.
 const FACTS_BYTES: usize = 48 << 20;
-const KNOWN_BYTES: usize = 4 << 20;
+const KNOWN_BYTES: usize = 6 << 20;
 /// Larger facts are not kept for later checks.
 const SHARED_BYTES: usize = 256 << 10;
 
@@ -67,14 +68,42 @@ pub struct Store {
     api: Api,
     producers: Declared,
     reads: SharedReads<Key, Read>,
-    deletions: Mutex<BoundedMap<(String, DataRef), (Version, Instant)>>,
+    deletions: Mutex<LruCache<(String, DataRef), (Version, Instant)>>,
     lists: SharedReads<(String, Kind, u128), Option<Arc<Versions>>>,
-    bursts: Mutex<BoundedMap<(String, Kind), Burst>>,
+    bursts: Mutex<LruCache<(String, Kind), Burst>>,
     /// Large objects, and what Pods with many references have read. An entry is used only once the store has shown it to
     /// be current.
-    known: Mutex<BoundedMap<Key, Arc<Facts>>>,
+    known: Mutex<Known>,
     room: Arc<Mutex<Room>>,
     started: Instant,
+}
+
+struct Known {
+    facts: LruCache<Key, Arc<Facts>>,
+    bytes: usize,
+}
+
+impl Known {
+    fn remember(&mut self, key: Key, facts: &Arc<Facts>) {
+        if facts.bytes() > SHARED_BYTES {
+            return;
+        }
+        self.bytes += Self::weight(&key, facts);
+        if let Some((key, replaced)) = self.facts.push(key, facts.clone()) {
+            self.bytes -= Self::weight(&key, &replaced);
+        }
+        while self.bytes > KNOWN_BYTES
+            && let Some((key, oldest)) = self.facts.pop_lru()
+        {
+            self.bytes -= Self::weight(&key, &oldest);
+        }
+    }
+
+    /// The facts have a copy of each match that came out true.
+    fn weight((_, _, matches): &Key, facts: &Facts) -> usize {
+        let asked: usize = matches.iter().map(|(name, expected)| 128 + name.len() + expected.text().len()).sum();
+        facts.bytes() + 2 * asked
+    }
 }
 
 #[derive(Default)]
@@ -91,10 +120,10 @@ impl Store {
             api,
             producers,
             reads: SharedReads::new(CONCURRENT_READS).keeping(|read| bytes(read) <= SHARED_BYTES),
-            deletions: Mutex::new(BoundedMap::new(2048)),
+            deletions: Mutex::new(latest(2048)),
             lists: SharedReads::new(8),
-            bursts: Mutex::new(BoundedMap::new(256)),
-            known: Mutex::new(BoundedMap::new(KNOWN_BYTES)),
+            bursts: Mutex::new(latest(256)),
+            known: Mutex::new(Known { facts: LruCache::unbounded(), bytes: 0 }),
             room: Arc::new(Mutex::new(Room::of(FACTS_BYTES))),
             started: Instant::now(),
         }
@@ -112,13 +141,13 @@ impl Store {
     }
 
     pub fn note_deleted(&self, namespace: &str, object: &DataRef, version: Version) {
-        self.deletions.lock().insert((namespace.to_owned(), object.clone()), (version, Instant::now()));
+        self.deletions.lock().put((namespace.to_owned(), object.clone()), (version, Instant::now()));
     }
 
     /// The version at which an object of this name was last seen to be deleted. A read of an absent object has none.
     pub fn deleted_at(&self, namespace: &str, object: &DataRef) -> Option<Version> {
         let deletions = self.deletions.lock();
-        let (version, seen) = deletions.get(&(namespace.to_owned(), object.clone()))?;
+        let (version, seen) = deletions.peek(&(namespace.to_owned(), object.clone()))?;
         (seen.elapsed() < DELETION_LIFETIME).then(|| version.clone())
     }
 
@@ -152,24 +181,15 @@ impl Store {
         let key = (namespace.to_owned(), need.object.clone(), need.matches());
         if let Some(versions) = versions {
             let Some(version) = versions.get(&need.object.name) else { return Ok(None) };
-            if let Some(facts) = self.known.lock().get(&key).filter(|facts| facts.version == *version) {
+            if let Some(facts) = self.known.lock().facts.get(&key).filter(|facts| facts.version == *version) {
                 return Ok(Some(facts.clone()));
             }
         }
         let read = self.read(namespace, &need.object, need.matches(), barrier).await;
         if let Ok(Some(facts)) = &read {
-            self.remember(key, facts);
+            self.known.lock().remember(key, facts);
         }
         read
-    }
-
-    fn remember(&self, key: Key, facts: &Arc<Facts>) {
-        let mut known = self.known.lock();
-        if facts.bytes() <= SHARED_BYTES && known.get(&key).is_none_or(|known| known.version != facts.version) {
-            let asked: usize = key.2.iter().map(|(name, expected)| 128 + name.len() + expected.text().len()).sum();
-            // The facts have a copy of each match that came out true.
-            known.insert_weighing(facts.bytes() + 2 * asked, key, facts.clone());
-        }
     }
 
     /// The object as it was at some moment after the barrier.
@@ -186,7 +206,7 @@ impl Store {
         let key = (namespace.to_owned(), object.clone(), matches.clone());
         let read = || {
             let (api, path) = (self.api.clone(), Path::core(Some(namespace), object.kind.plural()).join(&object.name));
-            let large = self.known.lock().get(&key).filter(|known| known.source_bytes > LARGE_BYTES).cloned();
+            let large = self.known.lock().facts.get(&key).filter(|known| known.source_bytes > LARGE_BYTES).cloned();
             let (producers, room, namespace) = (self.producers, self.room.clone(), namespace.to_owned());
             async move {
                 if let Some(known) = large {
@@ -206,7 +226,7 @@ impl Store {
         if let Ok(Some(facts)) = &read
             && facts.source_bytes > LARGE_BYTES
         {
-            self.remember(key, facts);
+            self.known.lock().remember(key, facts);
         }
         read
     }
@@ -215,7 +235,7 @@ impl Store {
         let (now, key) = (Instant::now(), (namespace.to_owned(), kind));
         let (_check, lists) = {
             let mut bursts = self.bursts.lock();
-            let burst = bursts.get_or_default(key.clone());
+            let burst = bursts.get_or_insert_mut(key.clone(), Burst::default);
             let overlaps = Arc::strong_count(&burst.checks) > 1;
             if overlaps {
                 burst.until = Some(now + BURST_PAUSE);
@@ -229,7 +249,7 @@ impl Store {
         let versions =
             self.lists.get((key.0.clone(), kind, barrier.batch(self.started, LIST_BATCH)), barrier, list).await;
         if versions.is_none() {
-            self.bursts.lock().get_or_default(key).no_list_until = Some(now + LIST_RETRY);
+            self.bursts.lock().get_or_insert_mut(key, Burst::default).no_list_until = Some(now + LIST_RETRY);
         }
         InBurst { _check, versions }
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     cluster::{
-        client::{barrier::ReadBarrier, bounded_map::BoundedMap},
+        client::{barrier::ReadBarrier, latest},
         scope::{Notice, WatchId},
     },
     model::{
@@ -21,6 +21,7 @@ use crate::{
         hold::workload::{HeldKind, HeldWorkload, Why},
     },
 };
+use lru::LruCache;
 use std::{
     collections::{BTreeSet, HashSet},
     time::Duration,
@@ -75,7 +76,7 @@ pub struct Schedule {
     behind: HashSet<Key>,
     progressed: Instant,
     /// The watch may still deliver earlier versions of what this replica is done with.
-    finished: BoundedMap<Key, Version>,
+    finished: LruCache<Key, Version>,
     /// The watches that have not finished their first list.
     unlisted: HashSet<WatchId>,
     next_tick: Instant,
@@ -103,7 +104,7 @@ impl Schedule {
 
             behind: HashSet::new(),
             progressed: now,
-            finished: BoundedMap::new(FINISHED_KEPT),
+            finished: latest(FINISHED_KEPT),
             unlisted: lists.into_iter().collect(),
             next_tick: now,
             resync: Resync { period: resync, next: now + resync, turns: 0, last: Key::default() },
@@ -144,7 +145,7 @@ impl Schedule {
                 let covered = self.index.entries.values_mut().filter(|entry| covers(&watch, entry));
                 covered.for_each(|entry| entry.listed = false);
                 // If etcd was restored from a backup, a Pod that was released can be held again, at a lower version.
-                self.finished = BoundedMap::new(FINISHED_KEPT);
+                self.finished = latest(FINISHED_KEPT);
             }
             Input::Listed(watch) => {
                 for key in self.index.keys_where(|entry| covers(&watch, entry) && !entry.listed) {
@@ -174,7 +175,7 @@ impl Schedule {
 
     fn seen(&mut self, workload: HeldWorkload, now: Instant) {
         let key = Key::from(workload.id.uid.as_str());
-        if self.finished.get(&key).is_some_and(|finished| *finished >= workload.version) {
+        if self.finished.peek(&key).is_some_and(|finished| *finished >= workload.version) {
             return;
         }
         let Some(entry) = self.index.entries.get_mut(&key) else {

@@ -97,7 +97,7 @@ impl Schedule {
             let namespace = entry.workload.id.namespace.clone();
             (0..RETRIES_PER_SUCCESS).for_each(|_| self.retry_one(Some(&namespace)));
         }
-        self.finished.insert(key.clone(), version.clone());
+        self.finished.put(key.clone(), version.clone());
         let (Some(ending), Some(entry)) = (ending, self.index.entries.get_mut(key)) else { return self.forget(key) };
         let version = version.max(entry.workload.version.clone());
         Arc::make_mut(&mut entry.workload).note_released(version);

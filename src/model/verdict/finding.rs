@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use std::collections::BTreeSet;
 
 /// Used as the condition's reason and as a metric label, so the names are public. The first is the most telling.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::EnumIter, strum::IntoStaticStr)]
 pub enum Reason {
     /// No finding has this reason. The check has passed, and the API refuses the release.
     ReleaseFailed,
@@ -31,38 +31,8 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub const ALL: [Reason; 13] = [
-        Reason::ReleaseFailed,
-        Reason::InvalidAnnotation,
-        Reason::ApiError,
-        Reason::ProducerFailed,
-        Reason::ProducerPending,
-        Reason::ObjectMissing,
-        Reason::KeyMissing,
-        Reason::Placeholder,
-        Reason::ExpectationUnmet,
-        Reason::ApplyInProgress,
-        Reason::StaleNodes,
-        Reason::CacheBehind,
-        Reason::TooManyReferences,
-    ];
-
     pub fn name(self) -> &'static str {
-        match self {
-            Reason::ReleaseFailed => "ReleaseFailed",
-            Reason::InvalidAnnotation => "InvalidAnnotation",
-            Reason::ApiError => "ApiError",
-            Reason::ProducerFailed => "ProducerFailed",
-            Reason::ProducerPending => "ProducerPending",
-            Reason::ApplyInProgress => "ApplyInProgress",
-            Reason::ObjectMissing => "ObjectMissing",
-            Reason::KeyMissing => "KeyMissing",
-            Reason::Placeholder => "Placeholder",
-            Reason::ExpectationUnmet => "ExpectationUnmet",
-            Reason::StaleNodes => "StaleNodes",
-            Reason::CacheBehind => "CacheBehind",
-            Reason::TooManyReferences => "TooManyReferences",
-        }
+        self.into()
     }
 }
 
