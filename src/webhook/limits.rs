@@ -3,7 +3,7 @@
 //! The API server calls mutating webhooks before it validates, so any user can have it send a Pod with a million
 //! empty containers: 3 bytes each as JSON, and 40 times that once parsed. The size is estimated first.
 
-use crate::model::wire::pod::Volume;
+use crate::model::wire::{pod::Volume, size::JsonSize};
 
 /// The API server takes 3 MiB, which grows where protobuf becomes JSON and managedFields are added.
 pub const BODY_BYTES: usize = 16 << 20;
@@ -25,29 +25,11 @@ pub fn check(json: &str) -> Result<(), String> {
     if json.len() <= SMALL_BYTES {
         return Ok(());
     }
-    let (mut open, mut estimate) = (Vec::new(), 0);
-    let mut bytes = json.bytes();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => {
-                while let Some(inside) = bytes.next().filter(|inside| *inside != b'"') {
-                    if inside == b'\\' {
-                        bytes.next();
-                    }
-                }
-            }
-            b'{' | b'[' if open.len() == NESTING => return Err(format!("it nests deeper than {NESTING} levels")),
-            b'{' | b'[' | b',' => {
-                if byte != b',' {
-                    open.push(byte);
-                }
-                estimate += if open.last() == Some(&b'[') { ELEMENT } else { MEMBER };
-            }
-            b'}' | b']' => drop(open.pop()),
-            _ => {}
-        }
+    let size = JsonSize::of(json.as_bytes());
+    if size.depth > NESTING {
+        return Err(format!("it nests deeper than {NESTING} levels"));
     }
-    if estimate > PARSED_BYTES {
+    if size.elements * ELEMENT + size.members * MEMBER > PARSED_BYTES {
         return Err(format!("it has so many parts that reading it would take more than {} MiB", PARSED_BYTES >> 20));
     }
     Ok(())

@@ -1,9 +1,11 @@
 //! Names the real cause of input that cannot be read, where a parser would only name a symptom. Lines count from zero.
 
-use super::documents::Fault;
 use crate::model::offline::validate::RENDER_IT;
 use serde_json::Value;
 use std::path::Path;
+
+/// A line, and what is wrong there.
+pub type Fault = (usize, String);
 
 const CHART: &str = "Chart.yaml";
 const KUSTOMIZATIONS: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
@@ -35,6 +37,7 @@ pub fn tool_file(file: &str, value: &Value) -> Result<(), String> {
 pub fn text(chunk: &str, (line, cause): Fault) -> Fault {
     for (at, text) in structure(chunk) {
         let remedy = match text.trim_start() {
+            text if text.contains('\0') => "save it as UTF-8: it has zero bytes, as UTF-16 does",
             text if text.starts_with("```") => "remove the Markdown code fence",
             text if text.starts_with("//") || text.starts_with("/*") => {
                 "remove the comment: YAML's start with #, and JSON has none"

@@ -1,7 +1,10 @@
 //! Turns the bytes of a file into objects, one at a time. No error quotes the input, which may hold Secrets.
 
-use super::{diagnose, input::INPUT_BYTES};
-use crate::model::offline::manifest::Manifest;
+use super::{
+    diagnose::{self, Fault},
+    input::INPUT_BYTES,
+};
+use crate::model::{offline::manifest::Manifest, wire::size::JsonSize};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, budget, options};
@@ -14,8 +17,6 @@ const NODES: usize = 1_000_000;
 /// A group has at most 253 bytes, and a version or a kind at most 63.
 const NAME_BYTES: usize = 317;
 
-/// A line, and what is wrong there.
-pub type Fault = (usize, String);
 /// Takes an object and the line on which its document starts.
 pub type Sink<'a> = &'a mut dyn FnMut(usize, Manifest) -> Result<(), String>;
 
@@ -28,9 +29,13 @@ pub struct Parser {
 
 impl Parser {
     pub fn parse(&mut self, file: &str, bytes: Vec<u8>, sink: Sink<'_>) -> Result<(), Fault> {
-        let mut text = decode(bytes)?;
+        let (mut text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if is_malformed {
+            let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;
+            return Err((line, "it is not UTF-8, or UTF-16 with a byte order mark; save it as UTF-8".into()));
+        }
         if text.contains('\r') {
-            text = text.replace("\r\n", "\n").replace('\r', "\n");
+            text = text.replace("\r\n", "\n").replace('\r', "\n").into();
         }
         split(&text, |first_line, chunk| {
             let sink: Sink<'_> = &mut |line, manifest| sink(first_line + line, manifest);
@@ -97,23 +102,6 @@ impl Parser {
     }
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String, Fault> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let text = String::from_utf16(&pairs.iter().map(|pair| unit(*pair)).collect::<Vec<_>>());
-        text.ok().filter(|_| odd.is_empty()).ok_or((1, "it starts as UTF-16, but is not valid UTF-16".to_owned()))
-    };
-    match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(&bytes, u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(&bytes, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let line =
-                error.as_bytes()[..error.utf8_error().valid_up_to()].iter().filter(|byte| **byte == b'\n').count() + 1;
-            (line, "it is not UTF-8 or UTF-16; save it as UTF-8".to_owned())
-        }),
-    }
-}
-
 /// Passes on the text between `---` lines, each piece with the number of its first line.
 fn split(text: &str, mut each: impl FnMut(usize, &str) -> Result<(), Fault>) -> Result<(), Fault> {
     let (mut first_line, mut chunk) = (1, String::new());
@@ -168,13 +156,9 @@ fn json_objects(file: &str, raw: &RawValue, found: Found<'_>) -> Result<(), Stri
 
 /// Counts the values first, because as a tree they take up to a hundred times the room of their text.
 fn tree(raw: &RawValue) -> Result<Value, String> {
-    let (mut is_quoted, mut is_escaped) = (false, false);
-    let precedes_a_value = |byte: &u8| {
-        is_quoted ^= *byte == b'"' && !is_escaped;
-        is_escaped = *byte == b'\\' && !is_escaped;
-        !is_quoted && matches!(byte, b'{' | b'[' | b',' | b':')
-    };
-    if raw.get().len() > NODES && raw.get().bytes().filter(precedes_a_value).nth(NODES).is_some() {
+    let size = JsonSize::of(raw.get().as_bytes());
+    // A member is a key and a value.
+    if size.elements + 2 * size.members > NODES {
         return Err(too_complex());
     }
     serde_json::from_str(raw.get()).map_err(|error| json_cause(&error))
@@ -277,9 +261,11 @@ mod tests {
             windows.clone().into_bytes(),
             utf16(&windows, u16::to_le_bytes),
             utf16(&windows, u16::to_be_bytes),
-            utf16(TWO, u16::to_le_bytes),
         ] {
             assert_eq!(found(&bytes), ["2 Secret é", "8 Pod b"]);
+        }
+        for unmarked in [TWO, "kind: Pod"] {
+            assert!(parse(&utf16(unmarked, u16::to_le_bytes)).unwrap_err().1.contains("save it as UTF-8"));
         }
     }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail};
 use kube::config::{Kubeconfig, KubeconfigError};
 use std::{
     collections::HashSet,
-    env, fs,
+    env,
     io::ErrorKind,
     path::{Path, PathBuf},
 };
@@ -24,22 +24,14 @@ pub fn load(explicit: Option<&Path>) -> anyhow::Result<Kubeconfig> {
             Err(KubeconfigError::ReadConfig(error, _)) if error.kind() == ErrorKind::NotFound && explicit.is_none() => {
                 continue;
             }
-            read => read.map_err(describe).and_then(|file| as_kubectl_reads(file, &path)),
+            read => read.map_err(describe).and_then(as_kubectl_reads),
         };
         merged = merged.merge(file.with_context(|| format!("cannot read the kubeconfig {}", path.display()))?)?;
     }
     Ok(merged)
 }
 
-fn as_kubectl_reads(mut file: Kubeconfig, path: &Path) -> anyhow::Result<Kubeconfig> {
-    // kube merges all the YAML documents of a file, and kubectl reads only the first. A pipe cannot be read again.
-    let text = path.is_file().then(|| fs::read_to_string(path).ok()).flatten().unwrap_or_default();
-    if let Ok([first, _, ..]) = serde_saphyr::from_multiple::<Kubeconfig>(&text).as_deref() {
-        file.clusters.truncate(first.clusters.len());
-        file.auth_infos.truncate(first.auth_infos.len());
-        file.contexts.truncate(first.contexts.len());
-        file.current_context = first.current_context.clone();
-    }
+fn as_kubectl_reads(mut file: Kubeconfig) -> anyhow::Result<Kubeconfig> {
     let names = (file.clusters.iter().map(|it| ("cluster", &it.name)))
         .chain(file.auth_infos.iter().map(|it| ("user", &it.name)))
         .chain(file.contexts.iter().map(|it| ("context", &it.name)));

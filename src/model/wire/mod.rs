@@ -7,6 +7,7 @@ pub mod pod;
 pub mod record;
 pub mod refs;
 pub mod resource;
+pub mod size;
 
 /// Says where, and not what: serde's own messages quote the input.
 #[derive(Debug, thiserror::Error)]

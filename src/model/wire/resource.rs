@@ -2,7 +2,7 @@
 //!
 //! Anyone can define a kind, so a field may be absent or of any type. Each such field reads as absent.
 
-use crate::model::Version;
+use crate::model::{Version, wire::size::JsonSize};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
@@ -170,7 +170,7 @@ impl<'a> StatusCondition<'a> {
 impl Resource {
     /// `None` for one that is too complex, or nested too deeply.
     pub fn parse(json: &[u8]) -> Option<Self> {
-        let values = json.iter().filter(|byte| matches!(byte, b'{' | b'[' | b',')).count();
+        let values = JsonSize::of(json).values();
         (values <= MOST_VALUES).then(|| Some(Self { values, ..serde_json::from_slice(json).ok()? }))?
     }
 
