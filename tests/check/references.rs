@@ -149,14 +149,14 @@ fn a_name_is_found_among_hundreds_of_namespaces_and_near_names() {
 }
 
 #[test]
-fn json_keeps_its_fields_and_adds_the_warnings() {
+fn json_has_each_finding_in_one_list() {
     let input = pod(&env("db", "k"), "initContainers: [{name: init}]");
     let (code, said) = run(&[("a.yaml", &input), ("B.YAML", "")], "-f . -o json");
     let report: Value = serde_json::from_str(&said).unwrap();
     let text = r#"waits for the grace period at most: Secret "db" does not exist (container "app", env V)"#;
     let workload = json!({
         "file": "./a.yaml", "line": 1, "kind": "Pod", "namespace": null, "name": "app", "held": false, "waits": [],
-        "notes": [text], "warnings": [text],
+        "notes": [], "warnings": [text],
     });
     assert_eq!(
         (code, &report["workloads"], &report["warnings"][0]["file"]),

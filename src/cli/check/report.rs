@@ -2,7 +2,6 @@
 
 use crate::cli::output::{BAD, BOLD, CAUTION, GOOD, PLAIN, count, paint};
 use serde::Serialize;
-use std::collections::HashSet;
 
 const MOST_NOTES: usize = 5;
 
@@ -61,12 +60,9 @@ impl Report {
                 paint(BOLD, &format!("{}/{name}", kind.to_lowercase())),
                 paint(PLAIN, &format!("{namespace} ({file}:{line})"))
             );
-            let warned: HashSet<_> = warnings.iter().collect();
             text.extend(waits.iter().map(|wait| labelled(BAD, "  held:", wait)));
             text.extend(warnings.iter().map(|warning| labelled(CAUTION, "  warning:", warning)));
-            text.extend(
-                notes.iter().filter(|note| !warned.contains(note)).map(|note| labelled(PLAIN, "  note:", note)),
-            );
+            text.extend(notes.iter().map(|note| labelled(PLAIN, "  note:", note)));
         }
         text.extend(self.warnings.iter().map(|warning| labelled(CAUTION, "warning:", &warning.to_string())));
         let most = if wide { usize::MAX } else { MOST_NOTES };

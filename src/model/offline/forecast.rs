@@ -40,7 +40,7 @@ pub struct Forecast {
     pub waits: Vec<String>,
     /// What is probably a mistake, though it would hold nothing for long.
     pub warnings: Vec<String>,
-    /// What is worth knowing. The first release had no warnings, so what it gave as a note is in both lists.
+    /// What is worth knowing.
     pub notes: Vec<String>,
 }
 
@@ -59,7 +59,6 @@ impl Scene<'_> {
     /// Adds to the forecast of the workload that the Pods belong to.
     pub fn forecast(&self, install: Policy, forecast: &mut Forecast) {
         let template = &self.pods.template;
-        forecast.notes.extend(template.warnings.clone());
         forecast.warnings.extend(template.warnings.iter().cloned().chain(slips::unlisted_sub_paths(&template.spec)));
 
         let unnamed = self.needs.objects.iter().filter(|need| is_template(&need.object.name));
@@ -86,11 +85,7 @@ impl Scene<'_> {
                     .warnings
                     .push(format!("a Pod that is built on {path} may be held: {}", self.explain(finding))),
                 _ if is_held => forecast.waits.push(self.explain(finding)),
-                _ => {
-                    let text = format!("{BRIEFLY}: {}", self.explain(finding));
-                    forecast.notes.push(text.clone());
-                    forecast.warnings.push(text);
-                }
+                _ => forecast.warnings.push(format!("{BRIEFLY}: {}", self.explain(finding))),
             }
         }
         // The gate cannot tell which Secrets a Secrets Store mount will create, but the classes in the input can.
