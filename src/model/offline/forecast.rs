@@ -9,12 +9,10 @@ use crate::model::{
         references::Place,
     },
     offline::{
-        bundle::{Bundle, Pods, Workload},
-        makers::Waiter,
         near,
-        order::Order,
+        scene::Scene,
         slips,
-        sources::{FILLED, Source, Writer},
+        sources::{FILLED, Writer},
         validate::is_template,
     },
     verdict::{
@@ -25,7 +23,6 @@ use crate::model::{
         finding::Problem,
     },
 };
-use jiff::Timestamp;
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
@@ -42,17 +39,6 @@ pub struct Forecast {
     pub warnings: Vec<String>,
     /// What is worth knowing.
     pub notes: Vec<String>,
-}
-
-/// One sort of Pod, and what it is judged against.
-pub struct Scene<'a> {
-    pub bundle: &'a Bundle,
-    pub workload: &'a Workload,
-    pub pods: &'a Pods,
-    pub needs: &'a Needs,
-    /// What is stored now, or `None` offline.
-    pub cluster: Option<&'a Pins>,
-    pub now: Timestamp,
 }
 
 impl Scene<'_> {
@@ -109,36 +95,6 @@ impl Scene<'_> {
         }
         forecast.warnings.extend(self.optional_slips(&pins));
         forecast.warnings.extend(self.previous_content(&pins));
-    }
-
-    pub(super) fn namespace(&self) -> Option<&str> {
-        self.workload.namespace.as_deref()
-    }
-
-    pub(super) fn order(&self) -> Order {
-        self.bundle.order_of(self.workload)
-    }
-
-    pub(super) fn waiter(&self) -> Waiter<'_> {
-        let order = Order::of(&self.workload.manifest, false);
-        Waiter { index: self.workload.index, namespace: self.namespace(), order }
-    }
-
-    /// Those that are applied in time for this workload.
-    pub(super) fn sources(&self, object: &DataRef) -> Vec<&Source> {
-        let mut sources = self.bundle.sources(object, self.namespace());
-        sources.retain(|source| self.why_missed(source).is_none());
-        sources
-    }
-
-    pub(super) fn stored(&self, object: &DataRef) -> Option<&Arc<Facts>> {
-        let is_deleted = |source: &&Source| {
-            source.writer == Writer::Installer && source.order.is_some_and(|theirs| self.order().outlasts(theirs))
-        };
-        self.cluster?
-            .get(object)
-            .present()
-            .filter(|_| !self.bundle.sources(object, self.namespace()).iter().any(is_deleted))
     }
 
     /// Why the gate leaves these Pods alone, if it does.

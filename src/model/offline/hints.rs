@@ -4,7 +4,7 @@ use crate::model::{
     DataRef, Finding, Kind,
     names::IGNORE,
     offline::{
-        forecast::Scene,
+        scene::Scene,
         sources::{Place, Source, Writer},
     },
     text::{self, quote},

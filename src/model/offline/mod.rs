@@ -8,7 +8,7 @@
 //! which they are applied.
 //! All of it is indexed ([`scoped`], [`near`]), so that the work for one workload does not grow with the input.
 //!
-//! [`forecast`] turns that into evidence for `check::decide`, and adds the [`hints`] and the [`slips`] that hold nothing.
+//! [`forecast`] turns the [`scene`] of each workload into evidence for `decide`, and adds the [`hints`] and the [`slips`] that hold nothing.
 //! [`catalog`] stands in for discovery.
 
 pub mod bundle;
@@ -25,6 +25,7 @@ mod namers;
 mod near;
 mod order;
 mod rbac;
+pub mod scene;
 mod scoped;
 mod slips;
 mod sources;

@@ -2,7 +2,7 @@
 
 use crate::model::{
     needs::{Need, references::Place},
-    offline::{forecast::Scene, near, order::Order},
+    offline::{near, order::Order, scene::Scene},
     text::{self, quote},
     verdict::evidence::{Observed, Pins},
     wire::pod::{PodSpec, Volume},
