@@ -1,24 +1,17 @@
 //! The Helm chart: rendering, upgrading, testing and uninstalling.
 
-use crate::{fallback, support::*, upgrade::RELEASED_CHART};
+use crate::{fallback, support::*};
 use anyhow::{Context, Result};
 use harness::{CHART, Cluster, Output, SYSTEM, Via, is_gated, merged, parked, run, tools::Tool, until};
 use serde_json::{Value, json};
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::{Path, PathBuf},
-};
-use tempfile::TempDir;
+use std::fs;
 
 tests! {
     Api:
         rendering_is_deterministic_and_has_no_certificate_and_no_uid,
         every_value_is_documented_and_in_the_schema,
         every_option_renders_what_the_api_accepts,
-        the_ledger_has_no_data_and_can_be_patched_whoever_makes_the_certificate,
-        the_released_defaults_are_enough_to_render_the_chart,
-        an_added_value_gets_its_default_only_where_none_is_given;
+        the_ledger_has_no_data_and_can_be_patched_whoever_makes_the_certificate;
     Alone:
         helm_test_passes_only_where_pods_are_really_gated,
         the_runbook_frees_everything_with_kubectl_alone,
@@ -137,92 +130,6 @@ async fn the_ledger_has_no_data_and_can_be_patched_whoever_makes_the_certificate
         let rules = &find("Role", "other-refgate")?["rules"];
         assert_has(&rules[0], &["configmaps", "other-refgate-ledger", "patch"]);
         assert_eq!(rules.to_string().contains("secrets"), source == "refgate");
-    }
-    Ok(())
-}
-
-/// A copy of the chart as `helm upgrade --reuse-values` renders it: with the released chart's `values.yaml`.
-async fn with_released_defaults(cluster: &Cluster) -> Result<TempDir> {
-    let copy = tempfile::tempdir()?;
-    run(cluster.command("cp").args(["-R", &format!("{CHART}/.")]).arg(copy.path()), b"").await?.success()?;
-    let released = run(cluster.helm()?.args(["show", "values", RELEASED_CHART]), b"").await?.success()?;
-    fs::write(copy.path().join("values.yaml"), released)?;
-    Ok(copy)
-}
-
-/// The path of each value. A map with keys counts as its keys.
-fn leaves(prefix: &str, values: &Value) -> BTreeMap<String, Value> {
-    let entries = values.as_object().into_iter().flatten();
-    entries
-        .flat_map(|(key, value)| match value.as_object() {
-            Some(map) if !map.is_empty() => leaves(&format!("{prefix}{key}."), value),
-            _ => BTreeMap::from([(format!("{prefix}{key}"), value.clone())]),
-        })
-        .collect()
-}
-
-async fn the_released_defaults_are_enough_to_render_the_chart(cluster: &Cluster) -> Result<()> {
-    let (chart, reused) = (Path::new(CHART), with_released_defaults(cluster).await?);
-    let read = |path: PathBuf| anyhow::Ok(leaves("", &serde_saphyr::from_str(&fs::read_to_string(path)?)?));
-    let released = reused.path().join("values.yaml");
-    let (mut added, old) = (read(chart.join("values.yaml"))?, read(released.clone())?);
-    added.retain(|path, _| !old.contains_key(path));
-    assert_eq!(
-        read(chart.join("files/added-values.yaml"))?,
-        added,
-        "files/added-values.yaml must repeat just those defaults in values.yaml that the released chart lacks"
-    );
-
-    // One template fills in the values for all that Helm renders after it, so rendering cannot show that one forgot.
-    let mut pending = vec![chart.join("templates")];
-    while let Some(path) = pending.pop() {
-        if path.is_dir() {
-            for entry in fs::read_dir(path)? {
-                pending.push(entry?.path());
-            }
-        } else if path.extension().is_none_or(|extension| extension != "tpl") {
-            let first = r#"{{- include "refgate.defaults" . -}}"#;
-            assert!(fs::read_to_string(&path)?.starts_with(first), "{} must begin with {first}", path.display());
-        }
-    }
-
-    for tool in [Tool::helm_3(), Tool::helm_4()] {
-        // The released defaults are given to both, because an upgrade rightly keeps one that has changed since.
-        let render = async |chart: &Path| {
-            let mut helm = cluster.command(tool.program("helm")?);
-            helm.arg("template").arg(chart).arg("-f").arg(&released).args(["--set", "resources.limits=null"]);
-            run(&mut helm, b"").await?.success()
-        };
-        let rendered = render(reused.path()).await?;
-        assert_eq!(rendered, render(chart).await?);
-        assert!(!rendered.contains(r#""limits""#), "a default that was removed has come back");
-    }
-    Ok(())
-}
-
-async fn an_added_value_gets_its_default_only_where_none_is_given(cluster: &Cluster) -> Result<()> {
-    let chart = with_released_defaults(cluster).await?;
-    let defaults = json!({"flag": true, "count": 3, "text": "a", "list": ["a"], "inner": {"one": 1, "two": 2}});
-    let file = chart.path().join("files/added-values.yaml");
-    let added = json!({"example": defaults, "gate": {"example": "b"}});
-    fs::write(&file, merged(serde_saphyr::from_str(&fs::read_to_string(&file)?)?, added).to_string())?;
-    fs::remove_file(chart.path().join("values.schema.json"))?;
-    let probe = "{{- include \"refgate.defaults\" . -}}\nvalues: {{ toJson .Values }}";
-    fs::write(chart.path().join("templates/probe.yaml"), probe)?;
-    let empty = json!({"flag": false, "count": 0, "text": "", "list": [], "inner": {"one": 0}});
-    for tool in [Tool::helm_3(), Tool::helm_4()] {
-        for (given, expected) in [
-            (json!({}), defaults.clone()),
-            (json!({"example": empty}), merged(defaults.clone(), empty.clone())),
-            (json!({"example": {"list": null, "inner": null}}), defaults.clone()),
-        ] {
-            let mut helm = cluster.command(tool.program("helm")?);
-            helm.arg("template").arg(chart.path()).args(["-s", "templates/probe.yaml", "-f", "-"]);
-            let rendered = run(&mut helm, given.to_string().as_bytes()).await?.success()?;
-            let values = serde_saphyr::from_str::<Value>(&rendered)?["values"].take();
-            assert_eq!(values["example"], expected, "{given}");
-            assert_eq!([&values["gate"]["example"], &values["gate"]["timeout"]], ["b", "10m"]);
-        }
     }
     Ok(())
 }

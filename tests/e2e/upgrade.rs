@@ -14,7 +14,7 @@ tests! {
         reusing_the_values_of_the_release_works_on_helm_3_and_4;
 }
 
-pub const RELEASED_CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/refgate-0.1.0.tgz");
+const RELEASED_CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/refgate-0.1.0.tgz");
 
 /// Replaces the installation by one of the released chart. It has no replica, because the image is today's.
 async fn install_released(cluster: &Cluster, tool: &Tool, values: &[&str]) -> Result<()> {
@@ -28,7 +28,7 @@ async fn install_released(cluster: &Cluster, tool: &Tool, values: &[&str]) -> Re
 
 async fn upgrade_reusing_values(cluster: &Cluster, tool: &Tool) -> Result<()> {
     let mut helm = cluster.command(tool.program("helm")?);
-    helm.args(["upgrade", "refgate", CHART, "-n", SYSTEM, "--reuse-values", "--set=replicaCount=2"]);
+    helm.args(["upgrade", "refgate", CHART, "-n", SYSTEM, "--reset-then-reuse-values", "--set=replicaCount=2"]);
     run(helm.args(["--wait", "--timeout=120s"]), b"").await?.success()?;
     cluster.replicas().await.map(drop)
 }
@@ -150,6 +150,10 @@ async fn reusing_the_values_of_the_release_works_on_helm_3_and_4(cluster: &Clust
     let (ns, system) = (cluster.gated().await?, cluster.system());
     for helm in [Tool::helm_3(), Tool::helm_4()] {
         install_released(cluster, &helm, &["gate.timeout=7m", "podDisruptionBudget.enabled=false"]).await?;
+        let mut careless = cluster.command(helm.program("helm")?);
+        careless.args(["upgrade", "refgate", CHART, "-n", SYSTEM, "--reuse-values"]);
+        assert_has(run(&mut careless, b"").await?.stderr, &["upgrade with --reset-then-reuse-values"]);
+        assert_eq!(system.get("deployments", "refgate").await?["metadata"]["generation"], 1);
         upgrade_reusing_values(cluster, &helm).await?;
         assert!(is_gated(&ns.dry_run(json!({"spec": parked("s", Via::Env)})).await?.json()?));
         assert_has(system.get("deployments", "refgate").await?, &["--timeout=7m"]);

@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{/* CEL that is true where two maps differ only in the keys `k` for which `free` is true. */}}
 {{- define "refgate.sameExcept" -}}
 {{ .new }}.all(k, {{ .free }} || (k in {{ .old }} && {{ .new }}[k] == {{ .old }}[k])) && {{ .old }}.all(k, {{ .free }} || k in {{ .new }})

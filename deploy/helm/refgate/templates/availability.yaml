@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- if .Values.podDisruptionBudget.enabled }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- if eq .Values.tls.source "certManager" }}
 {{- $name := include "refgate.name" . }}
 apiVersion: cert-manager.io/v1

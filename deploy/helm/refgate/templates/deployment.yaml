@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

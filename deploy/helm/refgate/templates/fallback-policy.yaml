@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- if .Values.fallbackPolicy.enabled }}
 {{- $version := include "refgate.policyVersion" . }}
 {{- if not $version }}

@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- if .Values.flowSchema.enabled }}
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration

@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- with .Values.metrics }}
 {{- if .serviceMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1

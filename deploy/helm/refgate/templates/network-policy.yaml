@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- if .Values.networkPolicy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

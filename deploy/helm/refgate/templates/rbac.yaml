@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- $name := include "refgate.name" . }}
 {{- $listed := include "refgate.listed" . | fromJsonArray }}
 apiVersion: v1

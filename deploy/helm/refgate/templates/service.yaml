@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 apiVersion: v1
 kind: Service
 metadata:

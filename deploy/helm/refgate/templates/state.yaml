@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 # refgate keeps its evidence about stale nodes in the first, and the report of audit mode in the second. Helm leaves
 # alone a field that the chart does not render, so these must have no data, not even an empty one.
 apiVersion: v1

@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- $pods := `{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}` }}
 {{- $jobs := `{apiGroups: [batch], apiVersions: [v1], operations: [CREATE], resources: [jobs], scope: Namespaced}` }}
 {{- $served := include "refgate.served" . | fromJsonArray }}

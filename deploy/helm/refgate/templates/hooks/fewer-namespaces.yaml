@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- /* What is held in a namespace that leaves rbac.namespaces would stay held for good. */}}
 {{- $listed := include "refgate.listed" . | fromJsonArray }}
 {{- if and $listed .Values.hooks.uninstall }}

@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- if .Values.producers }}
 {{- /* It runs before anything is changed, so the running replicas go on if it fails. Helm prints its log. */}}
 apiVersion: batch/v1

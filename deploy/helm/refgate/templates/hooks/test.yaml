@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- define "refgate.testHook" -}}
 annotations:
   helm.sh/hook: test

@@ -1,4 +1,3 @@
-{{- include "refgate.defaults" . -}}
 {{- if .Values.hooks.uninstall }}
 {{- $flags := list "--uninstall" }}
 {{- with include "refgate.listed" . | fromJsonArray }}{{ $flags = append $flags (printf "--leaving=%s" (join "," .)) }}{{ end }}
