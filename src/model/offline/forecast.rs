@@ -316,7 +316,7 @@ mod tests {
         let workload = &bundle.workloads().next().unwrap().unwrap();
         let pods = &workload.pods[0];
         let needs = &Needs::of(&pods.template.meta, &pods.template.spec);
-        let scene = Scene { bundle, workload, pods, needs, cluster: None, now: Timestamp::UNIX_EPOCH };
+        let scene = Scene { bundle, workload, pods, needs, cluster: None, now: jiff::Timestamp::UNIX_EPOCH };
         scene.forecast(Policy::default(), &mut forecast);
         forecast.waits.join("\n")
     }
