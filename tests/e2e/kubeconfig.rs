@@ -15,6 +15,7 @@ tests! {
     Api:
         files_and_flags_choose_what_they_choose_for_kubectl,
         no_error_repeats_a_token,
+        a_credential_plugin_runs_once_and_only_if_the_kuberc_allows_it,
         the_request_timeout_takes_the_place_of_the_usual_one;
     Nodes:
         a_pods_service_account_is_used_only_where_kubectl_would_use_it;
@@ -216,5 +217,50 @@ async fn the_request_timeout_takes_the_place_of_the_usual_one(cluster: &Cluster)
     // A list's own deadline is 15 s, so within this limit only the flag can end the command.
     let attempt = async || Ok(tokio::time::timeout(Duration::from_secs(12), cluster.refgate(&line)).await.ok());
     assert_has(until("the command to give up", attempt).await??.stderr, &["did not answer in time"]);
+    Ok(())
+}
+
+async fn a_credential_plugin_runs_once_and_only_if_the_kuberc_allows_it(cluster: &Cluster) -> Result<()> {
+    const API: &str = "client.authentication.k8s.io/v1";
+    let ns = cluster.gated().await?;
+    hold(&ns, "p").await?;
+    let write = |name: &str, content: String| cluster.write(&format!("{}/{name}", ns.name), content);
+    let admin: Value =
+        serde_saphyr::from_str(&std::fs::read_to_string(cluster.sandbox.home.join("admin.kubeconfig"))?)?;
+    let token = &admin["users"][0]["user"]["token"];
+    let runs = write("runs", String::new())?;
+    let explain = async |status: Value, kuberc: &str| {
+        let answer =
+            write("answer", json!({"apiVersion": API, "kind": "ExecCredential", "status": status}).to_string())?;
+        let arguments = json!(["-c", r#"echo >>"$0"; cat "$1""#, write("runs", String::new())?, answer]);
+        let user = json!({"exec": {"apiVersion": API, "command": "sh", "args": arguments}});
+        let mut command = cluster.command(&cluster.options.binary);
+        command.env("KUBECONFIG", write("kubeconfig", cluster.kubeconfig(cluster.api.address, user).to_string())?);
+        command.env("KUBERC", write("kuberc", kuberc.into())?).args(["explain", "pod/p", "-n", &ns.name]);
+        let output = run(&mut command, b"").await?;
+        anyhow::Ok((std::fs::read(&runs)?.len(), output.stdout + &output.stderr))
+    };
+    let allowing = |entry| format!("{{credentialPluginPolicy: Allowlist, credentialPluginAllowlist: [{entry}]}}");
+    for (kuberc, want, words) in [
+        (String::new(), 1, "held for"),
+        ("\u{feff}kind: Preference\r\naliases: []\r\n".into(), 1, "held for"),
+        (allowing("{command: sh}"), 1, "held for"),
+        (allowing("{name: sh}"), 1, "held for"),
+        (allowing("{command: /nowhere/sh}"), 0, "not in credentialPluginAllowlist"),
+        ("credentialPluginPolicy: DenyAll".into(), 0, "is DenyAll"),
+        ("credentialPluginPolicy: denyall".into(), 0, "and not AllowAll"),
+        ("credentialPluginPolicy: [".into(), 0, "malformed"),
+    ] {
+        let (count, said) =
+            explain(json!({"token": token, "expirationTimestamp": "2100-01-01T00:00:00Z"}), &kuberc).await?;
+        ensure!(count == want && said.contains(words), "with {kuberc} it ran {count} times: {said}");
+    }
+    let (count, said) = explain(json!({"token": token, "expirationTimestamp": "2000-01-01T00:00:00Z"}), "").await?;
+    ensure!(count > 1 && said.contains("held for"), "with an expired token it ran {count} times: {said}");
+    // The API server does not know this certificate, so its refusal shows that the key could be used.
+    let own = rcgen::generate_simple_self_signed(["stranger".into()])?;
+    let pair = json!({"clientCertificateData": own.cert.pem(), "clientKeyData": own.signing_key.serialize_pem()});
+    let (count, said) = explain(pair, "").await?;
+    ensure!(count == 1 && said.contains("answered 40"), "with a certificate it ran {count} times: {said}");
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Finds the cluster as kubectl does: [`files`] merges the kubeconfigs, and [`target`] applies the flags to them.
 
 mod files;
+mod kuberc;
 mod target;
 
 use crate::{
@@ -91,6 +92,9 @@ impl Connection {
         if !is_object_name(&config.default_namespace) {
             bail!("{} is not a valid namespace", text::quote(&config.default_namespace));
         }
+        if let Some(plugin) = config.auth_info.exec.as_ref().and_then(|exec| exec.command.as_deref()) {
+            kuberc::permit(plugin)?;
+        }
         Ok(config)
     }
 }
@@ -104,10 +108,10 @@ pub struct Session {
 
 impl Session {
     pub async fn open(connection: &Connection) -> anyhow::Result<Self> {
-        let config = connection.config().await?;
-        // An exec plugin's failure would print its output, which may hold a credential.
-        let api = Api::connect(config.clone())
-            .map_err(|error| anyhow!("cannot make an API client: {}", first_line(&error)))?
+        let mut config = connection.config().await?;
+        // An auth provider's failure would print its output, which may hold a credential.
+        let api = Api::log_in(&mut config)
+            .map_err(|error| anyhow!("cannot make an API client: {}", first_line(&format!("{error:#}"))))?
             .with_deadline(connection.request_timeout.map(|limit| if limit.is_zero() { Duration::MAX } else { limit }));
         Ok(Self { api: api.for_a_command(), namespace: config.default_namespace.clone(), config })
     }

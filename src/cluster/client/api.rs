@@ -6,6 +6,7 @@ use crate::{
     cluster::client::{
         clock::Clock,
         link::Link,
+        plugin::Plugin,
         throttle::{self, Throttle},
     },
     model::{
@@ -30,7 +31,7 @@ use kube::{
     client::{Body, ConfigExt},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use std::{fmt::Write, time::Duration};
+use std::{fmt::Write, sync::Arc, time::Duration};
 use tokio::{
     sync::{Semaphore, watch},
     time::Instant,
@@ -303,11 +304,23 @@ pub struct Api {
     pub contact: watch::Sender<Contact>,
     /// Where this is set, every request goes over it.
     link: Option<Link>,
+    plugin: Option<Arc<Plugin>>,
     retries: usize,
     deadline: Option<Duration>,
 }
 
 impl Api {
+    /// For a command. It leaves a `config` that has no credential plugin, for [`Api::connect_too`].
+    pub fn log_in(config: &mut Config) -> anyhow::Result<Self> {
+        let plugin = Plugin::take_from(&mut config.auth_info)?.map(Arc::new);
+        Ok(Self { plugin, ..Self::connect(config.clone())? })
+    }
+
+    /// A client for another address, which shares this one's credential plugin.
+    pub(in crate::cluster) fn connect_too(&self, config: Config) -> Result<Self, kube::Error> {
+        Ok(Self { plugin: self.plugin.clone(), ..Self::connect(config)? })
+    }
+
     pub fn connect(mut config: Config) -> Result<Self, kube::Error> {
         config.default_retry = false;
         if config.proxy_url.is_some() {
@@ -349,6 +362,7 @@ impl Api {
             throttle: Throttle::default(),
             contact: watch::Sender::default(),
             link: None,
+            plugin: None,
             retries: 0,
             deadline: None,
         }
@@ -388,6 +402,11 @@ impl Api {
             .header(header::USER_AGENT, concat!("refgate/", env!("CARGO_PKG_VERSION")));
         if let Some(link) = &self.link {
             request = request.extension(link.clone());
+        }
+        if let Some(plugin) = &self.plugin
+            && let Some(token) = plugin.authorization().map_err(|error| Error::Unreachable(format!("{error:#}")))?
+        {
+            request = request.header(header::AUTHORIZATION, token);
         }
         if let Some(etag) = call.etag {
             request = request.header(header::IF_NONE_MATCH, etag);

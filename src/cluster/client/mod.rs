@@ -7,6 +7,7 @@ pub mod api;
 pub mod barrier;
 pub mod clock;
 pub mod link;
+mod plugin;
 pub mod retry;
 pub mod room;
 pub mod scoped;

@@ -214,8 +214,12 @@ impl Servers {
                 Entrance { url: format!("https://{name}").parse().ok()?, tls_name: Some(SERVICE_NAME.into()) };
             let mut config = self.config.clone();
             (config.cluster_url, config.tls_server_name) = (entrance.url.clone(), entrance.tls_name.clone());
-            let api =
-                Api::connect(config).inspect_err(|error| warn!(server = name, %error, "cannot make a client")).ok()?;
+            let api = self
+                .service
+                .api
+                .connect_too(config)
+                .inspect_err(|error| warn!(server = name, %error, "cannot make a client"))
+                .ok()?;
             info!(server = name, "an API server has joined");
             Some(Found { entrance, server: Server::new(name, api, false, self.progress.clone()) })
         };
