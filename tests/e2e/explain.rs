@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 tests! {
     Api:
+        several_objects_are_explained_although_one_is_missing,
         it_suggests_near_names_and_keys,
         it_recognises_a_hook_that_waits_for_the_rest_of_its_release,
         it_shows_what_has_changed_since_a_release,
@@ -131,4 +132,17 @@ async fn it_tells_a_missing_object_from_a_node_that_may_not_read_it(cluster: &Cl
         Ok(explain(cluster, &ns, "p").await?.contains("the node authorizer has not caught up").then_some(()))
     })
     .await
+}
+
+async fn several_objects_are_explained_although_one_is_missing(cluster: &Cluster) -> Result<()> {
+    let ns = cluster.gated().await?;
+    tokio::try_join!(hold(&ns, "a"), hold(&ns, "b"))?;
+    let explain = async |arguments| cluster.refgate(&format!("explain {arguments} -n {}", ns.name)).await;
+    assert_has(explain("pod/a pod/b").await?.success()?, &["pod/a in", "pod/b in"]);
+    let partly = explain("pod a absent b -o json").await?;
+    let explained: Vec<serde_json::Value> = serde_json::from_str(&partly.stdout)?;
+    assert_eq!(Vec::from_iter(explained.iter().map(|it| text(&it["name"]))), ["a", "b"]);
+    assert_eq!(partly.code, Some(2));
+    assert_has(partly.stderr, &["cannot read pod/absent"]);
+    Ok(())
 }

@@ -28,7 +28,7 @@ use anyhow::{Context, anyhow};
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use std::{sync::Arc, time::Duration};
 
-pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explanation> {
+pub async fn gather(session: &Session, checker: &Checker, target: &Target) -> anyhow::Result<Explanation> {
     let Session { api, namespace, .. } = session;
     let manifest = inspect::workload(api, target.kind, namespace, &target.name)
         .await
@@ -58,10 +58,6 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
         (None, None) => workload_state(session, &manifest, &mut pods).await,
     };
 
-    let checker = session.checker().await?;
-    // Without the EndpointSlice, the one cache behind the kubeconfig's address is still worth showing.
-    let _ = tokio::join!(checker.servers.discover(), checker.resources.discover());
-    checker.holders.assume_no_news(namespace);
     let (needs, placement) = (Needs::of(&template.meta, &template.spec), Placement::of(&template.spec));
     let defaults = checker.namespaces.defaults(namespace, ReadBarrier::now()).await.unwrap_or_default();
     let (needs, node) = (defaults.needs(&needs), template.spec.node());
@@ -108,7 +104,7 @@ pub async fn gather(session: &Session, target: &Target) -> anyhow::Result<Explan
             used_by: used_by(need),
             stored: stored(pin),
             confirmed: record.as_ref().and_then(|record| confirmed(record, &need.object, pin)),
-            caches: caches(&checker, check, &need.object, pin).await,
+            caches: caches(checker, check, &need.object, pin).await,
             node_may_read: node_may_read(session, node.filter(|_| mount_failed), &need.object).await,
             problems: own.iter().map(|finding| finding.to_string()).collect(),
             next: Vec::new(),

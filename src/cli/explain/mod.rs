@@ -11,18 +11,18 @@ use super::{
     target, unconfirmed,
 };
 use crate::model::{Version, wire::record::Pin};
-use anyhow::bail;
 use serde::Serialize;
 
 const EXAMPLES: &str = "Examples:
   refgate explain pod/web-0            why it waits, or what has changed since it was released
   refgate explain deployment/web       its Pods by revision, and what new ones would wait for
+  refgate explain pod web-0 web-1      several objects; as JSON they are a list
   refgate explain job/migrate -o json";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Options {
-    /// A pod, job, cronjob, deployment, statefulset, daemonset, replicaset or replicationcontroller
+    /// Each a pod, job, cronjob, deployment, statefulset, daemonset, replicaset or replicationcontroller
     #[arg(required = true, value_name = "KIND/NAME")]
     target: Vec<String>,
     #[command(flatten)]
@@ -139,8 +139,26 @@ enum CacheState {
 
 pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
     let targets = target::parse(&options.target)?;
-    let [target] = targets.as_slice() else { bail!("explain takes one object, such as pod/NAME") };
-    let explanation = gather::gather(&session, target).await?;
-    output::print(&options.output.render(&explanation, |wide| render::render(&explanation, wide))?)?;
+    let checker = session.checker().await?;
+    // Without the EndpointSlice, the one cache behind the kubeconfig's address is still worth showing.
+    let _ = tokio::join!(checker.servers.discover(), checker.resources.discover());
+    checker.holders.assume_no_news(&session.namespace);
+
+    // As with kubectl, an object that cannot be read does not hide the others.
+    let mut explanations = Vec::new();
+    let mut failures = Vec::new();
+    for target in &targets {
+        match gather::gather(&session, &checker, target).await {
+            Ok(explanation) => explanations.push(explanation),
+            Err(error) => failures.push(format!("{error:#}")),
+        }
+    }
+    let for_people = |wide| Vec::from_iter(explanations.iter().map(|it| render::render(it, wide))).join("\n");
+    if targets.len() > 1 {
+        output::print(&options.output.render(&explanations, for_people)?)?;
+    } else if let Some(explanation) = explanations.first() {
+        output::print(&options.output.render(explanation, for_people)?)?;
+    }
+    anyhow::ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(())
 }
