@@ -1,9 +1,10 @@
 //! Runs the check that the webhook, the controller and the commands share.
 //!
-//! This directory has no rules. It gathers each stage that [`decide`] asks for, through `cluster`, until there is a
-//! verdict.
+//! It gathers each stage that [`decide`] asks for, through `cluster`, until there is a verdict. Its one rule is the
+//! [`order`] of the reads.
 
 mod caches;
+mod order;
 mod store;
 mod watches;
 
@@ -29,6 +30,7 @@ use crate::{
     },
 };
 use jiff::Timestamp;
+use order::Freshness;
 use std::{ops::Range, sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -131,13 +133,14 @@ impl Checker {
         self.gather(Check { needs: &defaults.needs(check.needs), ..check }, defaults.policy(self.install)).await
     }
 
-    async fn gather(&self, mut check: Check<'_>, policy: Policy) -> Checked {
+    async fn gather(&self, check: Check<'_>, policy: Policy) -> Checked {
         let deadline = Instant::now() + LONGEST_CHECK;
         let mut evidence = Evidence { progress: check.progress.cloned().unwrap_or_default(), ..Evidence::default() };
         if !check.needs.is_empty() {
             evidence.is_out_of_time = timeout_at(deadline, self.resources.started()).await.is_err();
         }
         let catalog = self.resources.catalog();
+        let mut freshness = Freshness { barrier: check.barrier, earlier: check.earlier };
         loop {
             let now = self.clock.now();
             let downtime = self.downtime.periods(check.created.unwrap_or(now), now);
@@ -147,27 +150,34 @@ impl Checker {
                     return Checked { verdict, pins: evidence.pins, policy: case.policy, age: case.age };
                 }
                 Step::Gather(stage) => {
-                    let gathered =
-                        timeout_at(deadline, self.gather_stage(stage, &mut check, case, &mut evidence)).await;
-                    evidence.is_out_of_time = gathered.is_err();
+                    let gathering = self.gather_stage(stage, check, case, &mut freshness, &mut evidence);
+                    evidence.is_out_of_time = timeout_at(deadline, gathering).await.is_err();
                 }
             }
         }
     }
 
-    async fn gather_stage(&self, stage: Stage, check: &mut Check<'_>, case: Case<'_>, evidence: &mut Evidence) {
-        let Check { namespace, needs, barrier, .. } = *check;
+    async fn gather_stage(
+        &self,
+        stage: Stage,
+        check: Check<'_>,
+        case: Case<'_>,
+        freshness: &mut Freshness<'_>,
+        evidence: &mut Evidence,
+    ) {
+        let check = Check { barrier: freshness.barrier, ..check };
+        let Check { namespace, needs, barrier, .. } = check;
         match stage {
-            Stage::Resources(names) => self.read_first(check, case, names, evidence).await,
-            Stage::Pins => self.pin(check, case, evidence).await,
+            Stage::Resources(names) => self.read_first(freshness, case, names, evidence).await,
+            Stage::Pins => self.pin(freshness, case, evidence).await,
             Stage::Rollout { in_full } => evidence.rollout = self.rollouts.read(case, in_full, barrier).await.into(),
             Stage::Helm { release, interest } => {
                 let read = timeout(HELM_PATIENCE, self.helm.latest(&release, interest, case.catalog, barrier)).await;
                 evidence.helm = read.unwrap_or(Err(Error::TimedOut)).into()
             }
-            Stage::ProducerLists => self.read_afresh(check, case, evidence).await,
+            Stage::ProducerLists => self.read_afresh(freshness, case, evidence).await,
             Stage::Caches if check.depth == Depth::Preview => evidence.caches = Observed::Absent,
-            Stage::Caches => (evidence.caches, evidence.coverage) = self.probe(*check, &evidence.pins).await,
+            Stage::Caches => (evidence.caches, evidence.coverage) = self.probe(check, &evidence.pins).await,
             Stage::Copies => {
                 let cached = evidence.pins.known().filter(|(data, _)| needs.is_cached_by_kubelet(data));
                 evidence.copies =
