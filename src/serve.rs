@@ -106,15 +106,17 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
     #[cfg(windows)]
     let mut terminate = tokio::signal::windows::ctrl_shutdown()?;
-    let (webhook_listener, metrics_listener) =
-        (bind(options.address, options.port).await?, bind(options.address, options.metrics_port).await?);
+    let webhook_listener = bind(options.address, options.port).await?;
+    let metrics_listener = bind(options.address, options.metrics_port).await?;
     let namespace = config.default_namespace.clone();
     info!(version = env!("CARGO_PKG_VERSION"), namespace, port = options.port, "starting");
 
     let api = Api::connect(config.clone()).context("cannot make an API client")?;
-    let (job_hold, listed) = (options.settings.job_hold, options.settings.namespaces.clone());
+    let job_hold = options.settings.job_hold;
+    let listed = options.settings.namespaces.clone();
     let checker = Arc::new(options.settings.checker(api.clone(), Servers::new(config, api.clone(), LEAVE_OUT_AFTER)));
-    let (readiness, resolver) = (Arc::<Readiness>::default(), Arc::<Resolver>::default());
+    let readiness = Arc::<Readiness>::default();
+    let resolver = Arc::<Resolver>::default();
     let [for_certificate, for_servers, for_controller] =
         ["the certificate", "the API servers", "the namespaces, and the held Pods and Jobs"]
             .map(|part| readiness.wait_for(part));
@@ -143,7 +145,8 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     parts.spawn(checker.clone().follow(notify));
     let (stop, stopping) = oneshot::channel();
     if checker.install.stale_nodes != StaleNodeAction::Off {
-        let (holders, name) = (checker.holders.clone(), format!("{}-ledger", options.name));
+        let holders = checker.holders.clone();
+        let name = format!("{}-ledger", options.name);
         parts.spawn(holders.clone().follow(checker.namespaces.clone()));
         let ledger = Ledger { api: api.clone(), holders, namespace: namespace.clone(), name };
         parts.spawn(ledger.run(async { drop(stopping.await) }));
@@ -152,7 +155,9 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     let auditor = Arc::new(Auditor::new(checker.clone(), audit.clone()));
     let admission =
         Admission { checker: checker.clone(), auditor, vitals: vitals.clone(), budget: options.budget, job_hold };
-    let (service, replica, resync) = (options.name.clone(), options.pod_name, options.resync);
+    let service = options.name.clone();
+    let replica = options.pod_name;
+    let resync = options.resync;
     let controller = Controller { api: api.clone(), checker, namespace, service, replica, resync, notices };
     parts.spawn(controller.run(for_controller));
     parts.spawn(listen::serve(metrics_listener, None, status_routes(readiness.clone()), std::future::pending()));

@@ -138,9 +138,12 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
 }
 
 fn render(audit: &Audit, wide: bool, now: Timestamp) -> String {
-    let time = |at: Timestamp| match wide {
-        true => at.to_string(),
-        false => format!("{} ago", output::age(now.duration_since(at).try_into().unwrap_or_default())),
+    let time = |at: Timestamp| {
+        if wide {
+            at.to_string()
+        } else {
+            format!("{} ago", output::age(now.duration_since(at).try_into().unwrap_or_default()))
+        }
     };
     let table = |header: &[&str], rows: Vec<Vec<String>>| {
         output::table(&[vec![header.iter().map(ToString::to_string).collect()], rows].concat())

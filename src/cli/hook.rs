@@ -43,15 +43,14 @@ pub async fn run(
         output::print(&format!("Nothing was changed, because {why}.\n"))?;
         return Ok(());
     }
-    let namespaces = match leaving.is_empty() && !uninstall {
-        true => {
-            Place { namespace, name: name.clone() }
-                .settings(&api)
-                .await
-                .context("cannot read refgate's settings")?
-                .namespaces
-        }
-        false => leaving,
+    let namespaces = if leaving.is_empty() && !uninstall {
+        Place { namespace, name: name.clone() }
+            .settings(&api)
+            .await
+            .context("cannot read refgate's settings")?
+            .namespaces
+    } else {
+        leaving
     };
     if uninstall {
         release::stop_gating(&api, &name, false).await?;

@@ -51,9 +51,10 @@ impl Followed {
 
     /// The watches that it takes to follow one resource.
     pub fn scopes(&self) -> Vec<Scope> {
-        match self.cluster_wide {
-            true => vec![Scope::Cluster],
-            false => self.namespaces.iter().cloned().map(Scope::Namespace).collect(),
+        if self.cluster_wide {
+            vec![Scope::Cluster]
+        } else {
+            self.namespaces.iter().cloned().map(Scope::Namespace).collect()
         }
     }
 

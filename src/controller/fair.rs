@@ -105,12 +105,15 @@ impl<T> FairQueue<T> {
         if self.queued.len() == 0 {
             return None;
         }
-        let (mut quick, mut slow, mut total) = (0, 0, 0);
+        let mut quick = 0;
+        let mut slow = 0;
+        let mut total = 0;
         for running in self.running.values() {
             total += running.began.len();
-            match running.is_slow(now) {
-                true => slow += running.began.len().saturating_sub(1),
-                false => quick += running.began.len(),
+            if running.is_slow(now) {
+                slow += running.began.len().saturating_sub(1)
+            } else {
+                quick += running.began.len()
             }
         }
         let has_room = |namespace: &str| match self.running.get(namespace) {

@@ -27,7 +27,8 @@ struct Seen {
 impl NamespaceChanges {
     /// What follows from the changes since the last call.
     pub fn take(&mut self, namespaces: &Namespaces, now: Instant) -> Vec<Message> {
-        let (mut before, mut messages) = (std::mem::take(&mut self.0), Vec::new());
+        let mut before = std::mem::take(&mut self.0);
+        let mut messages = Vec::new();
         for (name, known) in namespaces.all() {
             let missing = namespaces.grants.as_ref().and_then(|grants| grants.missing(&name)).unwrap_or_default();
             let mut seen = Seen { defaults: known.defaults.clone(), missing, reported: now };

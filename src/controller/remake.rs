@@ -90,7 +90,8 @@ impl Remaker {
         if !self.may_delete(namespace) {
             return false;
         }
-        let (mut paid, now) = (self.paid.lock(), Instant::now());
+        let mut paid = self.paid.lock();
+        let now = Instant::now();
         let until = paid.peek(namespace).map_or(now, |paid| now.max(*paid)) + PAUSE;
         paid.put(namespace.into(), until);
         true

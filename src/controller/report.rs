@@ -169,7 +169,9 @@ pub fn stale_event(id: &Identity, clearance: &Clearance) -> Option<(EventDraft, 
 
 pub fn count_release(id: &Identity, Ending { how, message }: &Ending, waited_for: Option<Reason>, held_for: Duration) {
     let Identity { kind, namespace, name, .. } = id;
-    let (kind, outcome, held_ms) = (kind.title(), how.outcome(), held_for.as_millis() as u64);
+    let kind = kind.title();
+    let outcome = how.outcome();
+    let held_ms = held_for.as_millis() as u64;
     METRICS.releases.get_or_create(&[("kind", kind), ("outcome", outcome)]).inc();
     METRICS.hold_duration.observe(held_for.as_secs_f64());
     let race = waited_for.filter(|reason| {
@@ -193,7 +195,9 @@ pub fn count_release(id: &Identity, Ending { how, message }: &Ending, waited_for
 
 /// Sets the gauges. The count by reason goes by the condition, on which all replicas agree.
 pub fn publish(schedule: &Schedule, producers: Declared, now: Timestamp) {
-    let (mut counts, mut for_producers, mut oldest) = (HashMap::new(), HashMap::new(), Duration::ZERO);
+    let mut counts = HashMap::new();
+    let mut for_producers = HashMap::new();
+    let mut oldest = Duration::ZERO;
     for producer in schedule.explained().flat_map(|(_, why)| &why.producers) {
         *for_producers.entry(*producer).or_default() += 1;
     }

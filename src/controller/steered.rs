@@ -74,14 +74,17 @@ impl SteeredPods {
         releaser: &Arc<Releaser>,
         now: Instant,
     ) -> Vec<impl Future<Output = Option<Message>> + use<>> {
-        let (holders, mut remakes) = (&releaser.checker.holders, Vec::new());
+        let holders = &releaser.checker.holders;
+        let mut remakes = Vec::new();
         for pod in self.0.values_mut().filter(|pod| pod.next_attempt <= now) {
             let is_clean =
                 |node: &&String| pod.objects.iter().all(|data| holders.is_clean(&pod.id.namespace, data, node));
             let Some(node) = pod.excluded.iter().find(is_clean) else { continue };
             let cause = format!("it was unschedulable, and kept off {node}, which no longer has a stale copy");
-            let (releaser, id, version, owner) =
-                (releaser.clone(), pod.id.clone(), pod.version.clone(), pod.owner.clone());
+            let releaser = releaser.clone();
+            let id = pod.id.clone();
+            let version = pod.version.clone();
+            let owner = pod.owner.clone();
             pod.next_attempt = now + STAYS_UNSCHEDULABLE;
             remakes.push(async move {
                 let stuck = Stuck { id: &id, version: &version, owner: owner.as_ref(), cause: &cause };

@@ -35,9 +35,11 @@ impl UnheldPods {
     pub fn look(&mut self, event: &Event<Pod>) -> Option<EventDraft> {
         let (Event::InitApply(pod) | Event::Apply(pod)) = event else { return None };
         let id = &Identity::of(HeldKind::Pod, &pod.metadata)?;
-        let (meta, spec) = (&pod.metadata, &pod.spec);
+        let meta = &pod.metadata;
+        let spec = &pod.spec;
         let known = self.namespaces.get(&id.namespace).filter(|known| known.mode == Mode::Enforce)?;
-        let (since, defaults) = (known.since, &known.defaults);
+        let since = known.since;
+        let defaults = &known.defaults;
         let shape = PodShape::of(Some(meta), spec);
         let has_condition = pod.status.conditions.iter().any(|c| c.type_ == names::CONDITION);
         let is_new =

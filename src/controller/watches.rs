@@ -67,14 +67,16 @@ impl Watches {
     /// Follows what is held. Returns the watches whose first lists the replica has to wait for.
     pub fn held(&mut self, releaser: &Arc<Releaser>) -> Vec<WatchId> {
         let namespaces = &releaser.checker.namespaces;
-        let (mut lists, at_start) = (Vec::new(), namespaces.following().borrow().clone());
+        let mut lists = Vec::new();
+        let at_start = namespaces.following().borrow().clone();
         // Held Jobs are watched by their label, which costs nothing where none is held.
         let scopes: [(_, fn(&Followed) -> _); 2] =
             [(HeldKind::Pod, Followed::scopes), (HeldKind::Job, |followed| followed.granted.clone())];
         for (kind, scopes) in scopes {
             let id = move |scope| WatchId { scope, kind };
             lists.extend(scopes(&at_start).into_iter().map(id));
-            let (for_start, checker) = (releaser.clone(), releaser.checker.clone());
+            let for_start = releaser.clone();
+            let checker = releaser.checker.clone();
             let start = move |scope: &Scope| follow(&for_start, kind, scope);
             // One that ends before its list has must not keep the replica waiting.
             self.forward(scoped::each(namespaces.following(), scopes, start, move |scope| {
@@ -157,8 +159,10 @@ impl Watches {
 
 /// One watch of Pods or of Jobs. After each of its lists, it also looks for what has left the watch unseen.
 fn follow(releaser: &Arc<Releaser>, kind: HeldKind, scope: &Scope) -> BoxStream<'static, Message> {
-    let (api, namespaces) = (&releaser.api, &releaser.checker.namespaces);
-    let (id, listed) = (WatchId { scope: scope.clone(), kind }, Arc::new(Notify::new()));
+    let api = &releaser.api;
+    let namespaces = &releaser.checker.namespaces;
+    let id = WatchId { scope: scope.clone(), kind };
+    let listed = Arc::new(Notify::new());
     let state = (listed.clone(), api.clone(), scope.clone(), namespaces.clone());
     let sweeps = stream::unfold(state, move |state| async move {
         let (listed, api, scope, namespaces) = &state;
@@ -171,8 +175,9 @@ fn follow(releaser: &Arc<Releaser>, kind: HeldKind, scope: &Scope) -> BoxStream<
         return stream::select(sweeps, events.map(move |event| input(&id, &listed, &event, HeldWorkload::from_job)))
             .boxed();
     }
-    let (mut unheld, mut steered, releaser) =
-        (UnheldPods::new(namespaces.clone()), SteeredPods::default(), releaser.clone());
+    let mut unheld = UnheldPods::new(namespaces.clone());
+    let mut steered = SteeredPods::default();
+    let releaser = releaser.clone();
     let (remakes, mut due) = mpsc::unbounded_channel();
     let ticks = stream::unfold((), async |()| {
         tokio::time::sleep(Duration::from_secs(1)).await;

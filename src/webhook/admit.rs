@@ -59,7 +59,8 @@ pub enum Caller {
 }
 
 /// The `decision` label of `refgate_admissions_total`.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 enum Decision {
     Confirmed,
     Unconfirmed,
@@ -118,77 +119,68 @@ impl Admission {
                 ("Job", self.job(&mut context, meta, JobView::new(meta, spec), spec.template.spec.as_deref()).await)
             }
         };
-        let mut answer = context.answer;
         if caller == Caller::ApiServer && matches!(decision, Decision::Held | Decision::Suspended) {
             // Boxed, or every review would carry this future.
-            answer.objection = Box::pin(self.vitals.objection(arrived)).await;
+            context.answer.objection = Box::pin(self.vitals.objection(arrived)).await;
         }
-        let label = match (decision, mode) {
-            (Decision::Held | Decision::Suspended, Mode::Audit) => match &context.reviewed {
-                None => "confirmed",
-                Some(reviewed) if reviewed.findings.is_empty() => "undecided",
-                Some(_) => "would_hold",
-            },
-            (Decision::Held, _) => "held",
-            (Decision::Suspended, _) => "suspended",
-            (Decision::Confirmed, _) => "confirmed",
-            (Decision::Unconfirmed, _) => "unconfirmed",
-            (Decision::Passed, _) => "passed",
-            (Decision::Skipped, _) => "skipped",
-            (Decision::Ungateable, _) => "ungateable",
-            (Decision::NoAccess, _) => "no_access",
-        };
         if mode == Mode::Audit {
-            answer.edits = Edits::default();
+            context.answer.edits = Edits::default();
         }
-        if !creation.dry_run && caller == Caller::ApiServer && answer.objection.is_none() {
-            METRICS.admissions.get_or_create(&[("kind", kind), ("decision", label)]).inc();
-            let name = || {
-                text::shorten(
-                    meta.and_then(|meta| meta.name.as_deref().or(meta.generate_name.as_deref())).unwrap_or_default(),
-                    256,
-                )
-            };
-            let (namespace, warnings) = (creation.namespace.as_str(), || text::some_of(&answer.warnings, 5, "; "));
-            if decision == Decision::NoAccess && mode == Mode::Enforce {
-                METRICS.unchecked_pods.inc();
-            }
-            let is_reviewed = matches!(decision, Decision::Confirmed | Decision::Held | Decision::Suspended);
-            let is_audited = mode == Mode::Audit && context.known.is_some_and(|known| known.mode == Mode::Audit);
-            if let Some(meta) = meta.filter(|_| is_reviewed && is_audited) {
-                self.auditor.note(namespace, origin::workload(kind, meta), context.reviewed);
-            }
-            // The controller logs what it holds.
-            if label == "would_hold" {
-                tracing::info!(kind, namespace, name = name(), warnings = warnings(), "would have held");
-            } else {
-                tracing::debug!(kind, namespace, name = name(), decision = label, warnings = warnings(), "admitted");
-            }
+        if !creation.dry_run && caller == Caller::ApiServer && context.answer.objection.is_none() {
+            self.account_for(&mut context, kind, meta, decision);
         }
-        answer
+        context.answer
+    }
+
+    /// Puts a decision into the metrics, the log and the audit report.
+    fn account_for(
+        &self,
+        context: &mut Context<'_>,
+        kind: &'static str,
+        meta: Option<&ObjectMeta>,
+        decision: Decision,
+    ) {
+        let label = context.label_of(decision);
+        METRICS.admissions.get_or_create(&[("kind", kind), ("decision", label)]).inc();
+        if decision == Decision::NoAccess && context.mode == Mode::Enforce {
+            METRICS.unchecked_pods.inc();
+        }
+
+        let namespace = context.namespace;
+        let is_reviewed = matches!(decision, Decision::Confirmed | Decision::Held | Decision::Suspended);
+        let is_audited = context.mode == Mode::Audit && context.known.as_ref().is_some_and(|it| it.mode == Mode::Audit);
+        if is_reviewed
+            && is_audited
+            && let Some(meta) = meta
+        {
+            self.auditor.note(namespace, origin::workload(kind, meta), context.reviewed.take());
+        }
+
+        let name = meta.and_then(|meta| meta.name.as_deref().or(meta.generate_name.as_deref())).unwrap_or_default();
+        let name = text::shorten(name, 256);
+        let warnings = text::some_of(&context.answer.warnings, 5, "; ");
+        // The controller logs what it holds.
+        if label == "would_hold" {
+            tracing::info!(kind, namespace, name, warnings, "would have held");
+        } else {
+            tracing::debug!(kind, namespace, name, decision = label, warnings, "admitted");
+        }
     }
 
     async fn pod(&self, context: &mut Context<'_>, meta: Option<&ObjectMeta>, spec: &PodSpec) -> Decision {
         let blank = ObjectMeta::default();
-        let (shape, meta) = (PodShape::of(meta, spec), meta.unwrap_or(&blank));
+        let shape = PodShape::of(meta, spec);
+        let meta = meta.unwrap_or(&blank);
         if names::skipped(meta) {
             return Decision::Skipped;
         }
         context.answer.warnings.extend(annotations::lint(meta));
-        let (needs, origin) = (Needs::of(meta, spec), Origin::of_pod(meta));
+        let needs = Needs::of(meta, spec);
+        let origin = Origin::of_pod(meta);
         if spec.node().is_some() || names::annotation(meta, "kubernetes.io/config.mirror").is_some() {
             // A later webhook may have set nodeName since the first invocation, and the API refuses that beside a gate.
             // A copy of a running Pod has a nodeName too, and a record that is not its own.
-            let mut record = Record::new(true);
-            if let Outcome::Unmet(findings) = self.check(context, &needs, &origin, None).await {
-                let warnings =
-                    findings.iter().map(|finding| format!("a Pod with a nodeName cannot be held: {finding}"));
-                context.answer.warnings.extend(warnings);
-                let is_known = |it: &&Finding| !it.is_undecided() && it.reason() != Reason::ApplyInProgress;
-                record.note_unmet(
-                    findings.iter().filter(is_known).filter(|it| it.leaves_unconfirmed()).map(Finding::waiver),
-                );
-            }
+            let record = self.check_ungateable(context, &needs, &origin).await;
             shape.release(&mut context.answer.edits, Some(&record).filter(|record| !record.unmet.is_empty()));
             return Decision::Ungateable;
         }
@@ -222,6 +214,18 @@ impl Admission {
         }
     }
 
+    /// Warns of what a Pod that cannot be held would have waited for, and returns the record of that.
+    async fn check_ungateable(&self, context: &mut Context<'_>, needs: &Needs, origin: &Origin) -> Record {
+        let mut record = Record::new(true);
+        let Outcome::Unmet(mut findings) = self.check(context, needs, origin, None).await else { return record };
+        for finding in &findings {
+            context.answer.warnings.push(format!("a Pod with a nodeName cannot be held: {finding}"));
+        }
+        findings.retain(|it| it.leaves_unconfirmed() && !it.is_undecided() && it.reason() != Reason::ApplyInProgress);
+        record.note_unmet(findings.iter().map(Finding::waiver));
+        record
+    }
+
     async fn job(
         &self,
         context: &mut Context<'_>,
@@ -243,7 +247,8 @@ impl Admission {
                 .answer
                 .warnings
                 .extend(meta.into_iter().chain([&pod_meta]).flat_map(annotations::lint).chain(warning));
-            let (needs, origin) = (Needs::of(&pod_meta, spec), Origin::of_job(meta.unwrap_or(&pod_meta)));
+            let needs = Needs::of(&pod_meta, spec);
+            let origin = Origin::of_job(meta.unwrap_or(&pod_meta));
             if hold == JobHold::Suspend {
                 let outcome = self.check(context, &needs, &origin, None).await;
                 if !matches!(outcome, Outcome::Confirmed(_)) && !self.lacks_access(context).await {
@@ -270,7 +275,8 @@ impl Admission {
 
     /// Whether refgate's Role is missing there. What it held then, it could never release.
     async fn lacks_access(&self, context: &mut Context<'_>) -> bool {
-        let (namespace, arrived) = (context.namespace, context.arrived);
+        let namespace = context.namespace;
+        let arrived = context.arrived;
         let grants = self.checker.namespaces.grants.as_ref().filter(|_| context.caller == Caller::ApiServer);
         let Some(grants) = grants.filter(|grants| grants.listed.contains(namespace)) else {
             return false;
@@ -280,9 +286,9 @@ impl Admission {
                 timeout_at(arrived + self.budget, grants.refresh(namespace, ReadBarrier::at_request(arrived))).await;
         }
         let missing = text::some_of(grants.missing(namespace).unwrap_or_default(), 5, ", ");
-        let warning =
-            (!missing.is_empty()).then(|| format!("admitted unchecked, because refgate may not {missing} here"));
-        context.answer.warnings.extend(warning);
+        if !missing.is_empty() {
+            context.answer.warnings.push(format!("admitted unchecked, because refgate may not {missing} here"));
+        }
         !missing.is_empty()
     }
 
@@ -296,7 +302,8 @@ impl Admission {
         depth: Depth,
     ) -> Result<Verdict, Vec<Finding>> {
         let Context { namespace, arrived, .. } = *context;
-        let (barrier, patience) = (ReadBarrier::at_request(arrived), self.budget / 2);
+        let barrier = ReadBarrier::at_request(arrived);
+        let patience = self.budget / 2;
         let check = Check {
             namespace,
             needs,
@@ -356,6 +363,17 @@ fn unmet(findings: Vec<Finding>) -> Option<Outcome> {
 }
 
 impl Context<'_> {
+    fn label_of(&self, decision: Decision) -> &'static str {
+        if self.mode == Mode::Enforce || !matches!(decision, Decision::Held | Decision::Suspended) {
+            return decision.into();
+        }
+        match &self.reviewed {
+            None => "confirmed",
+            Some(reviewed) if reviewed.findings.is_empty() => "undecided",
+            Some(_) => "would_hold",
+        }
+    }
+
     fn warn_of_wait(&mut self, who: &str, needs: &Needs, outcome: &Outcome) {
         let waits = if self.mode == Mode::Audit { "would wait (audit)" } else { "will wait" };
         match outcome {

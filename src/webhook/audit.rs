@@ -53,7 +53,8 @@ impl Auditor {
         if !reviewed.findings.is_empty() {
             self.log.note(|report, now| report.note(namespace, &workload, &reviewed.findings, now));
         }
-        let (key, mut following) = (fingerprint((namespace, &workload, &reviewed.needs)), self.following.lock());
+        let key = fingerprint((namespace, &workload, &reviewed.needs));
+        let mut following = self.following.lock();
         if !may_end_by_itself(&reviewed.findings) || following.contains_key(&key) {
             return;
         }
@@ -68,7 +69,8 @@ impl Auditor {
             report.note_followed(namespace, now);
             created = now;
         });
-        let (auditor, namespace) = (self.clone(), namespace.to_owned());
+        let auditor = self.clone();
+        let namespace = namespace.to_owned();
         tokio::spawn(async move {
             let lasting = auditor.follow(&namespace, &workload, &reviewed, created).await;
             auditor.log.note(|report, now| report.note_concluded(&namespace, &workload, &lasting, now));
@@ -78,7 +80,8 @@ impl Auditor {
 
     /// Checks it again and again, as the controller would. Returns what is still unmet after a minute.
     async fn follow(&self, namespace: &str, workload: &str, reviewed: &Reviewed, created: Timestamp) -> Vec<Finding> {
-        let (began, mut progress) = (Instant::now(), Progress::default());
+        let began = Instant::now();
+        let mut progress = Progress::default();
         let mut is_noted = !reviewed.findings.is_empty();
         loop {
             let check = Check {

@@ -31,10 +31,8 @@ pub fn routes(admission: Admission, passwords: Arc<Passwords>, readiness: Arc<Re
     let mode = warp::path("mutate").map(|| Mode::Enforce).or(warp::path("audit").map(|| Mode::Audit)).unify();
     // Workloads get only warnings, whatever the mode.
     let mode = mode.or(warp::path("warn").map(|| Mode::Audit)).unify();
-    let caller = warp::path::tail().map(move |rest: Tail| match passwords.accepts(rest.as_str()) {
-        true => Caller::ApiServer,
-        false => Caller::Stranger,
-    });
+    let caller = warp::path::tail()
+        .map(move |rest: Tail| if passwords.accepts(rest.as_str()) { Caller::ApiServer } else { Caller::Stranger });
     let review = mode.and(caller).and(warp::post()).and(warp::body::stream()).then(move |mode, caller, body| {
         let shared = shared.clone();
         async move {
@@ -98,7 +96,8 @@ async fn read(
     body: impl Stream<Item = Result<impl Buf, warp::Error>>,
     buffers: &Semaphore,
 ) -> Result<(Vec<u8>, Option<SemaphorePermit<'_>>), Refusal> {
-    let (mut body, mut bytes) = (pin!(body), Vec::new());
+    let mut body = pin!(body);
+    let mut bytes = Vec::new();
     let mut reserved: Option<SemaphorePermit<'_>> = None;
     while let Some(chunk) = body.next().await {
         let chunk = chunk.map_err(|error| (StatusCode::BAD_REQUEST, format!("the body could not be read: {error}")))?;

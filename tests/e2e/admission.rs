@@ -245,9 +245,12 @@ async fn a_node_name_set_by_a_later_webhook_does_not_fail_the_creation(cluster: 
 async fn a_reference_added_after_the_last_review_is_reported(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
     // Its first change makes refgate run again, and refgate's answer to that makes it run again.
-    let twice = |pod: &Value| match pod["spec"]["imagePullSecrets"].is_null() {
-        true => json!([{"op": "add", "path": "/spec/imagePullSecrets", "value": [{"name": "first"}]}]),
-        false => add_reference(),
+    let twice = |pod: &Value| {
+        if pod["spec"]["imagePullSecrets"].is_null() {
+            json!([{"op": "add", "path": "/spec/imagePullSecrets", "value": [{"name": "first"}]}])
+        } else {
+            add_reference()
+        }
     };
     cluster.add_webhook(&ns, twice).await?;
     // A Pod from the second in which the namespace opted in may have been created before that.

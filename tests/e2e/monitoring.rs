@@ -49,9 +49,12 @@ async fn the_metrics_follow_what_happens_and_are_all_that_the_dashboard_and_aler
     ns.released("late").await?;
     // To refgate's controller, a Pod whose record was stripped looks like one that the webhook never saw.
     cluster
-        .add_webhook(&ns, |pod| match pod["metadata"]["annotations"].is_object() {
-            true => json!([{"op": "remove", "path": "/metadata/annotations"}]),
-            false => json!([]),
+        .add_webhook(&ns, |pod| {
+            if pod["metadata"]["annotations"].is_object() {
+                json!([{"op": "remove", "path": "/metadata/annotations"}])
+            } else {
+                json!([])
+            }
         })
         .await?;
     ns.pod("unseen", parked("s", Via::OptionalVolume)).await?;

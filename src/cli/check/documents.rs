@@ -113,7 +113,8 @@ fn split(text: &str, mut each: impl FnMut(usize, &str) -> Result<(), Fault>) -> 
         {
             each(first_line, &chunk)?;
             chunk.clear();
-            (first_line, line) = (index + 1, rest.trim_start_matches([' ', '\t']));
+            first_line = index + 1;
+            line = rest.trim_start_matches([' ', '\t']);
         }
         chunk.push_str(if line.starts_with("%YAML") { "\n" } else { line });
     }

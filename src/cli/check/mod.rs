@@ -109,7 +109,8 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
             if let Some((checker, namespace)) = checker.as_ref().zip(workload.namespace.as_deref()) {
                 ensure!(is_object_name(namespace), "{}: {} is not a valid namespace", place(), quote(namespace));
                 let defaults = checker.namespaces.defaults(namespace, barrier).await.unwrap_or_default();
-                (needs, policy) = (defaults.needs(&needs).into_owned(), defaults.policy(checker.install));
+                needs = defaults.needs(&needs).into_owned();
+                policy = defaults.policy(checker.install);
                 let pins = checker.store.pin(namespace, &needs.objects, barrier).await;
                 match judge(&needs, &pins).iter().find(|finding| finding.reason() == Reason::ApiError) {
                     Some(failure) if pods.template.can_be_held() => {

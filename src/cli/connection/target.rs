@@ -130,12 +130,14 @@ fn from_service_account(flags: &Connection, user: &AuthInfo) -> anyhow::Result<C
         config.default_namespace = namespace;
     }
     if given(&flags.token).is_some() {
-        (config.auth_info.token, config.auth_info.token_file) = (user.token.clone(), None);
+        config.auth_info.token = user.token.clone();
+        config.auth_info.token_file = None;
     }
     if let Some(file) = given(&flags.certificate_authority) {
         let server = Some(config.cluster_url.to_string());
         let cluster = Cluster { server, certificate_authority: Some(file.into()), ..Cluster::default() };
-        (config.root_cert, config.root_cert_file) = (from_parts(cluster, AuthInfo::default())?.root_cert, None);
+        config.root_cert = from_parts(cluster, AuthInfo::default())?.root_cert;
+        config.root_cert_file = None;
     }
     Ok(config)
 }

@@ -245,13 +245,16 @@ async fn dry_run(api: &Api, namespace: &str, audit: bool) -> Verdict {
         Ok((_, warnings)) if audit && self_test::is_reviewed(&warnings) => {
             ok(format!("the API server reaches the webhook: a Pod in {namespace} is audited"))
         }
-        Ok((pod, warnings)) if self_test::is_reviewed(&warnings) => match self_test::is_gated(&pod) {
-            true => ok(format!("the API server reaches the webhook: a Pod in {namespace} is gated")),
-            false => failed(
-                format!("a Pod in {namespace} is reviewed, but not gated"),
-                "see the permissions and the defaults above",
-            ),
-        },
+        Ok((pod, warnings)) if self_test::is_reviewed(&warnings) => {
+            if self_test::is_gated(&pod) {
+                ok(format!("the API server reaches the webhook: a Pod in {namespace} is gated"))
+            } else {
+                failed(
+                    format!("a Pod in {namespace} is reviewed, but not gated"),
+                    "see the permissions and the defaults above",
+                )
+            }
+        }
         Ok((pod, _)) if self_test::is_gated(&pod) => failed(
             format!(
                 "a Pod in {namespace} is gated only by the fallback policy: the API server does not reach the webhook"

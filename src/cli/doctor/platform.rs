@@ -41,9 +41,10 @@ pub(super) async fn fallback(api: &Api, place: &Place) -> Result<Verdict, Error>
     let Some(bindings) = resources.first() else {
         return Ok(ok("there is no fallback policy: this cluster does not serve MutatingAdmissionPolicy".into()));
     };
-    Ok(match gating::exists(api, Path::served(bindings, None), &place.name).await? {
-        true => ok("while no replica answers, the fallback policy gates new Pods".into()),
-        false => ok("it is off; to have new Pods wait while no replica answers, set fallbackPolicy.enabled".into()),
+    Ok(if gating::exists(api, Path::served(bindings, None), &place.name).await? {
+        ok("while no replica answers, the fallback policy gates new Pods".into())
+    } else {
+        ok("it is off; to have new Pods wait while no replica answers, set fallbackPolicy.enabled".into())
     })
 }
 
@@ -53,12 +54,13 @@ pub(super) async fn steering(api: &Api, policy: &Policy) -> Result<Verdict, Erro
     }
     let nodes = nodes::list(api).await?;
     let Some(label) = policy.node_label else {
-        return Ok(match nodes.iter().any(|node| node.labels.contains_key(KARPENTER)) {
-            true => warning(
+        return Ok(if nodes.iter().any(|node| node.labels.contains_key(KARPENTER)) {
+            warning(
                 "Pods are steered off stale nodes by name, and Karpenter adds no node for such a Pod",
                 "give each node a label with a value of its own, and name the label in the chart's gate.nodeLabel",
-            ),
-            false => ok("Pods are steered off stale nodes by name".into()),
+            )
+        } else {
+            ok("Pods are steered off stale nodes by name".into())
         });
     };
     let without =

@@ -113,9 +113,10 @@ async fn list_producers(reader: &Reader<'_>, checker: &Checker) -> Result<HashMa
                     .add(kind, &producer);
             }
         };
-        match kind.of.namespaced {
-            true => drop(reader.list(|namespace| Path::served(served, namespace), take).await?),
-            false => reader.list_global(Path::served(served, None), take).await?,
+        if kind.of.namespaced {
+            drop(reader.list(|namespace| Path::served(served, namespace), take).await?)
+        } else {
+            reader.list_global(Path::served(served, None), take).await?
         }
     }
     Ok(producers)

@@ -171,9 +171,10 @@ impl Holders {
             let (is_current, copies) = (known.is_current(), &known.copies);
             let answer = |pin @ (data, facts): &(&DataRef, Option<&Facts>)| {
                 let is_known = watches.have_reported(pin) || (listed_after.is_some() && !copies.is_in_use(data));
-                match is_known && is_current {
-                    true => ((*data).clone(), copies.old_copies(data, &Stored::of(*facts), watched_since, now)),
-                    false => ((*data).clone(), OldCopies::WatchBehind),
+                if is_known && is_current {
+                    ((*data).clone(), copies.old_copies(data, &Stored::of(*facts), watched_since, now))
+                } else {
+                    ((*data).clone(), OldCopies::WatchBehind)
                 }
             };
             pins.iter().map(answer).collect()

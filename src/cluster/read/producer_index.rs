@@ -130,7 +130,9 @@ impl ProducerIndex {
     }
 
     pub fn uncover(&mut self, of: &ResourceType, namespace: &str) {
-        self.covered.get_mut(of).map(|covered| covered.remove(namespace));
+        if let Some(covered) = self.covered.get_mut(of) {
+            covered.remove(namespace);
+        }
         let known = self.namespaces.get(namespace).into_iter().flat_map(|known| known.by_name.keys());
         for name in Vec::from_iter(known.filter(|name| name.of == *of).cloned()) {
             self.remove(namespace, &name);

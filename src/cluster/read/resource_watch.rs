@@ -60,7 +60,9 @@ impl Resources {
             for (of, (_, task)) in running.extract_if(|_, (served, _)| !catalog.served.contains(served)) {
                 task.abort();
                 self.index.lock().uncover_everywhere(&of);
-                self.followed_as(&of).inspect(|kind| set_covered(kind, false));
+                if let Some(kind) = self.followed_as(&of) {
+                    set_covered(kind, false);
+                }
             }
             for served in &catalog.served {
                 let producer = self.followed_as(&served.of);
@@ -116,7 +118,9 @@ impl KindWatch {
         let mut retries = interval(DISCOVERY_PERIOD);
         retries.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            self.producer.inspect(|kind| set_covered(kind, self.failing.is_empty()));
+            if let Some(kind) = self.producer {
+                set_covered(kind, self.failing.is_empty());
+            }
             tokio::select! {
                 Some(change) = changes.next() => self.take(change).await,
                 _ = retries.tick(), if !self.failing.is_empty() && self.producer.is_some() => {

@@ -70,9 +70,10 @@ impl<'a> Reader<'a> {
         if error.is_unanswered() || error.is(StatusCode::UNAUTHORIZED) {
             return Err(error);
         }
-        match error.is(StatusCode::FORBIDDEN) {
-            true => self.note_gap(resource, namespace, "you are not allowed to"),
-            false => self.note_gap(resource, namespace, error),
+        if error.is(StatusCode::FORBIDDEN) {
+            self.note_gap(resource, namespace, "you are not allowed to")
+        } else {
+            self.note_gap(resource, namespace, error)
         }
         Ok(())
     }

@@ -75,7 +75,8 @@ impl Search {
         // One server at one address may just as well be behind a balancer.
         self.was_direct |= census.is_direct() && census.addresses > 1;
         if missing <= self.given_up_on {
-            (self.given_up_on, self.spent) = (missing, Duration::ZERO);
+            self.given_up_on = missing;
+            self.spent = Duration::ZERO;
         } else {
             self.pause = PAUSE;
         }
@@ -101,7 +102,8 @@ impl Search {
     }
 
     pub fn give_up(&mut self, census: &Census) {
-        (self.given_up_on, self.spent) = (census.missing(), Duration::ZERO);
+        self.given_up_on = census.missing();
+        self.spent = Duration::ZERO;
     }
 
     /// A server has started, and may be the one that was given up on.

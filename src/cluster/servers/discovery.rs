@@ -213,7 +213,8 @@ impl Servers {
             let entrance =
                 Entrance { url: format!("https://{name}").parse().ok()?, tls_name: Some(SERVICE_NAME.into()) };
             let mut config = self.config.clone();
-            (config.cluster_url, config.tls_server_name) = (entrance.url.clone(), entrance.tls_name.clone());
+            config.cluster_url = entrance.url.clone();
+            config.tls_server_name = entrance.tls_name.clone();
             let api = self
                 .service
                 .api

@@ -42,7 +42,8 @@ impl Servers {
             if is_due {
                 let entrances = self.entrances();
                 let entrance = &entrances[turn % entrances.len()];
-                (last, turn) = (Some(began), turn + 1);
+                last = Some(began);
+                turn += 1;
                 let attempt = self.attempt(entrance, &mut tls).await;
                 is_answered = !attempt.as_ref().is_err_and(Error::is_unanswered);
                 if let Some(why) = self.take(entrance, attempt).filter(|why| complaint.as_ref() != Some(why)) {

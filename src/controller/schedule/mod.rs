@@ -134,16 +134,14 @@ impl Schedule {
     }
 
     pub fn take(&mut self, input: Input, now: Instant) {
-        let covers = |watch: &WatchId, entry: &Entry| {
-            watch.kind == entry.workload.id.kind && watch.scope.contains(&entry.workload.id.namespace)
-        };
         match input {
             Input::Seen(workload) => self.seen(*workload, now),
             Input::Settled(uid) => self.settled(&uid.into(), now),
             Input::Left(uid) => self.left(&uid.into(), now),
             Input::Listing(watch) => {
-                let covered = self.index.entries.values_mut().filter(|entry| covers(&watch, entry));
-                covered.for_each(|entry| entry.listed = false);
+                for entry in self.index.entries.values_mut().filter(|entry| covers(&watch, entry)) {
+                    entry.listed = false;
+                }
                 // If etcd was restored from a backup, a Pod that was released can be held again, at a lower version.
                 self.finished = latest(FINISHED_KEPT);
             }
@@ -154,7 +152,9 @@ impl Schedule {
                 self.unlisted.remove(&watch);
             }
             Input::Heard(Notice::Changed { namespace, wake }) => {
-                self.index.happened(&namespace, &wake, now).iter().for_each(|key| self.wake(key, now))
+                for key in self.index.happened(&namespace, &wake, now) {
+                    self.wake(&key, now);
+                }
             }
             Input::Heard(Notice::Gap(scope)) => self
                 .index
@@ -164,11 +164,15 @@ impl Schedule {
             Input::Heard(Notice::CacheAdvanced) => {
                 let due = now.max(self.progressed + PROGRESS_PAUSE);
                 self.progressed = now;
-                std::mem::take(&mut self.behind).iter().for_each(|key| self.act_at(key, due));
+                for key in std::mem::take(&mut self.behind) {
+                    self.act_at(&key, due);
+                }
             }
             Input::Peers(ready) => {
                 self.peers.set_ready(ready);
-                self.timers.clone().iter().for_each(|(_, key)| self.rearm(key));
+                for (_, key) in self.timers.clone() {
+                    self.rearm(&key);
+                }
             }
         }
     }
@@ -186,7 +190,8 @@ impl Schedule {
         if workload.version <= entry.workload.version {
             return;
         }
-        let (report, had_marks) = (entry.stored_report, entry.workload.has_marks());
+        let report = entry.stored_report;
+        let had_marks = entry.workload.has_marks();
         let is_edited = (workload.needs_hash, workload.skipped) != (entry.workload.needs_hash, entry.workload.skipped);
         let matters = entry.update(workload);
         if (report, had_marks) != (entry.stored_report, entry.workload.has_marks())
@@ -241,7 +246,8 @@ impl Schedule {
         if !entry.workload.has_marks() {
             return self.act_at(key, now + REPAIR_DELAY);
         }
-        (entry.barrier, entry.last_reported) = (ReadBarrier::now(), None);
+        entry.barrier = ReadBarrier::now();
+        entry.last_reported = None;
         // A condition that cannot be written is no reason to keep a release waiting.
         entry.refused.take_if(|refused| *refused == Refused::Condition);
         self.act_at(key, now);
@@ -274,6 +280,10 @@ impl Schedule {
             self.timers.insert((timer, key.clone()));
         }
     }
+}
+
+fn covers(watch: &WatchId, entry: &Entry) -> bool {
+    watch.kind == entry.workload.id.kind && watch.scope.contains(&entry.workload.id.namespace)
 }
 
 /// Only the replica that made a release knows how it ended, so that one does not wait for its turn.

@@ -45,8 +45,10 @@ impl Schedule {
         entry.state = State::Idle;
         // A read gives something older than the task began with only if etcd was restored from a backup.
         let is_news = |version: &Version| *version > entry.workload.version || Some(version) < given.as_ref();
-        let (was_read, newer) = (current.is_some(), current.filter(|current| is_news(&current.version)));
-        let (has_moved, mut has_changed) = (newer.is_some(), false);
+        let was_read = current.is_some();
+        let newer = current.filter(|current| is_news(&current.version));
+        let has_moved = newer.is_some();
+        let mut has_changed = false;
         if let Some(newer) = newer {
             has_changed = entry.update(*newer);
         }
@@ -63,13 +65,16 @@ impl Schedule {
                 }
             }
             Outcome::Relabelled => {
-                (entry.relabelled, entry.outdated) = (true, true);
+                entry.relabelled = true;
+                entry.outdated = true;
                 self.act_at(&key, now);
             }
             Outcome::Refused(refusal) => {
                 let kind = if is_check { Refused::Release } else { entry.refused.unwrap_or(Refused::Condition) };
-                let (delay, is_held) = (entry.next_delay(), entry.workload.is_held());
-                (entry.refused, entry.barrier) = (Some(kind), ReadBarrier::now());
+                let delay = entry.next_delay();
+                let is_held = entry.workload.is_held();
+                entry.refused = Some(kind);
+                entry.barrier = ReadBarrier::now();
                 if is_check && is_held {
                     entry.why = Some(Box::new(Why::of_refusal(&refusal)));
                     self.report(&key, Waiting::for_refusal(&refusal));
@@ -78,7 +83,8 @@ impl Schedule {
             }
             Outcome::Outdated => {
                 let delay = entry.next_delay();
-                (entry.outdated, entry.barrier) = (entry.outdated || !was_read, ReadBarrier::now());
+                entry.outdated = entry.outdated || !was_read;
+                entry.barrier = ReadBarrier::now();
                 if entry.workload.has_marks() {
                     self.act_at(&key, if has_moved { now } else { now + delay });
                 } else {
@@ -95,13 +101,18 @@ impl Schedule {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         if entry.refused.take().is_some() {
             let namespace = entry.workload.id.namespace.clone();
-            (0..RETRIES_PER_SUCCESS).for_each(|_| self.retry_one(Some(&namespace)));
+            for _ in 0..RETRIES_PER_SUCCESS {
+                self.retry_one(Some(&namespace));
+            }
         }
         self.finished.put(key.clone(), version.clone());
         let (Some(ending), Some(entry)) = (ending, self.index.entries.get_mut(key)) else { return self.forget(key) };
         let version = version.max(entry.workload.version.clone());
         Arc::make_mut(&mut entry.workload).note_released(version);
-        (entry.ending, entry.report, entry.retry, entry.earlier) = (Some(Box::new(ending)), None, None, None);
+        entry.ending = Some(Box::new(ending));
+        entry.report = None;
+        entry.retry = None;
+        entry.earlier = None;
         self.index.listen(key, &BTreeSet::new());
         self.act_at(key, now + CLOSE_DELAY);
     }
@@ -139,7 +150,9 @@ impl Schedule {
                 _ => {}
             }
         }
-        due.into_iter().min().inspect(|due| self.act_at(key, *due));
+        if let Some(due) = due.into_iter().min() {
+            self.act_at(key, due);
+        }
     }
 
     /// Queues a write of the condition, unless it says this already.
@@ -147,7 +160,8 @@ impl Schedule {
         let Some(entry) = self.index.entries.get_mut(key).filter(|entry| entry.workload.is_held()) else { return };
         let saying = Some(fingerprint(&waiting));
         if entry.stored_report.is_some() && (entry.stored_report == saying || entry.last_reported == saying) {
-            (entry.report, entry.last_reported) = (None, saying);
+            entry.report = None;
+            entry.last_reported = saying;
         } else if entry.report.replace(Box::new(waiting)).is_none() {
             self.writes.queued.push(&entry.workload.id.namespace, QueuedWrite::Report(key.clone()));
         }

@@ -60,9 +60,10 @@ impl Schedule {
     fn enqueue(&mut self, key: Key) {
         let Some(entry) = self.index.entries.get_mut(&key) else { return };
         entry.state = State::Queued;
-        match entry.workload.has_marks() {
-            true => self.checks.queued.push(&entry.workload.id.namespace, key),
-            false => self.writes.queued.push(&entry.workload.id.namespace, QueuedWrite::Close(key)),
+        if entry.workload.has_marks() {
+            self.checks.queued.push(&entry.workload.id.namespace, key)
+        } else {
+            self.writes.queued.push(&entry.workload.id.namespace, QueuedWrite::Close(key))
         }
     }
 
@@ -138,7 +139,8 @@ impl Schedule {
     }
 
     fn tick(&mut self, now: Instant) {
-        (self.next_tick, self.may_jump_queue) = (now + TICK, true);
+        self.next_tick = now + TICK;
+        self.may_jump_queue = true;
         if !self.resync.period.is_zero() && now >= self.resync.next {
             self.resync(now);
         }
@@ -146,9 +148,11 @@ impl Schedule {
 
     /// The net under the watches.
     fn resync(&mut self, now: Instant) {
-        (self.resync.next, self.resync.turns) = (now + self.resync.period, self.resync.turns.wrapping_add(1));
+        self.resync.next = now + self.resync.period;
+        self.resync.turns = self.resync.turns.wrapping_add(1);
         let followers_too = self.resync.turns.is_multiple_of(FOLLOWER_RESYNC);
-        let (entries, last) = (&self.index.entries, &*self.resync.last);
+        let entries = &self.index.entries;
+        let last = &*self.resync.last;
         let in_turn = entries
             .range::<str, _>((Bound::Excluded(last), Bound::Unbounded))
             .chain(entries.range::<str, _>((Bound::Unbounded, Bound::Included(last))));

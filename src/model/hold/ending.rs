@@ -63,7 +63,8 @@ impl Ending {
         let Some(longest) = waived.iter().map(|finding| finding.hold).max() else {
             return Self { how: How::Confirmed, message: "Released: every reference is confirmed".into() };
         };
-        let (length, unmet) = (policy.length(longest).unwrap_or(policy.timeout), message::list(waived));
+        let length = policy.length(longest).unwrap_or(policy.timeout);
+        let unmet = message::list(waived);
         let (how, what) = match longest {
             Hold::NotAtAll if waived.iter().any(|finding| finding.reason() == Reason::StaleNodes) => {
                 return Self { how: How::Unexplained, message: format!("Released although {unmet}") };

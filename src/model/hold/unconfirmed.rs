@@ -30,8 +30,10 @@ impl Unconfirmed {
     /// The same, whether or not it still runs.
     pub fn ever(pod: &Pod) -> Option<Self> {
         let meta = &pod.metadata;
-        let (what, workload) = (what_was_unmet(pod)?, origin::workload("Pod", meta));
-        let (namespace, name) = (meta.namespace.clone()?, meta.name.clone()?);
+        let what = what_was_unmet(pod)?;
+        let workload = origin::workload("Pod", meta);
+        let namespace = meta.namespace.clone()?;
+        let name = meta.name.clone()?;
         // The name in an owner reference can be any text, and people paste these commands into a shell.
         let restart = match workload.split_once('/') {
             Some(("deployment" | "statefulset" | "daemonset", owner)) if is_object_name(owner) => {

@@ -151,7 +151,8 @@ impl HeldWorkload {
     /// `None` unless the Pod has refgate's gate, its label, or its condition still `False`. A Pod that is being
     /// deleted needs no release.
     pub fn from_pod(pod: &Pod) -> Option<Self> {
-        let (meta, spec) = (&pod.metadata, &pod.spec);
+        let meta = &pod.metadata;
+        let spec = &pod.spec;
         let shape = PodShape::of(Some(meta), spec);
         let waiting = waiting(pod.status.conditions.iter().map(|c| (&c.type_, &c.status, &c.reason, &c.message)));
         if shape.gate.is_none() && !shape.meta.held && waiting.is_none() {
@@ -204,7 +205,8 @@ impl HeldWorkload {
     pub fn trim(&mut self) {
         let uses = self.needs.objects.iter().flat_map(|need| need.places()).count();
         if uses + self.needs.directives.resources.len() > MOST_KEPT_USES {
-            (self.needs, self.is_trimmed) = (Needs::default(), true);
+            self.needs = Needs::default();
+            self.is_trimmed = true;
         }
         if let Some(waiting) = &mut self.waiting {
             waiting.message = text::shorten(&waiting.message, MOST_KEPT_MESSAGE_BYTES);
@@ -213,7 +215,8 @@ impl HeldWorkload {
 
     /// Becomes what a release has made of it.
     pub fn note_released(&mut self, version: Version) {
-        (self.version, self.needs) = (version, Needs::default());
+        self.version = version;
+        self.needs = Needs::default();
         match &mut self.form {
             Form::Pod { shape, .. } => (shape.gate, shape.meta.held) = (None, false),
             Form::Job { meta, spec, .. } => (**meta, spec.suspend) = (ObjectMeta::default(), false),

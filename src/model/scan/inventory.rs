@@ -168,7 +168,8 @@ impl Inventory {
         if workload.is_listed {
             // The next Pod belongs to the same rollout as the newest one.
             if let Some(next) = workload.next_pods.first_mut().filter(|_| created >= workload.newest_pod) {
-                (next.origin, workload.newest_pod) = (origin, created);
+                next.origin = origin;
+                workload.newest_pod = created;
             }
         } else if !names::skipped(meta) {
             let needs = share(&mut self.needs, Needs::of(meta, &pod.spec));

@@ -25,7 +25,8 @@ pub fn judge_spec(needs: &Needs) -> Vec<Finding> {
 pub fn judge(needs: &Needs, pins: &Pins) -> Vec<Finding> {
     let mut findings = judge_spec(needs);
     for need in &needs.objects {
-        let (data, mut shortfalls) = (&need.object, Shortfalls::default());
+        let data = &need.object;
+        let mut shortfalls = Shortfalls::default();
         let unreadable =
             |error: &str| Cause::Unreadable { data: data.clone(), error: error.into() }.holds(Hold::UntilResolved);
         match pins.get(data) {

@@ -47,7 +47,10 @@ pub fn summary(findings: &[Finding]) -> String {
 
 /// A stored message without the places in brackets, for the commands that have only the condition to go by.
 pub fn gist(message: &str) -> String {
-    let (mut gist, mut depth, mut quoted, mut escaped) = (String::new(), 0usize, false, false);
+    let mut gist = String::new();
+    let mut depth = 0usize;
+    let mut quoted = false;
+    let mut escaped = false;
     for c in message.chars() {
         match c {
             '"' if !escaped => quoted = !quoted,
@@ -214,7 +217,8 @@ impl fmt::Display for Unsynced {
             None => "has not synced its latest change yet".into(),
         };
         let place = if producer.of.namespaced { format!("-n {namespace} ") } else { String::new() };
-        let (data, name) = (data.titled(), quote(&producer.name));
+        let data = data.titled();
+        let name = quote(&producer.name);
         write!(f, "{data} is written by {kind} {name}, which {state}. See: kubectl describe {place}{producer}")
     }
 }
@@ -230,7 +234,8 @@ impl fmt::Display for Dependency {
 
 impl fmt::Display for Lagging {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (data, server) = (self.data.titled(), &self.server);
+        let data = self.data.titled();
+        let server = &self.server;
         match &self.lag {
             Lag::LacksVersion => write!(f, "{data} has not reached the cache of API server {server} yet"),
             Lag::HasDeletedObject => write!(f, "{data} was deleted, but is still in the cache of API server {server}"),

@@ -27,7 +27,8 @@ pub struct Awaited<'a> {
 
 /// The entries that can be looked up, and a finding for each other one. This takes no read.
 pub fn resolve(case: Case<'_>) -> (Vec<Awaited<'_>>, Vec<Finding>) {
-    let (mut awaited, mut causes) = (Vec::new(), Vec::new());
+    let mut awaited = Vec::new();
+    let mut causes = Vec::new();
     for ResourceExpectation { resource, name, conditions } in &case.needs.directives.resources {
         let entry = || format!("{resource}/{name}");
         match case.catalog.resolve(resource) {
@@ -46,7 +47,8 @@ pub fn judge(case: Case<'_>, awaited: &[Awaited<'_>], evidence: &Evidence, produ
     let mut findings = Vec::new();
     for Awaited { name, served, conditions } in awaited {
         let shortfall = |problem| {
-            let (resource, kind) = (name.clone(), served.kind.clone());
+            let resource = name.clone();
+            let kind = served.kind.clone();
             Cause::Resource(Box::new(Shortfall { resource, kind, problem, has_conditions: !conditions.is_empty() }))
         };
         match evidence.resource(name) {

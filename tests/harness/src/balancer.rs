@@ -99,9 +99,10 @@ impl Balancer {
                 anyhow::Ok(http::Response::builder().status(response.status).body(Full::new(response.body))?)
             }
         });
-        match is_http2 {
-            true => http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), forward).await?,
-            false => http1::Builder::new().serve_connection(TokioIo::new(stream), forward).await?,
+        if is_http2 {
+            http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), forward).await?
+        } else {
+            http1::Builder::new().serve_connection(TokioIo::new(stream), forward).await?
         }
         Ok(())
     }

@@ -236,9 +236,10 @@ fn bytes(text: String) -> Value {
 
 /// The fields of a response that applies this JSON Patch.
 fn patching(patch: &Value) -> Result<Value> {
-    Ok(match patch.as_array().context("a patch is an array")?.is_empty() {
-        true => json!({}),
-        false => json!({"patchType": "JSONPatch", "patch": bytes(patch.to_string())}),
+    Ok(if patch.as_array().context("a patch is an array")?.is_empty() {
+        json!({})
+    } else {
+        json!({"patchType": "JSONPatch", "patch": bytes(patch.to_string())})
     })
 }
 
