@@ -3,7 +3,7 @@
 //! # One Pod, from admission to release
 //!
 //! 1. The API server sends the new Pod to `webhook::admit`, which finds its `model::needs`.
-//! 2. `confirm` gathers what `model::verdict::decide` asks for. If the verdict is a release, the Pod gets its record,
+//! 2. `gather` gathers what `model::verdict::decide` asks for. If the verdict is a release, the Pod gets its record,
 //!    and that is all. Otherwise it gets the gate, from `model::hold::patch`.
 //! 3. `controller::watches` sees the gated Pod, and `controller::schedule` hands it to `controller::release`, which
 //!    runs the same check.
@@ -20,15 +20,15 @@
 //! | `model` | The rules, as pure functions. |
 //! | `telemetry` | Logs, metrics and readiness. |
 //! | `cluster` | The only code that calls the API. |
-//! | `confirm` | Gathers evidence through `cluster`, until `model` has a verdict. |
+//! | `gather` | Gathers evidence through `cluster`, until `model` has a verdict. |
 //! | `webhook`, `controller`, `certificates` | The three parts of `serve`. None imports another. |
 //! | `settings`, `listen`, `serve`, `cli` | Wiring, and the commands. |
 
 mod certificates;
 mod cli;
 mod cluster;
-mod confirm;
 mod controller;
+mod gather;
 mod listen;
 mod model;
 mod serve;

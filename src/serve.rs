@@ -5,11 +5,11 @@ use crate::{
     cli::leave,
     cluster::{
         Api,
+        follow::ledger::Ledger,
         servers::{discovery::Servers, health::LEAVE_OUT_AFTER},
         vitals::Vitals,
         write::{
             audit::{self, AuditLog},
-            ledger::Ledger,
             tls::TlsObjects,
         },
     },

@@ -1,15 +1,15 @@
 //! The flags of `serve` that bear on a verdict. The commands read them back from the installed Deployment.
 
 use crate::{
-    cluster::{Api, read::namespaces::Namespaces, servers::discovery::Servers},
-    confirm::Checker,
+    cluster::{Api, follow::namespaces::Namespaces, servers::discovery::Servers},
+    gather::Checker,
     model::{
         Policy, ResourceType,
+        manifests::catalog,
         needs::{
             catalog::Catalog,
             policy::{JobHold, OnTimeout, StaleNodeAction, parse_duration},
         },
-        offline::catalog,
         rollout::declared::Declared,
     },
 };

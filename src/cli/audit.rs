@@ -6,7 +6,7 @@ use super::{
     output::{self, CAUTION, GOOD, Output, PLAIN, count, paint},
 };
 use crate::{
-    cluster::{read::inspect, write::audit},
+    cluster::{inspect, write::audit},
     model::{
         audit::{Tally, is_momentary},
         names,

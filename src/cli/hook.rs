@@ -5,7 +5,7 @@
 
 use super::{connection::Session, installation::Place, output, release};
 use crate::{
-    cluster::{client::api::Path, read::inspect},
+    cluster::{client::api::Path, inspect},
     model::names,
 };
 use anyhow::Context;

@@ -1,7 +1,7 @@
 //! Finds where refgate runs, and with which settings.
 
 use crate::{
-    cluster::{Api, Error, read::inspect},
+    cluster::{Api, Error, inspect},
     settings::Settings,
 };
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration};

@@ -5,7 +5,7 @@ use super::{
     output::{self, BAD, GOOD, paint},
 };
 use crate::{
-    cluster::{client::retry::Retry, read::inspect, write::workloads},
+    cluster::{client::retry::Retry, inspect, write::workloads},
     model::{
         hold::workload::{HeldKind, HeldWorkload},
         names,

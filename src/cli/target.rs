@@ -1,7 +1,7 @@
 //! Reads `KIND/NAME`, and kubectl's other form, `KIND NAME...`.
 
 use crate::model::{
-    offline::manifest::{WORKLOAD_KINDS, WorkloadKind},
+    manifests::manifest::{WORKLOAD_KINDS, WorkloadKind},
     text::quote,
     wire::refs::is_object_name,
 };

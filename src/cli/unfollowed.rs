@@ -1,7 +1,7 @@
 //! Finds the custom resources that own Secrets and ConfigMaps, and that refgate has no declaration for.
 
 use crate::{
-    cluster::{Api, read::catalog},
+    cluster::{Api, read::served},
     model::{
         DataRef,
         needs::{catalog::Catalog, origin::Owner},
@@ -41,7 +41,7 @@ impl Owners {
         if self.0.is_empty() {
             return Vec::new();
         }
-        let all = catalog::everything(api).await.unwrap_or_default();
+        let all = served::everything(api).await.unwrap_or_default();
         let mut unfollowed = Vec::new();
         for ((group, kind), owns) in self.0 {
             if let Some(served) = all.iter().find(|served| served.of.group == group && served.kind == kind) {

@@ -11,7 +11,7 @@ use crate::{
             barrier::{ReadBarrier, SharedReads},
             watch,
         },
-        read::grants,
+        follow::grants,
     },
     model::{Version, text},
     telemetry::{METRICS, readiness::Readiness},

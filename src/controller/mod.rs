@@ -1,4 +1,4 @@
-//! Releases held Pods and Jobs. It uses `confirm` and what that uses, and knows nothing of the webhook.
+//! Releases held Pods and Jobs. It uses `gather` and what that uses, and knows nothing of the webhook.
 //!
 //! ```text
 //! watches ── Input ──> schedule ── Task ──> release: check, and remove the gate
@@ -37,7 +37,7 @@ mod watches;
 
 use crate::{
     cluster::{Api, scope::Notice, write::events::EventDraft},
-    confirm::Checker,
+    gather::Checker,
     model::verdict::decide::Wake,
     telemetry::readiness::Starting,
 };

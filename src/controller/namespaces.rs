@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     cluster::{
-        read::namespaces::Namespaces,
+        follow::namespaces::Namespaces,
         scope::{Notice, Scope},
         write::events::{EventDraft, Involved},
     },

@@ -10,7 +10,7 @@ use crate::{
         Api, Error,
         write::workloads::{self, ReleaseError},
     },
-    confirm::{Check, Checked, Checker, Depth},
+    gather::{Check, Checked, Checker, Depth},
     model::{
         Policy, Reason,
         hold::{

@@ -3,7 +3,7 @@
 use crate::{
     cluster::{
         client::{latest, watch::Event},
-        read::namespaces::{Mode, Namespaces},
+        follow::namespaces::{Mode, Namespaces},
         write::events::EventDraft,
     },
     model::{

@@ -12,7 +12,7 @@ use crate::{
     cluster::{
         Api, Error,
         client::{retry::Retry, scoped, watch::Event},
-        read::namespaces::Namespaces,
+        follow::namespaces::Namespaces,
         scope::{Followed, Scope, WatchId},
         servers::addresses,
         write::workloads,

@@ -13,17 +13,17 @@
 //! 2. [`needs`] finds out what a Pod asks for, and how long it may wait.
 //! 3. [`verdict`] compares that with what was observed, by its own rules and by those of [`rollout`] and [`stale`].
 //! 4. [`hold`] makes the patches that hold and release.
-//! 5. [`offline`] applies the same rules to manifests.
-//! 6. [`scan`] looks for Pods that have started with old data already.
+//! 5. [`manifests`] applies the same rules to manifests.
+//! 6. [`running`] looks for Pods that have started with old data already.
 //! 7. [`audit`] sums up the verdicts of audit mode.
 
 pub mod audit;
 pub mod hold;
+pub mod manifests;
 pub mod names;
 pub mod needs;
-pub mod offline;
 pub mod rollout;
-pub mod scan;
+pub mod running;
 pub mod stale;
 pub mod text;
 pub mod verdict;

@@ -3,9 +3,9 @@
 use crate::model::{
     DataRef, Facts, Kind, Needs, Policy,
     hold::patch::Edits,
+    manifests::catalog::assumed,
     names,
     needs::{annotations::AnnotationMatch, catalog::Catalog, origin::Origin},
-    offline::catalog::assumed,
     rollout::declared::Declared,
     verdict::case::Case,
 };

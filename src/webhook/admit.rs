@@ -7,10 +7,10 @@ use super::{
 use crate::{
     cluster::{
         client::barrier::ReadBarrier,
-        read::namespaces::{Mode, OptedIn},
+        follow::namespaces::{Mode, OptedIn},
         vitals::Vitals,
     },
-    confirm::{Check, Checker, Depth},
+    gather::{Check, Checker, Depth},
     model::{
         Finding, Hold, Needs, Reason, Record,
         hold::{

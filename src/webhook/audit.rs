@@ -4,7 +4,7 @@
 
 use crate::{
     cluster::{client::barrier::ReadBarrier, write::audit::AuditLog},
-    confirm::{Check, Checker, Depth},
+    gather::{Check, Checker, Depth},
     model::{
         Finding, Needs,
         audit::is_momentary,

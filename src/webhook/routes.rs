@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     certificates::password::Passwords,
-    cluster::read::namespaces::Mode,
+    cluster::follow::namespaces::Mode,
     telemetry::{METRICS, readiness::Readiness},
 };
 use bytes::{Buf, BufMut};

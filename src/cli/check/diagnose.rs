@@ -1,6 +1,6 @@
 //! Names the real cause of input that cannot be read, where a parser would only name a symptom. Lines count from zero.
 
-use crate::model::offline::validate::RENDER_IT;
+use crate::model::manifests::validate::RENDER_IT;
 use serde_json::Value;
 use std::path::Path;
 

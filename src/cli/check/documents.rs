@@ -4,7 +4,7 @@ use super::{
     diagnose::{self, Fault},
     input::INPUT_BYTES,
 };
-use crate::model::{offline::manifest::Manifest, wire::size::JsonSize};
+use crate::model::{manifests::manifest::Manifest, wire::size::JsonSize};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, budget, options};

@@ -12,17 +12,17 @@ use super::{
 };
 use crate::{
     cluster::client::barrier::ReadBarrier,
-    confirm::Checker,
+    gather::Checker,
     model::{
         Needs, Policy, Reason,
-        needs::catalog::Catalog,
-        offline::{
+        manifests::{
             bundle::{Builder, Bundle},
             catalog::assumed,
             expected::Expected,
             forecast::Forecast,
             scene::Scene,
         },
+        needs::catalog::Catalog,
         rollout::declared::Declared,
         text::quote,
         verdict::data::judge,

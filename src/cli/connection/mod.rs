@@ -6,7 +6,7 @@ mod target;
 
 use crate::{
     cluster::{Api, servers::discovery::Servers},
-    confirm::Checker,
+    gather::Checker,
     model::{needs::policy::parse_duration, text, wire::refs::is_object_name},
 };
 use anyhow::{anyhow, bail};

@@ -3,10 +3,7 @@
 use super::{Place, Replicas, Verdict, failed, ok, samples, warning, without_metrics};
 use crate::{
     cli::unfollowed::Owners,
-    cluster::{
-        Api, Error,
-        read::{catalog::Discovery, grants::ESSENTIAL, inspect},
-    },
+    cluster::{Api, Error, follow::grants::ESSENTIAL, inspect, read::served::Discovery},
     model::{needs::catalog::Catalog, rollout::declared::Declared, text},
 };
 use futures::{StreamExt, TryStreamExt, stream};

@@ -14,7 +14,7 @@ use crate::{
     certificates::pem,
     cluster::{
         Api, Error,
-        read::inspect::{self, Labelled},
+        inspect::{self, Labelled},
         write::workloads,
     },
     model::{names, text},

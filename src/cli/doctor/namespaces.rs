@@ -3,7 +3,7 @@
 use super::{Place, Verdict, failed, ok, warning};
 use crate::{
     cli::release::held_in,
-    cluster::{Api, read::inspect::Labelled},
+    cluster::{Api, inspect::Labelled},
     model::{names, text},
 };
 use std::collections::BTreeSet;

@@ -3,7 +3,7 @@
 use super::{Change, Explanation, Reference, State, Stored};
 use crate::{
     cli::{connection::Session, target::Target},
-    cluster::read::inspect,
+    cluster::inspect,
     model::{
         DataRef, Facts, Finding, Kind, Reason,
         hold::workload::{HeldKind, HeldWorkload},

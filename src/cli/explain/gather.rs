@@ -9,15 +9,15 @@ use crate::{
     cli::{connection::Session, output, target::Target, unconfirmed, unfollowed::Owners},
     cluster::{
         client::{api::parse, barrier::ReadBarrier},
-        read::inspect,
+        inspect,
     },
-    confirm::{Check, Checked, Checker, Depth},
+    gather::{Check, Checked, Checker, Depth},
     model::{
         DataRef, Facts, Finding, Needs, Reason, Record,
         hold::{steering, unconfirmed::Unconfirmed, workload::HeldWorkload},
+        manifests::manifest::{Manifest, Template, WORKLOAD_KINDS},
         names,
         needs::Need,
-        offline::manifest::{Manifest, Template, WORKLOAD_KINDS},
         stale::placement::Placement,
         verdict::{decide::Verdict, evidence::Observed, finding::Cause, message},
         wire::pod::Pod,

@@ -3,13 +3,13 @@
 use super::Revision;
 use crate::{
     cli::connection::Session,
-    cluster::{Error, read::inspect},
+    cluster::{Error, inspect},
     model::{
         Needs, Record,
         hold::{unconfirmed::Unconfirmed, workload::HeldWorkload},
+        manifests::manifest::{Manifest, WORKLOAD_KINDS},
         names,
         needs::origin::Owner,
-        offline::manifest::{Manifest, WORKLOAD_KINDS},
         verdict::message,
         wire::pod::Pod,
     },

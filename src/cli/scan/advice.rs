@@ -2,7 +2,7 @@
 
 use super::{Found, Type};
 use crate::model::{
-    scan::inventory::{Workload, WorkloadId},
+    running::inventory::{Workload, WorkloadId},
     text,
 };
 
@@ -47,7 +47,7 @@ fn shell_word(word: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::scan::Confidence;
+    use crate::model::running::Confidence;
 
     #[test]
     fn each_kind_of_workload_gets_a_step_that_works_for_it() {

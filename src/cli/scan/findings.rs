@@ -5,7 +5,7 @@ use crate::{
     cli::output,
     model::{
         DataRef, Finding, Policy,
-        scan::{
+        running::{
             Confidence,
             history::History,
             holds::{self, Producers},

@@ -7,12 +7,12 @@ use crate::{
     cluster::{
         Error,
         client::{api::Path, barrier::ReadBarrier},
-        read::scan::{Objects, Reader},
+        inspect::scan::{Objects, Reader},
     },
-    confirm::{Check, Checked, Checker, Depth},
+    gather::{Check, Checked, Checker, Depth},
     model::{
         DataRef, Finding, Needs, Policy,
-        scan::{
+        running::{
             holds::{self, Producers},
             inventory::{Inventory, NextPod, Workload, WorkloadId},
         },

@@ -14,7 +14,7 @@ use super::{
     output::{self, Output},
     unfollowed::Unfollowed,
 };
-use crate::model::scan::{Confidence, inventory::WorkloadId};
+use crate::model::running::{Confidence, inventory::WorkloadId};
 use serde::Serialize;
 use std::collections::BTreeSet;
 

@@ -3,7 +3,7 @@
 use super::{Affected, Found, Report, Type, Unreadable};
 use crate::{
     cli::output::{BAD, BOLD, CAUTION, GOOD, PLAIN, count, paint},
-    model::{scan::Confidence, text},
+    model::{running::Confidence, text},
 };
 use std::collections::BTreeMap;
 

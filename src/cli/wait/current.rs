@@ -2,11 +2,7 @@
 
 use crate::{
     cli::{connection::Session, target::Target},
-    cluster::{
-        Error,
-        client::api::parse,
-        read::{inspect, siblings},
-    },
+    cluster::{Error, client::api::parse, inspect, read::siblings},
     model::{
         hold::workload::HeldWorkload,
         names,

@@ -10,12 +10,12 @@ use super::{
     unconfirmed,
 };
 use crate::{
-    cluster::read::inspect,
+    cluster::inspect,
     model::{
         Reason,
         hold::{unconfirmed::Unconfirmed, workload::HeldWorkload},
+        manifests::manifest::WORKLOAD_KINDS,
         needs::policy::parse_duration,
-        offline::manifest::WORKLOAD_KINDS,
         text,
         verdict::message,
     },

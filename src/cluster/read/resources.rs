@@ -8,8 +8,8 @@ use crate::{
             barrier::{ReadBarrier, SharedReads},
         },
         read::{
-            catalog::Discovery,
             producer_index::{ProducerIndex, Sighting},
+            served::Discovery,
         },
     },
     model::{
@@ -30,7 +30,7 @@ use std::{
 use tokio::sync::{SetOnce, watch};
 
 /// etcd stores 1.5 MiB at most.
-pub(super) const RESOURCE_BYTES: usize = 2 << 20;
+pub(in crate::cluster) const RESOURCE_BYTES: usize = 2 << 20;
 /// Each costs a read, and a tenant can point any number at one Secret.
 const MOST_PRODUCERS_PER_OBJECT: usize = 32;
 
@@ -45,13 +45,13 @@ pub struct Producers {
 }
 
 pub struct Resources {
-    pub(super) api: Api,
-    pub(super) catalog: Mutex<Arc<Catalog>>,
-    pub(super) index: Mutex<ProducerIndex>,
-    pub(super) waits_for_producers: bool,
-    pub(super) has_started: SetOnce<()>,
+    pub(in crate::cluster) api: Api,
+    pub(in crate::cluster) catalog: Mutex<Arc<Catalog>>,
+    pub(in crate::cluster) index: Mutex<ProducerIndex>,
+    pub(in crate::cluster) waits_for_producers: bool,
+    pub(in crate::cluster) has_started: SetOnce<()>,
     /// The kinds that some Pod has waited for. Others are not watched, unless they are producers.
-    pub(super) awaited: watch::Sender<BTreeSet<ResourceType>>,
+    pub(in crate::cluster) awaited: watch::Sender<BTreeSet<ResourceType>>,
     reads: SharedReads<(String, ResourceRef), Read>,
     lists: SharedReads<(String, ResourceType), Listed>,
 }
@@ -69,7 +69,7 @@ impl Resources {
         self.catalog().producers.iter().filter(|_| self.waits_for_producers)
     }
 
-    pub(super) fn followed_as(&self, of: &ResourceType) -> Option<&'static ProducerKind> {
+    pub(in crate::cluster) fn followed_as(&self, of: &ResourceType) -> Option<&'static ProducerKind> {
         self.followed().find(|kind| kind.of == *of)
     }
 
@@ -77,7 +77,7 @@ impl Resources {
         self.index.lock().change(namespace, name, read)
     }
 
-    pub(super) fn discovery(&self) -> Discovery {
+    pub(in crate::cluster) fn discovery(&self) -> Discovery {
         let mut wanted = BTreeSet::from_iter(self.catalog().listed.iter().cloned());
         wanted.extend(self.followed().map(|kind| kind.of.clone()));
         // A Pod that waits is woken by a change to its workload.
@@ -87,7 +87,7 @@ impl Resources {
     }
 
     /// Returns whether that is news.
-    pub(super) fn set_served(&self, served: Vec<Served>) -> bool {
+    pub(in crate::cluster) fn set_served(&self, served: Vec<Served>) -> bool {
         let mut catalog = self.catalog.lock();
         let is_news = catalog.served != served;
         Arc::make_mut(&mut catalog).served = served;
@@ -170,7 +170,7 @@ impl Resources {
     }
 }
 
-pub(super) async fn get(api: Api, call: Call) -> Read {
+pub(in crate::cluster) async fn get(api: Api, call: Call) -> Read {
     let json = api::optional(api.send(call.limit(RESOURCE_BYTES)).await)?;
     json.map(|json| Resource::parse(&json).map(Arc::new).ok_or(Error::TooLarge)).transpose()
 }
@@ -180,7 +180,11 @@ pub fn is_beyond_reach(error: &Error) -> bool {
     error.is(StatusCode::FORBIDDEN) || matches!(error, Error::TooLarge)
 }
 
-pub(super) async fn list_kind(api: &Api, kind: &'static ProducerKind, path: Path) -> Result<Vec<Sighting>, Error> {
+pub(in crate::cluster) async fn list_kind(
+    api: &Api,
+    kind: &'static ProducerKind,
+    path: Path,
+) -> Result<Vec<Sighting>, Error> {
     // One tenant's object that cannot be parsed must not hide everyone else's.
     let sighting = |json: Box<RawValue>| Some(Sighting::of(kind, Resource::parse(json.get().as_bytes())?));
     api.list("list_producers", path, JSON, sighting).await

@@ -4,7 +4,7 @@ use crate::{
     cluster::{
         Api, Error,
         client::api::{self, Call, JSON, METADATA, Metadata, Path},
-        read::catalog::Discovery,
+        read::served::Discovery,
     },
     model::{ResourceType, needs::catalog::Served},
 };

@@ -1,11 +1,9 @@
 //! Everything that refgate writes, beside the reads that those writes need. [`workloads`] patches held Pods and Jobs,
-//! [`events`] records Events, [`ledger`] stores the evidence about stale nodes, [`audit`] stores what audit mode has
-//! found, and [`tls`] has the certificate's objects. [`gating`] removes what adds the gate. They may use the rest of
-//! `cluster`.
+//! [`events`] records Events, [`audit`] stores what audit mode has found, and [`tls`] has the certificate's objects.
+//! [`gating`] removes what adds the gate.
 
 pub mod audit;
 pub mod events;
 pub mod gating;
-pub mod ledger;
 pub mod tls;
 pub mod workloads;

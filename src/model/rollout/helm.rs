@@ -170,7 +170,7 @@ mod tests {
     use super::*;
     use crate::model::{
         ResourceType,
-        offline::catalog::assumed,
+        manifests::catalog::assumed,
         testing::{at, from, secret},
     };
     use flate2::{Compression, write::GzEncoder};

@@ -1,4 +1,4 @@
-//! The check that the webhook, the controller and the commands share.
+//! The verdict that the webhook, the controller and the commands share.
 //!
 //! Start at [`decide`]. It looks at the [`case`] and the [`evidence`] so far, and either names the next stage to gather or
 //! gives a verdict. The reasons to wait are [`finding`]s, and their sentences are in [`message`].

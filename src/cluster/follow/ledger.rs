@@ -14,7 +14,7 @@ use crate::{
             room::Room,
             watch,
         },
-        read::holders::{Holders, Name},
+        follow::holders::{Holders, Name},
     },
     model::stale::history::{History, Uid},
 };

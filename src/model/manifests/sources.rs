@@ -2,12 +2,12 @@
 
 use crate::model::{
     DataRef, Facts, Kind,
-    needs::catalog::Catalog,
-    offline::{
+    manifests::{
         manifest::{Manifest, items},
         near::Names,
         order::Order,
     },
+    needs::catalog::Catalog,
     rollout::declared::Declared,
     text,
     verdict::facts::{Key, Placeholder},

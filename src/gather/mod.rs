@@ -12,10 +12,8 @@ use crate::{
     cluster::{
         Api, Error,
         client::{barrier::ReadBarrier, clock::Clock},
-        read::{
-            data::Store, downtime::Downtime, helm::HelmRecords, holders::Holders, namespaces::Namespaces, nodes::Nodes,
-            resources::Resources, rollouts::Rollouts,
-        },
+        follow::{downtime::Downtime, holders::Holders, namespaces::Namespaces},
+        read::{data::Store, helm::HelmRecords, nodes::Nodes, resources::Resources, rollouts::Rollouts},
         servers::discovery::Servers,
     },
     model::{

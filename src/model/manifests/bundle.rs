@@ -5,8 +5,7 @@
 
 use crate::model::{
     DataRef, Kind,
-    needs::{catalog::Catalog, origin::Origin},
-    offline::{
+    manifests::{
         custom,
         expected::Expected,
         makers::{self, Makers},
@@ -19,6 +18,7 @@ use crate::model::{
         sources::{self, Place, Source, Writer},
         validate,
     },
+    needs::{catalog::Catalog, origin::Origin},
     text::quote,
 };
 use serde_json::Value;

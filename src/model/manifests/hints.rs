@@ -2,11 +2,11 @@
 
 use crate::model::{
     DataRef, Finding, Kind,
-    names::IGNORE,
-    offline::{
+    manifests::{
         scene::Scene,
         sources::{Place, Source, Writer},
     },
+    names::IGNORE,
     text::{self, quote},
     verdict::finding::Problem,
 };

@@ -2,8 +2,8 @@
 
 use crate::model::{
     fingerprint,
+    manifests::manifest::Manifest,
     needs::origin::{ARGO_HOOK, HELM_HOOK},
-    offline::manifest::Manifest,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

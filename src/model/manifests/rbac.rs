@@ -2,7 +2,7 @@
 
 use crate::model::{
     Kind,
-    offline::{
+    manifests::{
         manifest::{Manifest, items},
         scoped::Scoped,
     },

@@ -2,7 +2,7 @@
 
 use crate::model::{
     DataRef, Facts, Needs,
-    offline::{
+    manifests::{
         bundle::{Bundle, Pods, Workload},
         makers::Waiter,
         order::Order,

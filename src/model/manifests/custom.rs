@@ -1,11 +1,11 @@
 //! Finds the Pod templates in a custom resource by their shape, so that no kind has to be known by name.
 
 use crate::model::{
-    needs::annotations::lint,
-    offline::{
+    manifests::{
         fields,
         manifest::{Manifest, Template, items},
     },
+    needs::annotations::lint,
     text,
 };
 use k8s_openapi::api::core::v1 as core;

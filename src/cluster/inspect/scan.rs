@@ -8,7 +8,7 @@ use crate::{
             retry::Retry,
         },
     },
-    model::{DataRef, Kind, rollout::declared::Declared, scan::history::History},
+    model::{DataRef, Kind, rollout::declared::Declared, running::history::History},
 };
 use futures::{StreamExt, stream};
 use http::StatusCode;

@@ -10,7 +10,7 @@ use crate::{
             scoped::{self, Scoped},
             watch::Object,
         },
-        read::{
+        follow::{
             holders::{Holders, Namespace, RUNNING, Watches},
             namespaces::Namespaces,
         },

@@ -1,19 +1,20 @@
 //! What would be held if a set of manifests were applied, and what else would go wrong.
 
 use crate::model::{
-    DataRef, Facts, Finding, Hold, Needs, Policy, Reason, names,
-    needs::{
-        Need,
-        annotations::{AnnotationMatch, Condition},
-        catalog::Resolved,
-        references::Place,
-    },
-    offline::{
+    DataRef, Facts, Finding, Hold, Needs, Policy, Reason,
+    manifests::{
         near,
         scene::Scene,
         slips,
         sources::{FILLED, Writer},
         validate::is_template,
+    },
+    names,
+    needs::{
+        Need,
+        annotations::{AnnotationMatch, Condition},
+        catalog::Resolved,
+        references::Place,
     },
     verdict::{
         case::Case,
@@ -247,7 +248,7 @@ impl Scene<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::offline::{bundle::Builder, catalog::assumed, manifest::Manifest};
+    use crate::model::manifests::{bundle::Builder, catalog::assumed, manifest::Manifest};
     use serde_json::{Value, json};
 
     fn manifest(api_version: &str, kind: &str, name: &str, rest: Value) -> Manifest {

@@ -9,7 +9,7 @@ use crate::{
             scoped::Following,
             watch::{self, Event},
         },
-        read::grants::Grants,
+        follow::grants::Grants,
         scope::{Followed, Scope},
     },
     model::{names, needs::defaults::Defaults},

@@ -1,5 +1,7 @@
 //! The calls that only the commands for people make.
 
+pub mod scan;
+
 use crate::{
     cluster::{
         Api, Error,
@@ -7,9 +9,10 @@ use crate::{
         servers::addresses,
     },
     model::{
-        DataRef, Kind, names,
+        DataRef, Kind,
+        manifests::manifest::{Manifest, WorkloadKind},
+        names,
         needs::{defaults::Defaults, origin::Owner},
-        offline::manifest::{Manifest, WorkloadKind},
         wire::{pod::Pod, resource::Resource},
     },
 };

@@ -1,11 +1,11 @@
 //! Refuses a manifest that the API would refuse, or that is still a template, since a forecast for it would mislead.
 
 use crate::model::{
-    needs::references,
-    offline::{
+    manifests::{
         fields, kinds,
         manifest::{Manifest, Template},
     },
+    needs::references,
 };
 use k8s_openapi::{
     api::{apps::v1 as apps, batch::v1 as batch, core::v1 as core},

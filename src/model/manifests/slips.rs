@@ -1,8 +1,8 @@
 //! Mistakes that hold nothing, because Kubernetes starts the container regardless.
 
 use crate::model::{
+    manifests::{near, order::Order, scene::Scene},
     needs::{Need, references::Place},
-    offline::{near, order::Order, scene::Scene},
     text::{self, quote},
     verdict::evidence::{Observed, Pins},
     wire::pod::{PodSpec, Volume},

@@ -7,7 +7,7 @@ use crate::model::{
         declared::ProducerKind,
         state::{Context, State},
     },
-    scan::Confidence,
+    running::Confidence,
     verdict::{data, evidence::Pins, finding::Cause},
     wire::resource::Resource,
 };

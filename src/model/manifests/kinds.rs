@@ -2,7 +2,7 @@
 
 use crate::model::{
     Kind,
-    offline::manifest::{Manifest, WORKLOAD_KINDS},
+    manifests::manifest::{Manifest, WORKLOAD_KINDS},
     rollout::declared::Declared,
     text::{nearest, quote},
 };

@@ -3,7 +3,7 @@
 //! An operator takes the name from its resource's spec, or builds it on that resource's own name.
 
 use crate::model::{
-    offline::{manifest::Manifest, order::Order, scoped::Scoped},
+    manifests::{manifest::Manifest, order::Order, scoped::Scoped},
     wire::refs::is_object_name,
 };
 use serde_json::Value;

@@ -5,7 +5,7 @@ use crate::model::{
     hold::{job::JobView, unconfirmed::what_was_unmet},
     names,
     needs::origin::{Origin, Owner},
-    scan::inputs::Inputs,
+    running::inputs::Inputs,
     wire::{
         pod::{Job, JobSpec, Pod, PodTemplate, Stored},
         record::Pin,

@@ -2,13 +2,13 @@
 
 use crate::model::{
     DataRef, Directives, Hold, Kind,
-    needs::references,
-    offline::{
+    manifests::{
         manifest::{Manifest, Template},
         order::Order,
         rbac::{Rbac, Rights},
         scoped::Scoped,
     },
+    needs::references,
     wire::refs::is_object_name,
 };
 use serde_json::Value;

@@ -3,10 +3,9 @@
 use crate::model::{
     DataRef, Kind,
     hold::job::JobView,
+    manifests::fields,
     names,
-    needs::policy::JobHold,
-    needs::{annotations::lint, origin::Origin},
-    offline::fields,
+    needs::{annotations::lint, origin::Origin, policy::JobHold},
     text::quote,
     wire::{
         meta::Lean,

@@ -4,7 +4,7 @@
 
 use crate::model::{
     DataRef,
-    scan::{
+    running::{
         Confidence,
         history::{History, Writer},
         inputs::{Input, Keys},
@@ -165,7 +165,7 @@ mod tests {
     use super::{Basis::*, *};
     use crate::model::{
         names,
-        scan::inventory::Inventory,
+        running::inventory::Inventory,
         testing::{at, from, secret},
     };
     use serde_json::{Value, json};
