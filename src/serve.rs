@@ -88,7 +88,7 @@ pub struct Options {
     most_watched: usize,
     #[arg(long, default_value = "text", value_name = "FORMAT")]
     /// Format of the logs
-    log_format: logs::Format,
+    log_format: logs::LogFormat,
     /// error, warn, info, debug or trace
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: tracing::Level,

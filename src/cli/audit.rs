@@ -2,7 +2,7 @@
 
 use super::{
     connection::Session,
-    installation::Place,
+    installation::Installed,
     output::{self, CAUTION, GOOD, Output, PLAIN, count, paint},
 };
 use crate::{
@@ -77,7 +77,7 @@ struct Namespace {
 
 pub async fn run(options: Options, session: Session, typed_namespace: Option<&str>) -> anyhow::Result<()> {
     let api = &session.api;
-    let Place { namespace, name } = Place::find(api).await;
+    let Installed { namespace, name } = Installed::find(api).await;
     let (report, _) = audit::read(api, audit::path(&namespace, &name))
         .await
         .with_context(|| format!("cannot read the ConfigMap {name}-audit in {namespace}, which the chart installs"))?;

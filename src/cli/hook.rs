@@ -3,7 +3,7 @@
 //! `helm template` prints hooks like any other object. So the Job first makes sure that it is being run as a hook, and
 //! has not merely been applied along with the rest.
 
-use super::{connection::Session, installation::Place, output, release};
+use super::{connection::Session, installation::Installed, output, release};
 use crate::{
     cluster::{client::api::Path, inspect},
     model::names,
@@ -44,7 +44,7 @@ pub async fn run(
         return Ok(());
     }
     let namespaces = if leaving.is_empty() && !uninstall {
-        Place { namespace, name: name.clone() }
+        Installed { namespace, name: name.clone() }
             .settings(&api)
             .await
             .context("cannot read refgate's settings")?

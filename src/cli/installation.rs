@@ -7,7 +7,7 @@ use crate::{
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration};
 
 /// Its Service, Deployment and ServiceAccount share the name.
-pub struct Place {
+pub struct Installed {
     pub namespace: String,
     pub name: String,
 }
@@ -20,7 +20,7 @@ pub fn webhook(installations: &[MutatingWebhookConfiguration]) -> Option<&Mutati
         .find(|webhook| webhook.name == "pods.refgate.dev")
 }
 
-impl Place {
+impl Installed {
     pub fn of(webhook: &MutatingWebhook) -> Option<Self> {
         let service = webhook.client_config.service.as_ref()?;
         Some(Self { namespace: service.namespace.clone(), name: service.name.clone() })
@@ -45,5 +45,5 @@ impl Place {
 
 /// The installed chart's settings where this user can read them, and otherwise the defaults.
 pub async fn settings(api: &Api) -> anyhow::Result<Settings> {
-    Ok(Place::find(api).await.settings(api).await.or_else(|_| Settings::read(&[]))?)
+    Ok(Installed::find(api).await.settings(api).await.or_else(|_| Settings::read(&[]))?)
 }

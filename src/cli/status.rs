@@ -2,7 +2,7 @@
 
 use super::{
     connection::Session,
-    installation::Place,
+    installation::Installed,
     output::{self, BAD, CAUTION, Format, Output, paint},
     unconfirmed,
 };
@@ -65,7 +65,7 @@ struct Surroundings {
 }
 
 impl Surroundings {
-    async fn read(api: &Api, namespace: Option<&str>, place: &Place) -> anyhow::Result<Self> {
+    async fn read(api: &Api, namespace: Option<&str>, place: &Installed) -> anyhow::Result<Self> {
         let unconfirmed = workloads::unconfirmed_pods(api, namespace).await.context("cannot list Pods")?;
         let slices = addresses::list_endpoint_slices(api, &place.namespace, &place.name).await;
         let ready_replicas = slices.ok().map(|slices| addresses::ready_pods(&slices).len());
@@ -101,7 +101,7 @@ pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
         jobs => all.extend(jobs.context("cannot list Jobs")?),
     }
     let held: Held = all.into_iter().map(|workload| ((workload.id.kind, workload.id.uid.clone()), workload)).collect();
-    let place = Place::find(&session.api).await;
+    let place = Installed::find(&session.api).await;
     let around = Surroundings::read(&session.api, namespace, &place).await?;
     if options.watch {
         return watch(options.output, &session, namespace, &place, held, around).await;
@@ -114,7 +114,7 @@ async fn watch(
     output: Output,
     session: &Session,
     namespace: Option<&str>,
-    place: &Place,
+    place: &Installed,
     mut held: Held,
     mut around: Surroundings,
 ) -> anyhow::Result<()> {

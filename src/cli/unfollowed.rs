@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, fmt};
 
 /// By group and kind, with one object that each owns.
 #[derive(Default)]
-pub struct Owners(BTreeMap<(String, String), String>);
+pub struct UnfollowedOwners(BTreeMap<(String, String), String>);
 
 /// This is JSON output, so its fields are public.
 #[derive(Serialize)]
@@ -24,7 +24,7 @@ pub struct Unfollowed {
     pub declaration: String,
 }
 
-impl Owners {
+impl UnfollowedOwners {
     pub fn add(&mut self, catalog: &Catalog, namespace: &str, object: &DataRef, owners: &[Owner]) {
         let is_custom = |owner: &&Owner| owner.group.contains('.') && !owner.group.ends_with(".k8s.io");
         for owner in owners.iter().filter(is_custom) {

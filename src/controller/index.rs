@@ -20,7 +20,7 @@ use std::{
 use tokio::time::Instant;
 
 /// A UID.
-pub type Key = Arc<str>;
+pub type EntryKey = Arc<str>;
 
 /// More than happens in a busy cluster while one check runs.
 const MOST_RECENT: usize = 4096;
@@ -28,7 +28,7 @@ const MOST_RECENT: usize = 4096;
 pub struct Entry {
     /// It is trimmed.
     pub workload: Arc<HeldWorkload>,
-    pub state: State,
+    pub state: Turn,
     pub barrier: ReadBarrier,
     pub first_seen: Instant,
     pub earlier: Option<Arc<Earlier>>,
@@ -61,7 +61,7 @@ pub enum Refused {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum Turn {
     /// Until something wakes it.
     Idle,
     /// `timer` is later than `due` while another replica has its turn.
@@ -86,7 +86,7 @@ impl Entry {
         Self {
             refused: (was_refused && workload.is_held()).then_some(Refused::Release),
             workload: Arc::new(workload),
-            state: State::Idle,
+            state: Turn::Idle,
             barrier: ReadBarrier::now(),
             first_seen: now,
             earlier: None,
@@ -121,9 +121,9 @@ impl Entry {
 
 #[derive(Default)]
 pub struct Index {
-    pub entries: BTreeMap<Key, Box<Entry>>,
+    pub entries: BTreeMap<EntryKey, Box<Entry>>,
     /// By a hash of the namespace and the wake key. A collision wakes a Pod for nothing, which does no harm.
-    waiters: BTreeSet<(u64, Key)>,
+    waiters: BTreeSet<(u64, EntryKey)>,
     /// When each thing last happened. A check names what would wake it only at its end, and by then it may have.
     recent: HashMap<u64, Instant>,
     /// Things up to this moment are no longer in `recent`.
@@ -132,13 +132,13 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn remove(&mut self, key: &Key) -> Option<Box<Entry>> {
+    pub fn remove(&mut self, key: &EntryKey) -> Option<Box<Entry>> {
         self.listen(key, &BTreeSet::new());
         self.entries.remove(key)
     }
 
     /// Has the entry wait for these, and for nothing else. Returns whether one has happened since its barrier.
-    pub fn listen(&mut self, key: &Key, wake: &BTreeSet<Wake>) -> bool {
+    pub fn listen(&mut self, key: &EntryKey, wake: &BTreeSet<Wake>) -> bool {
         let Some(entry) = self.entries.get_mut(key) else { return false };
         let namespace = entry.workload.id.namespace.as_str();
         let watched = wake.iter().filter(|wake| !matches!(wake, Wake::Cache | Wake::Retry | Wake::At(_)));
@@ -157,18 +157,18 @@ impl Index {
     }
 
     /// Returns those that wait for it.
-    pub fn happened(&mut self, namespace: &str, wake: &Wake, now: Instant) -> Vec<Key> {
+    pub fn happened(&mut self, namespace: &str, wake: &Wake, now: Instant) -> Vec<EntryKey> {
         if self.recent.len() >= MOST_RECENT {
             self.recent.clear();
             self.forgotten = Some(now);
         }
         let hash = self.hasher.hash_one((namespace, wake));
         self.recent.insert(hash, now);
-        let waiters = self.waiters.range((hash, Key::default())..).take_while(|(other, _)| *other == hash);
+        let waiters = self.waiters.range((hash, EntryKey::default())..).take_while(|(other, _)| *other == hash);
         waiters.map(|(_, key)| key.clone()).collect()
     }
 
-    pub fn keys_where(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Key> {
+    pub fn keys_where(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<EntryKey> {
         self.entries.iter().filter(|(_, entry)| wanted(entry)).map(|(key, _)| key.clone()).collect()
     }
 }

@@ -4,7 +4,7 @@ use super::{Check, Checker};
 use crate::{
     cluster::{
         client::barrier::ReadBarrier,
-        servers::cache::{Server, Unconfirmed},
+        servers::cache::{NotReached, Server},
     },
     model::{
         DataRef, Facts, Kind,
@@ -44,28 +44,28 @@ impl Checker {
             None => self.probe_absence(check, server, data).await,
         };
         let lag = match result.err()? {
-            Unconfirmed::Behind if facts.is_some() => Lag::LacksVersion,
-            Unconfirmed::Behind => Lag::HasDeletedObject,
-            Unconfirmed::Failed(error) if error.is_unanswered() => Lag::Silent,
-            Unconfirmed::Failed(error) => Lag::Refused(error.to_string()),
+            NotReached::Behind if facts.is_some() => Lag::LacksVersion,
+            NotReached::Behind => Lag::HasDeletedObject,
+            NotReached::Failed(error) if error.is_unanswered() => Lag::Silent,
+            NotReached::Failed(error) => Lag::Refused(error.to_string()),
         };
         Some(Lagging { data: data.clone(), server: server.name.clone(), lag })
     }
 
-    async fn probe_absence(&self, check: Check<'_>, server: &Arc<Server>, data: &DataRef) -> Result<(), Unconfirmed> {
+    async fn probe_absence(&self, check: Check<'_>, server: &Arc<Server>, data: &DataRef) -> Result<(), NotReached> {
         // A cache from before the object was created shows it absent too, and will go on to show it.
         if let Some(deleted) = self.store.deleted_at(check.namespace, data) {
             server.reach(check.namespace, data, &deleted, check.barrier, check.patience).await?;
         }
-        let view = server.view(check.namespace, data, check.barrier).await.map_err(Unconfirmed::Failed)?;
+        let view = server.view(check.namespace, data, check.barrier).await.map_err(NotReached::Failed)?;
         let Some(cached) = view.object else { return Ok(()) };
         // What is stored now was created after the pin, so a cache that has it is ahead, not behind. The check's own
         // barrier would admit the very read that found it absent.
         let stored = self.store.read(check.namespace, data, Vec::new(), ReadBarrier::now()).await;
-        if stored.map_err(Unconfirmed::Failed)?.is_some_and(|facts| facts.uid == cached.uid) {
+        if stored.map_err(NotReached::Failed)?.is_some_and(|facts| facts.uid == cached.uid) {
             return Ok(());
         }
         server.request(check.namespace, data, &view.position.next());
-        Err(Unconfirmed::Behind)
+        Err(NotReached::Behind)
     }
 }

@@ -4,7 +4,7 @@
 //! to be in the state that the check goes by. [`super::store`] makes the reads, and these functions say which count.
 
 use crate::{
-    cluster::{client::barrier::ReadBarrier, read::producer_index::Sighting},
+    cluster::{client::barrier::ReadBarrier, read::producer_index::ProducerSighting},
     model::{
         ResourceRef,
         verdict::evidence::{Evidence, Pins},
@@ -22,7 +22,7 @@ pub struct Freshness<'a> {
 
 impl Freshness<'_> {
     /// Before the pins are read beside the producers that a watch has shown.
-    pub fn follow_sightings(&mut self, sightings: &[Sighting]) {
+    pub fn follow_sightings(&mut self, sightings: &[ProducerSighting]) {
         for sighting in sightings {
             self.barrier = self.barrier.and_after(sighting.seen);
         }
@@ -32,7 +32,7 @@ impl Freshness<'_> {
     pub fn take_pins(
         &mut self,
         pins: Pins,
-        sightings: &[Sighting],
+        sightings: &[ProducerSighting],
         beside: &BTreeSet<ResourceRef>,
         evidence: &mut Evidence,
     ) {
@@ -65,7 +65,7 @@ impl Freshness<'_> {
     }
 }
 
-fn has_moved(name: &ResourceRef, sightings: &[Sighting], evidence: &Evidence) -> bool {
+fn has_moved(name: &ResourceRef, sightings: &[ProducerSighting], evidence: &Evidence) -> bool {
     let seen = sightings.iter().find(|sighting| sighting.name == *name).and_then(|sighting| sighting.version.as_ref());
     evidence.resource(name).present().is_some_and(|read| read.metadata.resource_version.as_ref() != seen)
 }
@@ -87,8 +87,8 @@ mod tests {
         from(json!({"metadata": {"name": "p", "resourceVersion": version}}))
     }
 
-    fn sighting(version: &str) -> Sighting {
-        Sighting::of(Declared::default().iter().next().unwrap(), producer(version))
+    fn sighting(version: &str) -> ProducerSighting {
+        ProducerSighting::of(Declared::default().iter().next().unwrap(), producer(version))
     }
 
     fn pins(version: &str) -> Pins {

@@ -1,6 +1,6 @@
 //! What audit mode would have held, summed up by workload and cause.
 //!
-//! A [`Report`] is stored as JSON, and later releases must read format 1: add fields, and change none.
+//! A [`AuditReport`] is stored as JSON, and later releases must read format 1: add fields, and change none.
 
 use crate::model::{Finding, Reason, text, verdict::message};
 use jiff::Timestamp;
@@ -18,16 +18,16 @@ const CAUSES_PER_REVIEW: usize = 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Report {
+pub struct AuditReport {
     pub v: u32,
-    pub namespaces: BTreeMap<String, Namespace>,
+    pub namespaces: BTreeMap<String, AuditedNamespace>,
     /// What was left out to stay within the limits, oldest first. It counts causes.
     pub dropped: Option<Tally>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Namespace {
+pub struct AuditedNamespace {
     /// The reviews that came to a verdict.
     pub decided: Option<Tally>,
     /// Those that ran out of time, or could not read something.
@@ -43,11 +43,11 @@ pub struct Namespace {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub concluded: Option<Tally>,
     /// By workload, and then by reason and object.
-    pub workloads: BTreeMap<String, BTreeMap<String, Cause>>,
+    pub workloads: BTreeMap<String, BTreeMap<String, AuditedCause>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cause {
+pub struct AuditedCause {
     pub reason: String,
     /// From the latest review.
     pub message: String,
@@ -88,12 +88,12 @@ pub fn is_momentary(reason: &str) -> bool {
     [Reason::ProducerPending, Reason::ApplyInProgress, Reason::CacheBehind].map(Reason::name).contains(&reason)
 }
 
-impl Report {
+impl AuditReport {
     pub fn is_empty(&self) -> bool {
         self.namespaces.is_empty()
     }
 
-    fn namespace(&mut self, name: &str) -> &mut Namespace {
+    fn namespace(&mut self, name: &str) -> &mut AuditedNamespace {
         self.namespaces.entry(name.into()).or_default()
     }
 
@@ -111,7 +111,7 @@ impl Report {
         known.undecided_because = text::shorten(why, MESSAGE_BYTES);
     }
 
-    /// The namespace is not safe until [`Report::note_concluded`] has followed.
+    /// The namespace is not safe until [`AuditReport::note_concluded`] has followed.
     pub fn note_followed(&mut self, namespace: &str, now: Timestamp) {
         add(&mut self.namespace(namespace).followed, Some(Tally::once(now)));
     }
@@ -125,7 +125,7 @@ impl Report {
         known.add_findings(workload, lasting, Tally { count: 0, ..once }, true);
     }
 
-    pub fn merge(&mut self, other: Report) {
+    pub fn merge(&mut self, other: AuditReport) {
         add(&mut self.dropped, other.dropped);
         for (name, theirs) in other.namespaces {
             let ours = self.namespaces.entry(name).or_default();
@@ -143,7 +143,7 @@ impl Report {
         }
     }
 
-    pub fn causes(&self) -> impl Iterator<Item = (&String, &String, &Cause)> {
+    pub fn causes(&self) -> impl Iterator<Item = (&String, &String, &AuditedCause)> {
         self.namespaces.iter().flat_map(|(name, namespace)| {
             namespace
                 .workloads
@@ -175,8 +175,9 @@ impl Report {
     /// The JSON to store, after dropping whatever does not fit.
     pub fn encode(mut self) -> String {
         self.v = FORMAT;
-        let last_seen =
-            |namespace: &Namespace| namespace.decided.iter().chain(&namespace.undecided).map(|tally| tally.last).max();
+        let last_seen = |namespace: &AuditedNamespace| {
+            namespace.decided.iter().chain(&namespace.undecided).map(|tally| tally.last).max()
+        };
         let mut names =
             Vec::from_iter(self.namespaces.iter().map(|(name, namespace)| (last_seen(namespace), name.clone())));
         names.sort();
@@ -199,7 +200,7 @@ impl Report {
     }
 }
 
-impl Namespace {
+impl AuditedNamespace {
     fn add_findings(&mut self, workload: &str, findings: &[Finding], tally: Tally, lasted: bool) {
         let mut causes = BTreeMap::<_, Vec<_>>::new();
         for finding in findings.iter().take(CAUSES_PER_REVIEW) {
@@ -208,7 +209,7 @@ impl Namespace {
         }
         for ((key, reason), findings) in causes {
             let message = text::shorten(&message::summary(&findings), MESSAGE_BYTES);
-            self.add_cause(workload.into(), key, Cause { reason: reason.name().into(), message, tally, lasted });
+            self.add_cause(workload.into(), key, AuditedCause { reason: reason.name().into(), message, tally, lasted });
         }
     }
 
@@ -218,15 +219,15 @@ impl Namespace {
         count(self.followed).saturating_sub(count(self.concluded))
     }
 
-    fn add_cause(&mut self, workload: String, key: String, cause: Cause) {
+    fn add_cause(&mut self, workload: String, key: String, cause: AuditedCause) {
         let causes = self.workloads.entry(workload).or_default();
         let lasted = cause.lasted || causes.get(&key).is_some_and(|old| old.lasted);
         let merged = match causes.remove(&key) {
-            Some(old) if old.tally.last > cause.tally.last => Cause { tally: old.tally.and(cause.tally), ..old },
-            Some(old) => Cause { tally: old.tally.and(cause.tally), ..cause },
+            Some(old) if old.tally.last > cause.tally.last => AuditedCause { tally: old.tally.and(cause.tally), ..old },
+            Some(old) => AuditedCause { tally: old.tally.and(cause.tally), ..cause },
             None => cause,
         };
-        causes.insert(key, Cause { lasted, ..merged });
+        causes.insert(key, AuditedCause { lasted, ..merged });
     }
 
     /// Whether there is evidence since then, and all of it says that enforcing would hold nothing for long.
@@ -261,7 +262,7 @@ mod tests {
 
     #[test]
     fn two_replicas_reports_add_up_and_format_1_is_read() {
-        let (mut ours, mut theirs) = (Report::default(), Report::default());
+        let (mut ours, mut theirs) = (AuditReport::default(), AuditReport::default());
         ours.note("n", "deployment/web", &[missing("db")], at(60));
         theirs.note("n", "deployment/web", &[missing("db")], at(0));
         theirs.note_undecided("n", "", at(0));
@@ -271,12 +272,12 @@ mod tests {
         let cause = json!({"reason": "ObjectMissing", "message": "Secret \"db\" does not exist", "tally": both});
         let workloads = json!({"deployment/web": {"ObjectMissing secret/db": cause}});
         let stored = json!({"v": 1, "namespaces": {"n": {"decided": both, "undecided": tally(1, "2023-11-14T22:13:20Z"), "held": both, "workloads": workloads}}});
-        assert_eq!(serde_json::from_str::<Report>(&ours.encode()).unwrap(), from(stored));
+        assert_eq!(serde_json::from_str::<AuditReport>(&ours.encode()).unwrap(), from(stored));
     }
 
     #[test]
     fn the_oldest_causes_are_dropped_and_counted_and_their_namespace_stays_unsafe() {
-        let mut report = Report::default();
+        let mut report = AuditReport::default();
         report.note("old", "pod/p", &[missing("s")], at(0));
         for index in 1..2 * MOST_CAUSES {
             report.note(
@@ -287,7 +288,7 @@ mod tests {
             );
         }
         let json = report.encode();
-        let stored: Report = serde_json::from_str(&json).unwrap();
+        let stored: AuditReport = serde_json::from_str(&json).unwrap();
         let (kept, dropped) = (stored.causes().count(), stored.dropped.unwrap());
         assert!(json.len() <= MOST_BYTES && kept > 500 && kept + dropped.count as usize == 2 * MOST_CAUSES);
         assert!(stored.causes().all(|(_, _, cause)| cause.tally.last >= dropped.last));
@@ -310,7 +311,7 @@ mod tests {
             (vec![&confirmed], 1, false),
             (vec![&confirmed, &confirmed, &None, &confirmed], 2, false),
         ] {
-            let mut report = Report::default();
+            let mut report = AuditReport::default();
             for (findings, second) in reviews.iter().zip(0..) {
                 match findings {
                     Some(findings) => report.note("n", "pod/p", findings, at(second)),
@@ -325,7 +326,7 @@ mod tests {
     fn a_wait_that_should_end_by_itself_is_safe_only_once_it_has() {
         let pending = [finding::Cause::WatchBehind(secret("s")).holds(Hold::Brief)];
         for (lasting, want) in [(None, false), (Some(&pending[..]), false), (Some(&[][..]), true)] {
-            let (mut report, mut later) = (Report::default(), Report::default());
+            let (mut report, mut later) = (AuditReport::default(), AuditReport::default());
             report.note("n", "pod/p", &pending, at(0));
             report.note_followed("n", at(0));
             if let Some(lasting) = lasting {

@@ -75,7 +75,7 @@ enum Decision {
 }
 
 /// What the check came to within the budget.
-enum Outcome {
+enum Judgement {
     Confirmed(Record),
     Unmet(Vec<Finding>),
     /// Every wait for these is over already, and the record says so.
@@ -188,12 +188,12 @@ impl Admission {
         match self.check(context, &needs, &origin, Some(&placement)).await {
             // The fallback policy, or an earlier invocation, may have added the gate already. Where there was nothing to
             // confirm there is no record, because any patch makes the API server run its admission chain again.
-            Outcome::Confirmed(record) => {
+            Judgement::Confirmed(record) => {
                 shape.release(&mut context.answer.edits, Some(&record).filter(|_| !needs.is_empty()));
                 Decision::Confirmed
             }
             // A producer that has long been broken must not make each replacement depend on the controller.
-            Outcome::Unconfirmed(record, findings) if context.mode == Mode::Enforce => {
+            Judgement::Unconfirmed(record, findings) if context.mode == Mode::Enforce => {
                 shape.release(&mut context.answer.edits, Some(&record));
                 context
                     .answer
@@ -217,7 +217,7 @@ impl Admission {
     /// Warns of what a Pod that cannot be held would have waited for, and returns the record of that.
     async fn check_ungateable(&self, context: &mut Context<'_>, needs: &Needs, origin: &Origin) -> Record {
         let mut record = Record::new(true);
-        let Outcome::Unmet(mut findings) = self.check(context, needs, origin, None).await else { return record };
+        let Judgement::Unmet(mut findings) = self.check(context, needs, origin, None).await else { return record };
         for finding in &findings {
             context.answer.warnings.push(format!("a Pod with a nodeName cannot be held: {finding}"));
         }
@@ -251,7 +251,7 @@ impl Admission {
             let origin = Origin::of_job(meta.unwrap_or(&pod_meta));
             if hold == JobHold::Suspend {
                 let outcome = self.check(context, &needs, &origin, None).await;
-                if !matches!(outcome, Outcome::Confirmed(_)) && !self.lacks_access(context).await {
+                if !matches!(outcome, Judgement::Confirmed(_)) && !self.lacks_access(context).await {
                     job.suspend(&mut context.answer.edits);
                     context.warn_of_wait("the Job, suspended,", &needs, &outcome);
                     context.note_for_audit(needs, origin, None, outcome);
@@ -332,17 +332,17 @@ impl Admission {
         needs: &Needs,
         origin: &Origin,
         placement: Option<&Placement>,
-    ) -> Outcome {
+    ) -> Judgement {
         match self.verdict(context, needs, origin, placement, Depth::Admission).await {
-            Err(findings) | Ok(Verdict::Hold { findings, .. }) => unmet(findings).unwrap_or(Outcome::Unknown),
+            Err(findings) | Ok(Verdict::Hold { findings, .. }) => unmet(findings).unwrap_or(Judgement::Unknown),
             // Steering is left to the controller, which can record an Event on a Pod that exists.
             Ok(Verdict::Release(clearance)) if !clearance.stale.is_empty() => {
-                Outcome::Stale(clearance.stale.iter().map(ToString::to_string).collect())
+                Judgement::Stale(clearance.stale.iter().map(ToString::to_string).collect())
             }
             Ok(Verdict::Release(clearance)) => match clearance.record() {
-                record if clearance.waived.is_empty() => Outcome::Confirmed(record),
-                record if record.unmet.is_empty() || placement.is_none() => Outcome::Unmet(clearance.waived),
-                record => Outcome::Unconfirmed(record, clearance.waived),
+                record if clearance.waived.is_empty() => Judgement::Confirmed(record),
+                record if record.unmet.is_empty() || placement.is_none() => Judgement::Unmet(clearance.waived),
+                record => Judgement::Unconfirmed(record, clearance.waived),
             },
         }
     }
@@ -358,8 +358,8 @@ impl Admission {
     }
 }
 
-fn unmet(findings: Vec<Finding>) -> Option<Outcome> {
-    (!findings.is_empty()).then_some(Outcome::Unmet(findings))
+fn unmet(findings: Vec<Finding>) -> Option<Judgement> {
+    (!findings.is_empty()).then_some(Judgement::Unmet(findings))
 }
 
 impl Context<'_> {
@@ -374,20 +374,20 @@ impl Context<'_> {
         }
     }
 
-    fn warn_of_wait(&mut self, who: &str, needs: &Needs, outcome: &Outcome) {
+    fn warn_of_wait(&mut self, who: &str, needs: &Needs, outcome: &Judgement) {
         let waits = if self.mode == Mode::Audit { "would wait (audit)" } else { "will wait" };
         match outcome {
-            Outcome::Confirmed(_) => {}
-            Outcome::Unmet(findings) | Outcome::Unconfirmed(_, findings) => {
+            Judgement::Confirmed(_) => {}
+            Judgement::Unmet(findings) | Judgement::Unconfirmed(_, findings) => {
                 for finding in without_first_syncs(findings) {
                     let fate = if finding.hold == Hold::NotAtAll { "will not wait" } else { waits };
                     self.answer.warnings.push(format!("{who} {fate}: {finding}"));
                 }
             }
-            Outcome::Stale(stale) => {
+            Judgement::Stale(stale) => {
                 self.answer.warnings.extend(stale.iter().map(|stale| format!("{who} {waits}: {stale}")))
             }
-            Outcome::Unknown => {
+            Judgement::Unknown => {
                 let others =
                     needs.directives.resources.iter().map(|entry| format!("{}/{}", entry.resource, entry.name));
                 let objects =
@@ -397,15 +397,15 @@ impl Context<'_> {
         }
     }
 
-    fn note_for_audit(&mut self, needs: Needs, origin: Origin, placement: Option<Placement>, outcome: Outcome) {
+    fn note_for_audit(&mut self, needs: Needs, origin: Origin, placement: Option<Placement>, outcome: Judgement) {
         let findings = match outcome {
             _ if self.mode != Mode::Audit => return,
             // The controller would release it at once.
-            Outcome::Confirmed(_) | Outcome::Stale(_) => return,
-            Outcome::Unmet(findings) | Outcome::Unconfirmed(_, findings) => {
+            Judgement::Confirmed(_) | Judgement::Stale(_) => return,
+            Judgement::Unmet(findings) | Judgement::Unconfirmed(_, findings) => {
                 findings.into_iter().filter(|finding| !finding.is_undecided()).collect()
             }
-            Outcome::Unknown => Vec::new(),
+            Judgement::Unknown => Vec::new(),
         };
         self.reviewed = Some(Reviewed { needs, origin, placement, findings });
     }

@@ -15,19 +15,19 @@ pub const INPUT_BYTES: usize = 64 << 20;
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 #[derive(Default)]
-pub struct Input {
+pub struct Files {
     /// The name and the content of each. All are read before any is parsed, so that too much is refused at once.
     pub files: Vec<(String, Vec<u8>)>,
     /// What looks like manifests and was not read, each with the reason.
     pub passed_over: Vec<(String, &'static str)>,
 }
 
-pub fn read(paths: &[PathBuf], recursive: bool) -> anyhow::Result<Input> {
+pub fn read(paths: &[PathBuf], recursive: bool) -> anyhow::Result<Files> {
     let mut walk = Walk { recursive, files: Vec::new(), passed_over: Vec::new() };
     for path in paths {
         walk.expand(path).with_context(|| format!("cannot read {}", path.display()))?;
     }
-    let (mut input, mut left) = (Input::default(), INPUT_BYTES);
+    let (mut input, mut left) = (Files::default(), INPUT_BYTES);
     for path in walk.files {
         let is_stdin = path == Path::new("-");
         let file = if is_stdin { "stdin".into() } else { path.display().to_string() };

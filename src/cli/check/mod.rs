@@ -18,7 +18,7 @@ use crate::{
         manifests::{
             bundle::{Builder, Bundle},
             catalog::assumed,
-            expected::Expected,
+            expected::Assumed,
             forecast::Forecast,
             scene::Scene,
         },
@@ -30,9 +30,9 @@ use crate::{
     },
 };
 use anyhow::{Context, anyhow, bail, ensure};
-use input::Input;
+use input::Files;
 use jiff::Timestamp;
-use report::{Checked, Report, Warning};
+use report::{CheckReport, CheckedWorkload, Warning};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::path::{Path, PathBuf};
@@ -62,7 +62,7 @@ pub struct Options {
     strict: bool,
     /// A Secret or ConfigMap that something else will create, such as secret/db or 'secret/token-*'; may be repeated
     #[arg(long, value_name = "KIND/NAME", value_delimiter = ',')]
-    expect: Vec<Expected>,
+    expect: Vec<Assumed>,
     /// A values file of the chart, for its producers [default: those that are installed, or built in]
     #[arg(long, value_name = "FILE")]
     values: Option<PathBuf>,
@@ -93,7 +93,7 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
         None => None,
     };
     let namespace = session.as_ref().map(|session| session.namespace.as_str()).or(connection.namespace.as_deref());
-    let mut report = Report::default();
+    let mut report = CheckReport::default();
     let declared = options.values.as_deref().map(declared_in).transpose()?;
     let builder = Builder::new(namespace, !options.offline, options.expect, catalog(checker.as_ref(), declared).await);
     let (bundle, reads) = load(input, builder, &mut report)?;
@@ -127,7 +127,7 @@ pub async fn run(options: Options, connection: &Connection) -> anyhow::Result<bo
         let Forecast { waits, warnings, notes } = forecast;
         let (kind, name) = (workload.manifest.kind().into(), workload.manifest.name().into());
         let (namespace, held) = (workload.namespace, !waits.is_empty());
-        report.workloads.push(Checked { file, line, kind, namespace, name, held, waits, notes, warnings });
+        report.workloads.push(CheckedWorkload { file, line, kind, namespace, name, held, waits, notes, warnings });
     }
     if report.workloads.is_empty() {
         let message = "nothing was checked, because the input has no workload".into();
@@ -167,7 +167,7 @@ async fn catalog(checker: Option<&Checker>, declared: Option<Declared>) -> Catal
 }
 
 /// Returns one [`Read`] for each of the bundle's workloads.
-fn load(input: Input, mut builder: Builder, report: &mut Report) -> anyhow::Result<(Bundle, Vec<Read>)> {
+fn load(input: Files, mut builder: Builder, report: &mut CheckReport) -> anyhow::Result<(Bundle, Vec<Read>)> {
     for (path, why) in input.passed_over {
         report.warnings.push(Warning { file: Some(path), line: None, message: why.into() });
     }

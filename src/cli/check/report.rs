@@ -6,8 +6,8 @@ use serde::Serialize;
 const MOST_NOTES: usize = 5;
 
 #[derive(Default, Serialize)]
-pub struct Report {
-    pub workloads: Vec<Checked>,
+pub struct CheckReport {
+    pub workloads: Vec<CheckedWorkload>,
     /// Those that are not about a workload that was checked.
     pub warnings: Vec<Warning>,
     /// What stands for workloads that could not be checked.
@@ -15,7 +15,7 @@ pub struct Report {
 }
 
 #[derive(Serialize)]
-pub struct Checked {
+pub struct CheckedWorkload {
     pub file: String,
     pub line: usize,
     pub kind: String,
@@ -34,7 +34,7 @@ pub struct Warning {
     pub message: String,
 }
 
-impl Report {
+impl CheckReport {
     fn held(&self) -> usize {
         self.workloads.iter().filter(|workload| workload.held).count()
     }
@@ -50,8 +50,8 @@ impl Report {
     pub fn render(&self, wide: bool, strict: bool) -> String {
         let mut text = String::new();
         let labelled = |style, label, message: &str| format!("{} {}\n", paint(style, label), paint(PLAIN, message));
-        let is_shown = |it: &&Checked| wide || it.held || !it.notes.is_empty() || !it.warnings.is_empty();
-        for Checked { file, line, kind, namespace, name, waits, notes, warnings, .. } in
+        let is_shown = |it: &&CheckedWorkload| wide || it.held || !it.notes.is_empty() || !it.warnings.is_empty();
+        for CheckedWorkload { file, line, kind, namespace, name, waits, notes, warnings, .. } in
             self.workloads.iter().filter(is_shown)
         {
             let namespace = namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();

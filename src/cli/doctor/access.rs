@@ -1,8 +1,8 @@
 //! Whether refgate can read and write what it has to.
 
-use super::{Place, Replicas, Verdict, failed, ok, samples, warning, without_metrics};
+use super::{Installed, Replicas, Verdict, failed, ok, samples, warning, without_metrics};
 use crate::{
-    cli::unfollowed::Owners,
+    cli::unfollowed::UnfollowedOwners,
     cluster::{Api, Error, follow::grants::ESSENTIAL, inspect, read::served::Discovery},
     model::{needs::catalog::Catalog, rollout::declared::Declared, text},
 };
@@ -12,7 +12,7 @@ use k8s_openapi::api::authorization::v1::ResourceAttributes;
 /// `within` has the namespaces to ask about, where refgate has no access to the whole cluster.
 pub(super) async fn permissions(
     api: &Api,
-    Place { namespace, name }: &Place,
+    Installed { namespace, name }: &Installed,
     within: Option<Vec<&str>>,
 ) -> Result<Verdict, Error> {
     /// The chart grants these only where it steers Pods.
@@ -109,7 +109,7 @@ pub(super) async fn producers(api: &Api, declared: Declared, replicas: &Replicas
 }
 
 pub(super) async fn owners(api: &Api, catalog: &Catalog, namespaces: Vec<&str>) -> Result<Verdict, Error> {
-    let mut owners = Owners::default();
+    let mut owners = UnfollowedOwners::default();
     for namespace in namespaces {
         for (secret, its_owners) in inspect::owned_secrets(api, namespace).await? {
             owners.add(catalog, namespace, &secret, &its_owners);

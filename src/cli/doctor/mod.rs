@@ -6,7 +6,7 @@ mod platform;
 
 use super::{
     connection::Session,
-    installation::{self, Place},
+    installation::{self, Installed},
     output::{self, BAD, CAUTION, GOOD, Output, PLAIN, paint},
     self_test, unconfirmed,
 };
@@ -90,7 +90,7 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         other => Ok(other.context("cannot list webhook configurations")?),
     };
     let webhook = installations.as_deref().ok().and_then(installation::webhook);
-    let place = webhook.and_then(Place::of);
+    let place = webhook.and_then(Installed::of);
     let checker = session.checker().await?;
     let listed = checker.namespaces.grants.as_ref().map(|grants| &grants.listed);
     let mut labelled = inspect::labelled_namespaces(api).await;
@@ -182,11 +182,11 @@ fn line(Check { name, result }: &Check) -> String {
     format!("{status}  {name:13}  {}\n{}", paint(PLAIN, &result.detail), remedy.unwrap_or_default())
 }
 
-fn logs(Place { namespace, name }: &Place) -> String {
+fn logs(Installed { namespace, name }: &Installed) -> String {
     format!("kubectl logs -n {namespace} deployment/{name}")
 }
 
-fn readiness(place: &Place, replicas: &Replicas, unready: &Replicas) -> Verdict {
+fn readiness(place: &Installed, replicas: &Replicas, unready: &Replicas) -> Verdict {
     let impaired =
         [replicas, unready].into_iter().flat_map(|some| samples(some, "refgate_impaired")).flatten().sum::<i64>();
     match replicas.len() {
@@ -222,7 +222,7 @@ fn without_metrics(replicas: &Replicas) -> Verdict {
     error.map_or_else(|| warning("not checked: no replica is ready", "see above"), unchecked)
 }
 
-fn certificate(place: &Place, client: &WebhookClientConfig, replicas: &Replicas) -> Verdict {
+fn certificate(place: &Installed, client: &WebhookClientConfig, replicas: &Replicas) -> Verdict {
     let remedy = format!("a running replica repairs and renews its own; see why it has not: {}", logs(place));
     let authorities = pem::certificates(client.ca_bundle.as_ref().map_or(&[], |bundle| &bundle.0));
     let Some(trusted_until) = authorities.iter().filter_map(|der| Some(pem::validity(der)?.1)).max() else {

@@ -1,6 +1,6 @@
 //! Whether the namespaces' labels and annotations have the effect that they seem to have.
 
-use super::{Place, Verdict, failed, ok, warning};
+use super::{Installed, Verdict, failed, ok, warning};
 use crate::{
     cli::release::held_in,
     cluster::{Api, inspect::Labelled},
@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 /// Leaves in `labelled` those that are really gated. `listed` is the chart's `rbac.namespaces`, if that is set.
 pub(super) fn labels(
     labelled: &mut Vec<Labelled>,
-    place: Option<&Place>,
+    place: Option<&Installed>,
     listed: Option<&BTreeSet<String>>,
 ) -> Verdict {
     labelled.retain(|labelled| labelled.mode != "false");

@@ -1,6 +1,6 @@
 //! How well refgate fits this cluster: its API servers, its admission policies and its autoscaler.
 
-use super::{Place, Replicas, Verdict, failed, ok, samples, warning, without_metrics};
+use super::{Installed, Replicas, Verdict, failed, ok, samples, warning, without_metrics};
 use crate::{
     cli::output::count,
     cluster::{Api, Error, client::api::Path, read::nodes, write::gating},
@@ -36,7 +36,7 @@ pub(super) fn coverage(replicas: &Replicas) -> Verdict {
     }
 }
 
-pub(super) async fn fallback(api: &Api, place: &Place) -> Result<Verdict, Error> {
+pub(super) async fn fallback(api: &Api, place: &Installed) -> Result<Verdict, Error> {
     let resources = gating::policy_resources(api).await?;
     let Some(bindings) = resources.first() else {
         return Ok(ok("there is no fallback policy: this cluster does not serve MutatingAdmissionPolicy".into()));

@@ -1,6 +1,6 @@
 //! What to do next.
 
-use super::{Change, Explanation, Reference, State, Stored};
+use super::{Change, Explanation, InStore, Reference, State};
 use crate::{
     cli::{connection::Session, target::Target},
     cluster::inspect,
@@ -70,10 +70,10 @@ impl<'a> Advisor<'a> {
             next.push(format!("this is {hook}, so the release's ordinary objects are applied only after it. If this is one, make it an earlier hook"));
         }
         match (reference.node_may_read, &reference.stored) {
-            (Some(false), Stored::Present { .. }) => next.push(
+            (Some(false), InStore::Present { .. }) => next.push(
                 "it exists, but the node authorizer has not caught up with this Pod; that heals by itself".into(),
             ),
-            (Some(true), Stored::Absent) if !findings.is_empty() => {
+            (Some(true), InStore::Absent) if !findings.is_empty() => {
                 next.push("the mount fails because it is missing, not because of the node authorizer".into())
             }
             _ => {}

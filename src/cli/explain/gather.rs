@@ -1,12 +1,12 @@
 //! Collects what there is to know about a workload. What the user may not read is left out, and is no error.
 
 use super::{
-    Cache, CacheState, Change, Confirmed, Explanation, Reference, State, Stored,
+    Cache, CacheState, Change, Confirmed, Explanation, InStore, Reference, State,
     advice::{self, Advisor},
-    revisions::{self, Pods},
+    revisions::{self, PodsByRevision},
 };
 use crate::{
-    cli::{connection::Session, output, target::Target, unconfirmed, unfollowed::Owners},
+    cli::{connection::Session, output, target::Target, unconfirmed, unfollowed::UnfollowedOwners},
     cluster::{
         client::{api::parse, barrier::ReadBarrier},
         inspect,
@@ -48,7 +48,10 @@ pub async fn gather(session: &Session, checker: &Checker, target: &Target) -> an
         .as_ref()
         .map_or_else(|| (manifest.origin(), None), |held| ((*held.origin).clone(), Some(held.created)));
     let after_refusal = workload.as_ref().and_then(advice::after_refusal);
-    let mut pods = Pods { unconfirmed: Vec::from_iter(pod.as_ref().and_then(Unconfirmed::of)), ..Pods::default() };
+    let mut pods = PodsByRevision {
+        unconfirmed: Vec::from_iter(pod.as_ref().and_then(Unconfirmed::of)),
+        ..PodsByRevision::default()
+    };
     let (state, summary, reported) = match (workload, &pod) {
         (Some(workload), _) => {
             let summary = format!("held for {}", output::age(workload.age(api.clock.now())));
@@ -110,7 +113,7 @@ pub async fn gather(session: &Session, checker: &Checker, target: &Target) -> an
             next: Vec::new(),
         };
         reference.next = advisor.advise(need, &reference, pin.present().map(|facts| &**facts), &own).await;
-        let mut owners = Owners::default();
+        let mut owners = UnfollowedOwners::default();
         if let Some(facts) = pin.present() {
             owners.add(&checker.resources.catalog(), namespace, &need.object, &facts.owners);
         }
@@ -150,7 +153,11 @@ fn pod_state(template: &Template, record: Option<&Record>) -> (State, String, Ve
     (state, summary.into(), Vec::new())
 }
 
-async fn workload_state(session: &Session, workload: &Manifest, pods: &mut Pods) -> (State, String, Vec<String>) {
+async fn workload_state(
+    session: &Session,
+    workload: &Manifest,
+    pods: &mut PodsByRevision,
+) -> (State, String, Vec<String>) {
     let Ok(found) = revisions::pods(session, workload).await else {
         return (State::Unchecked, "its Pods cannot be listed".into(), Vec::new());
     };
@@ -207,14 +214,14 @@ fn used_by(need: &Need) -> Vec<String> {
 
 type Read = Observed<Arc<Facts>>;
 
-fn stored(read: &Read) -> Stored {
+fn stored(read: &Read) -> InStore {
     match read {
         Observed::Present(facts) => {
-            Stored::Present { uid: facts.uid.clone(), rv: facts.version.clone(), immutable: facts.immutable }
+            InStore::Present { uid: facts.uid.clone(), rv: facts.version.clone(), immutable: facts.immutable }
         }
-        Observed::Absent => Stored::Absent,
-        Observed::Failed(error) => Stored::Unreadable { error: error.clone() },
-        Observed::NotAsked => Stored::Unreadable { error: "it was not asked for".into() },
+        Observed::Absent => InStore::Absent,
+        Observed::Failed(error) => InStore::Unreadable { error: error.clone() },
+        Observed::NotAsked => InStore::Unreadable { error: "it was not asked for".into() },
     }
 }
 

@@ -85,7 +85,7 @@ enum State {
 struct Reference {
     object: String,
     used_by: Vec<String>,
-    stored: Stored,
+    stored: InStore,
     #[serde(skip_serializing_if = "Option::is_none")]
     confirmed: Option<Confirmed>,
     caches: Vec<Cache>,
@@ -97,7 +97,7 @@ struct Reference {
 
 #[derive(Serialize)]
 #[serde(tag = "state", rename_all = "camelCase")]
-enum Stored {
+enum InStore {
     Present { uid: String, rv: Version, immutable: bool },
     Absent,
     Unreadable { error: String },

@@ -1,6 +1,6 @@
 //! Draws an explanation as a tree.
 
-use super::{Cache, CacheState, Change, Confirmed, Explanation, Reference, Revision, State, Stored};
+use super::{Cache, CacheState, Change, Confirmed, Explanation, InStore, Reference, Revision, State};
 use crate::{
     cli::output::{BAD, BOLD, CAUTION, GOOD, PLAIN, count, paint},
     model::text,
@@ -80,12 +80,12 @@ fn leaves(reference: &Reference, wide: bool) -> Vec<Leaf> {
         leaves.push(("used by", PLAIN, format!("{} more; see -o wide", reference.used_by.len() - shown)));
     }
     leaves.push(match &reference.stored {
-        Stored::Present { uid, rv, immutable } => {
+        InStore::Present { uid, rv, immutable } => {
             let uid = if wide { format!(", UID {uid}") } else { String::new() };
             ("stored", PLAIN, format!("version {rv}{}{uid}", if *immutable { ", immutable" } else { "" }))
         }
-        Stored::Absent => ("stored", PLAIN, "absent".into()),
-        Stored::Unreadable { error } => ("stored", CAUTION, format!("you cannot read it: {error}")),
+        InStore::Absent => ("stored", PLAIN, "absent".into()),
+        InStore::Unreadable { error } => ("stored", CAUTION, format!("you cannot read it: {error}")),
     });
     leaves.extend(reference.confirmed.as_ref().map(confirmed));
     leaves.extend(reference.caches.iter().map(cache));

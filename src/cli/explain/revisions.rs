@@ -17,7 +17,7 @@ use crate::{
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 #[derive(Default)]
-pub struct Pods {
+pub struct PodsByRevision {
     /// The newest comes first.
     pub revisions: Vec<Revision>,
     /// The messages of the held Pods' conditions.
@@ -25,7 +25,7 @@ pub struct Pods {
     pub unconfirmed: Vec<Unconfirmed>,
 }
 
-pub async fn pods(session: &Session, workload: &Manifest) -> Result<Pods, Error> {
+pub async fn pods(session: &Session, workload: &Manifest) -> Result<PodsByRevision, Error> {
     let (api, namespace, uid) = (&session.api, &session.namespace, workload.text("/metadata/uid").unwrap_or_default());
     let middle =
         [("Deployment", "ReplicaSet"), ("CronJob", "Job")].into_iter().find(|(top, _)| *top == workload.kind());
@@ -81,5 +81,9 @@ pub async fn pods(session: &Session, workload: &Manifest) -> Result<Pods, Error>
     inspect::pods(api, namespace, "", count).await?;
     let mut revisions = Vec::from_iter(revisions.into_values());
     revisions.sort_by_key(|(newest, revision)| std::cmp::Reverse((revision.number, *newest)));
-    Ok(Pods { revisions: revisions.into_iter().map(|(_, revision)| revision).collect(), reported, unconfirmed })
+    Ok(PodsByRevision {
+        revisions: revisions.into_iter().map(|(_, revision)| revision).collect(),
+        reported,
+        unconfirmed,
+    })
 }

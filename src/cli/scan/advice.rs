@@ -2,14 +2,14 @@
 
 use super::{Found, Type};
 use crate::model::{
-    running::inventory::{Workload, WorkloadId},
+    running::inventory::{RunningWorkload, WorkloadId},
     text,
 };
 
 pub fn next_steps(
     namespace: &str,
     id: &WorkloadId,
-    workload: &Workload,
+    workload: &RunningWorkload,
     findings: &[Found],
     flags: &[String],
 ) -> Vec<String> {
@@ -61,7 +61,7 @@ mod tests {
         ];
         for (group, kind, name, does_not_roll, want) in table {
             let (id, mut workload) =
-                (WorkloadId { group: group.into(), kind: kind.into(), name: name.into() }, Workload::default());
+                (WorkloadId { group: group.into(), kind: kind.into(), name: name.into() }, RunningWorkload::default());
             workload.does_not_roll = does_not_roll;
             let found = Found {
                 r#type: Type::OldValue,

@@ -7,8 +7,8 @@ use crate::{
         DataRef, Finding, Policy,
         running::{
             Confidence,
-            history::History,
-            holds::{self, Producers},
+            history::WriteHistory,
+            holds::{self, KnownProducers},
             inventory::{NextPod, RunningPod},
             rewrites::{self, Rewrite},
         },
@@ -21,7 +21,11 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
 };
 
-pub fn old_values(pods: &[RunningPod], stored: &HashMap<DataRef, History>, producers: &Producers) -> Vec<Found> {
+pub fn old_values(
+    pods: &[RunningPod],
+    stored: &HashMap<DataRef, WriteHistory>,
+    producers: &KnownProducers,
+) -> Vec<Found> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for pod in pods {
         for rewrite in pod.containers.iter().flat_map(|container| rewrites::find(pod, container, stored)) {

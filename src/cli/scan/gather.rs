@@ -1,9 +1,9 @@
 //! Lists the workloads and Pods, and then judges them a few namespaces at a time. What was read of a namespace's
 //! Secrets and ConfigMaps is dropped as soon as it has been judged.
 
-use super::{Affected, Report, Unreadable, advice, findings, progress::Progress};
+use super::{Affected, Report, Unreadable, advice, findings, progress::ProgressLine};
 use crate::{
-    cli::{connection::Session, unfollowed::Owners},
+    cli::{connection::Session, unfollowed::UnfollowedOwners},
     cluster::{
         Error,
         client::{api::Path, barrier::ReadBarrier},
@@ -13,8 +13,8 @@ use crate::{
     model::{
         DataRef, Finding, Needs, Policy,
         running::{
-            holds::{self, Producers},
-            inventory::{Inventory, NextPod, Workload, WorkloadId},
+            holds::{self, KnownProducers},
+            inventory::{Inventory, NextPod, RunningWorkload, WorkloadId},
         },
         verdict::{
             decide::Verdict,
@@ -47,17 +47,17 @@ const CONCURRENT_CHECKS: usize = 8;
 struct Scan<'a> {
     reader: Reader<'a>,
     checker: Checker,
-    progress: Progress,
+    progress: ProgressLine,
     /// By namespace. Those that have none are under the empty name.
-    producers: HashMap<String, Producers>,
+    producers: HashMap<String, KnownProducers>,
     flags: &'a [String],
     workloads_left: Cell<usize>,
-    owners: RefCell<Owners>,
+    owners: RefCell<UnfollowedOwners>,
 }
 
 /// `flags` go into each suggested command, so that it reaches the same cluster.
 pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> anyhow::Result<Report> {
-    let (checker, progress) = (session.checker().await?, Progress::start());
+    let (checker, progress) = (session.checker().await?, ProgressLine::start());
     let reader = Reader::new(&session.api, &session.namespace, everywhere, checker.resources.catalog().producers);
     let (Inventory { namespaces, pods, .. }, saw_any) =
         list_workloads(&reader, &progress).await.context("cannot list the workloads")?;
@@ -82,7 +82,7 @@ pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> an
 }
 
 /// Also says whether any of the lists was allowed.
-async fn list_workloads(reader: &Reader<'_>, progress: &Progress) -> Result<(Inventory, bool), Error> {
+async fn list_workloads(reader: &Reader<'_>, progress: &ProgressLine) -> Result<(Inventory, bool), Error> {
     let (mut inventory, mut any) = (Inventory::default(), false);
     for (prefix, plural, group, kind) in CONTROLLERS {
         progress.show(format_args!("Listing {plural}"));
@@ -99,9 +99,9 @@ async fn list_workloads(reader: &Reader<'_>, progress: &Progress) -> Result<(Inv
     Ok((inventory, any))
 }
 
-async fn list_producers(reader: &Reader<'_>, checker: &Checker) -> Result<HashMap<String, Producers>, Error> {
+async fn list_producers(reader: &Reader<'_>, checker: &Checker) -> Result<HashMap<String, KnownProducers>, Error> {
     checker.resources.discover().await.or_else(|error| reader.go_on("the list of resources", None, error))?;
-    let mut producers = HashMap::<_, Producers>::new();
+    let mut producers = HashMap::<_, KnownProducers>::new();
     let catalog = checker.resources.catalog();
     for served in &catalog.served {
         let Some(kind) = catalog.producers.find(&served.of) else { continue };
@@ -114,9 +114,9 @@ async fn list_producers(reader: &Reader<'_>, checker: &Checker) -> Result<HashMa
             }
         };
         if kind.of.namespaced {
-            drop(reader.list(|namespace| Path::served(served, namespace), take).await?)
+            reader.list(|namespace| Path::served(served, namespace), take).await?;
         } else {
-            reader.list_global(Path::served(served, None), take).await?
+            reader.list_global(Path::served(served, None), take).await?;
         }
     }
     Ok(producers)
@@ -126,7 +126,7 @@ impl Scan<'_> {
     async fn namespace(
         &self,
         namespace: &str,
-        workloads: &BTreeMap<WorkloadId, Workload>,
+        workloads: &BTreeMap<WorkloadId, RunningWorkload>,
     ) -> Result<Vec<Affected>, Error> {
         self.progress.show(format_args!("Checking workloads: {} to go", self.workloads_left.get()));
         let objects = &self.reader.objects(namespace, &referenced(workloads)).await?;
@@ -139,7 +139,7 @@ impl Scan<'_> {
         let producers = [&local, &global];
         // Workloads that need the same share one check, unless its result may depend on their owners.
         let checks = RefCell::new(HashMap::<_, Rc<OnceCell<_>>>::new());
-        let judge = async |(id, workload): (&WorkloadId, &Workload)| {
+        let judge = async |(id, workload): (&WorkloadId, &RunningWorkload)| {
             let mut findings = findings::old_values(&workload.running, &objects.stored, producers[0]);
             findings.extend(workload.unconfirmed.iter().map(findings::unconfirmed));
             for next in &workload.next_pods {
@@ -194,7 +194,7 @@ impl Scan<'_> {
     }
 }
 
-fn referenced(workloads: &BTreeMap<WorkloadId, Workload>) -> BTreeSet<&DataRef> {
+fn referenced(workloads: &BTreeMap<WorkloadId, RunningWorkload>) -> BTreeSet<&DataRef> {
     let mut objects = BTreeSet::new();
     for workload in workloads.values() {
         let containers = workload.running.iter().flat_map(|pod| &pod.containers);

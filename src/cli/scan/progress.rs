@@ -11,12 +11,12 @@ const PERIOD: Duration = Duration::from_millis(100);
 /// Spaces wipe the line on any terminal, also one that knows no escape sequences.
 const WIDTH: usize = 60;
 
-pub struct Progress {
+pub struct ProgressLine {
     /// When the line may next be drawn. `None` where there is no terminal.
     due: Cell<Option<Instant>>,
 }
 
-impl Progress {
+impl ProgressLine {
     pub fn start() -> Self {
         Self { due: Cell::new(stderr().is_terminal().then(Instant::now)) }
     }
@@ -29,7 +29,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         if self.due.get().is_some() {
             let _ = write!(stderr(), "\r{:WIDTH$}\r", "");

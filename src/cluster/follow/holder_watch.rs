@@ -11,7 +11,7 @@ use crate::{
             watch::Object,
         },
         follow::{
-            holders::{Holders, Namespace, RUNNING, Watches},
+            holders::{Holders, NamespaceIndex, RUNNING, WatchPositions},
             namespaces::Namespaces,
         },
         servers::discovery::Servers,
@@ -69,18 +69,18 @@ impl Holders {
         }
     }
 
-    fn note_gap(&self, name: &str, note: fn(&mut Namespace)) {
+    fn note_gap(&self, name: &str, note: fn(&mut NamespaceIndex)) {
         if let Some(namespace) = self.state.lock().namespaces.get_mut(name) {
             namespace.gaps += 1;
             note(namespace);
         }
     }
 
-    fn note_watches(&self, name: &str, note: impl FnOnce(&mut Watches)) {
+    fn note_watches(&self, name: &str, note: impl FnOnce(&mut WatchPositions)) {
         self.watches.send_modify(|all| {
             let watches = all.entry(name.to_owned()).or_default();
             note(watches);
-            if *watches == Watches::default() {
+            if *watches == WatchPositions::default() {
                 all.remove(name);
             }
         });
@@ -89,7 +89,7 @@ impl Holders {
     /// The watch reports a Pod that has finished as deleted, and shows it as it last was while it ran.
     fn pod_changed(&self, name: &str, deleted: bool, json: &[u8]) {
         // The list that is still to come will show the others, but not one that has just left.
-        let is_wanted = |namespace: &Namespace| namespace.listed.is_some() || namespace.is_listing;
+        let is_wanted = |namespace: &NamespaceIndex| namespace.listed.is_some() || namespace.is_listing;
         if !deleted && !self.state.lock().namespaces.get(name).is_some_and(is_wanted) {
             return;
         }
@@ -166,8 +166,9 @@ impl Holders {
         loop {
             let behind: Vec<String> = {
                 let (state, watches) = (self.state.lock(), self.watches.borrow());
-                let has_work =
-                    |namespace: &Namespace| !namespace.is_current() || namespace.copies.wanted_reads().next().is_some();
+                let has_work = |namespace: &NamespaceIndex| {
+                    !namespace.is_current() || namespace.copies.wanted_reads().next().is_some()
+                };
                 let started = watches.iter().filter(|(_, watches)| watches.have_started()).map(|(name, _)| name);
                 started.filter(|name| state.namespaces.get(*name).is_none_or(has_work)).cloned().collect()
             };

@@ -45,15 +45,15 @@ const WORTH_A_LIST: Duration = Duration::from_millis(500);
 const LEDGER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A name of a Secret or ConfigMap, with its namespace.
-pub type Name = (String, DataRef);
+pub type NamespacedRef = (String, DataRef);
 
 pub struct Holders {
     pub(super) api: Api,
     store: Arc<Store>,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<HolderIndex>,
     lists: SharedReads<String, Result<(), Error>>,
     /// By namespace.
-    pub(super) watches: watch::Sender<HashMap<String, Watches>>,
+    pub(super) watches: watch::Sender<HashMap<String, WatchPositions>>,
     pub(super) following: Following,
     /// The outcome of the reads of the ledger so far. One success is enough.
     ledger_was_read: watch::Sender<Option<Result<(), Error>>>,
@@ -63,22 +63,22 @@ pub struct Holders {
 }
 
 #[derive(Default)]
-pub(super) struct State {
-    pub namespaces: HashMap<String, Namespace>,
-    ledger: BTreeMap<Name, History>,
+pub(super) struct HolderIndex {
+    pub namespaces: HashMap<String, NamespaceIndex>,
+    ledger: BTreeMap<NamespacedRef, History>,
     /// The namespaces of which the ledger had no room for every mark.
     overflowed: BTreeSet<String>,
 }
 
 /// How far the three watches of one namespace have got.
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct Watches {
+pub(super) struct WatchPositions {
     /// The end of the last gap in the watch of Pods.
     pub pods: Option<Timestamp>,
     pub data: HashMap<Kind, Option<Version>>,
 }
 
-impl Watches {
+impl WatchPositions {
     /// A list from before this would have to be made again.
     pub fn have_started(&self) -> bool {
         self.pods.is_some() && self.data.len() == Kind::ALL.len()
@@ -91,7 +91,7 @@ impl Watches {
 }
 
 #[derive(Default)]
-pub(super) struct Namespace {
+pub(super) struct NamespaceIndex {
     pub copies: Copies,
     /// When its last list began. Until there has been one, only the Pods that leave are noted.
     pub listed: Option<Timestamp>,
@@ -103,18 +103,18 @@ pub(super) struct Namespace {
 
 #[derive(Default)]
 pub struct Changed {
-    names: Mutex<BTreeSet<Name>>,
+    names: Mutex<BTreeSet<NamespacedRef>>,
     added: Notify,
 }
 
 impl Changed {
-    pub fn extend(&self, names: impl IntoIterator<Item = Name>) {
+    pub fn extend(&self, names: impl IntoIterator<Item = NamespacedRef>) {
         self.names.lock().extend(names);
         self.added.notify_one();
     }
 
     /// Waits until there is at least one.
-    pub async fn take(&self) -> BTreeSet<Name> {
+    pub async fn take(&self) -> BTreeSet<NamespacedRef> {
         while self.names.lock().is_empty() {
             self.added.notified().await;
         }
@@ -132,7 +132,7 @@ impl Holders {
     pub fn assume_no_news(&self, namespace: &str) {
         let data = Kind::ALL.map(|kind| (kind, u128::MAX.to_string().parse().ok())).into();
         self.watches.send_modify(|all| {
-            all.insert(namespace.into(), Watches { pods: Some(Timestamp::UNIX_EPOCH), data });
+            all.insert(namespace.into(), WatchPositions { pods: Some(Timestamp::UNIX_EPOCH), data });
         });
         self.import(BTreeMap::new(), BTreeSet::new());
     }
@@ -145,7 +145,7 @@ impl Holders {
         patience: Duration,
     ) -> Result<Vec<(DataRef, OldCopies)>, Error> {
         let mut watches = self.watches.subscribe();
-        let have_caught_up = |all: &HashMap<String, Watches>| {
+        let have_caught_up = |all: &HashMap<String, WatchPositions>| {
             let own = all.get(namespace).filter(|own| own.have_started());
             own.is_some_and(|own| pins.iter().all(|pin| own.have_reported(pin)))
         };
@@ -181,7 +181,7 @@ impl Holders {
         }))
     }
 
-    pub(super) fn edit<T>(&self, name: &str, edit: impl FnOnce(&mut Namespace, Timestamp) -> T) -> T {
+    pub(super) fn edit<T>(&self, name: &str, edit: impl FnOnce(&mut NamespaceIndex, Timestamp) -> T) -> T {
         let mut state = self.state.lock();
         let namespace = state.namespaces.entry(name.to_owned()).or_default();
         let result = edit(namespace, self.api.clock.now());
@@ -189,7 +189,7 @@ impl Holders {
         result
     }
 
-    pub(super) fn pass_on_changes(&self, name: &str, namespace: &mut Namespace) {
+    pub(super) fn pass_on_changes(&self, name: &str, namespace: &mut NamespaceIndex) {
         let changed = namespace.copies.take_changed();
         if !changed.is_empty() {
             for queue in [&self.to_wake, &self.to_store] {
@@ -205,7 +205,7 @@ impl Holders {
         not_before: Option<Timestamp>,
     ) -> Result<(), Error> {
         let objects: Vec<DataRef> = objects.iter().copied().cloned().collect();
-        let is_needed = move |namespace: &mut Namespace, now| {
+        let is_needed = move |namespace: &mut NamespaceIndex, now| {
             let is_too_old = |listed| {
                 Some(listed) < not_before || objects.iter().any(|data| namespace.copies.needs_list(data, listed, now))
             };
@@ -250,7 +250,7 @@ impl Holders {
 
         // Under one lock with the ledger, because `import` passes over this namespace until it is current.
         let (mut state, now) = (self.state.lock(), self.api.clock.now());
-        let State { namespaces, ledger, overflowed } = &mut *state;
+        let HolderIndex { namespaces, ledger, overflowed } = &mut *state;
         // The namespace may have stopped being followed meanwhile.
         let Some(namespace) = namespaces.get_mut(name).filter(|namespace| namespace.is_listing) else { return Ok(()) };
         namespace.is_listing = false;
@@ -275,7 +275,7 @@ impl Holders {
         let facts = self.store.read(name, data, Vec::new(), ReadBarrier::now()).await?;
         // A read that is ahead of the watch would leave the predecessor to guesswork, although the watch is about to
         // show it. Its next event settles the name too.
-        let is_ahead = |watches: &Watches| !watches.have_reported(&(data, facts.as_deref()));
+        let is_ahead = |watches: &WatchPositions| !watches.have_reported(&(data, facts.as_deref()));
         if self.watches.borrow().get(name).is_some_and(is_ahead) {
             return Ok(());
         }
@@ -288,9 +288,9 @@ impl Holders {
     }
 
     /// Takes what the ledger has now, which another replica may have written.
-    pub fn import(&self, ledger: BTreeMap<Name, History>, overflowed: BTreeSet<String>) {
+    pub fn import(&self, ledger: BTreeMap<NamespacedRef, History>, overflowed: BTreeSet<String>) {
         let (mut state, now) = (self.state.lock(), self.api.clock.now());
-        let State { namespaces, ledger: before, .. } = &mut *state;
+        let HolderIndex { namespaces, ledger: before, .. } = &mut *state;
         for (name, history) in ledger.iter().filter(|(name, history)| before.get(name) != Some(history)) {
             if let Some(namespace) = namespaces.get_mut(&name.0).filter(|namespace| namespace.is_current()) {
                 namespace.copies.import(&name.1, history.clone(), now);
@@ -312,13 +312,13 @@ impl Holders {
     }
 
     /// What the ledger should have for a name. The outer `None` means that this replica cannot tell yet.
-    pub fn export(&self, (namespace, data): &Name, leaving: bool) -> Option<Option<History>> {
+    pub fn export(&self, (namespace, data): &NamespacedRef, leaving: bool) -> Option<Option<History>> {
         let state = self.state.lock();
         let namespace = state.namespaces.get(namespace).filter(|namespace| namespace.is_current())?;
         (!namespace.copies.is_unsettled(data)).then(|| namespace.copies.export(data, leaving, self.api.clock.now()))
     }
 
-    pub fn names(&self) -> Vec<Name> {
+    pub fn names(&self) -> Vec<NamespacedRef> {
         let state = self.state.lock();
         let names = state
             .namespaces
@@ -329,7 +329,7 @@ impl Holders {
 
     /// Whether this replica can tell all that the ledger should have for the namespace.
     pub fn knows_all_of(&self, namespace: &str) -> bool {
-        let is_settled = |known: &Namespace| known.is_current() && known.copies.wanted_reads().next().is_none();
+        let is_settled = |known: &NamespaceIndex| known.is_current() && known.copies.wanted_reads().next().is_none();
         self.has_let_go(namespace) || self.state.lock().namespaces.get(namespace).is_some_and(is_settled)
     }
 
@@ -345,7 +345,7 @@ impl Holders {
     }
 }
 
-impl Namespace {
+impl NamespaceIndex {
     pub fn is_current(&self) -> bool {
         self.listed.is_some() && !self.has_gap
     }

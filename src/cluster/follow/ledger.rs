@@ -14,7 +14,7 @@ use crate::{
             room::Room,
             watch,
         },
-        follow::holders::{Holders, Name},
+        follow::holders::{Holders, NamespacedRef},
     },
     model::stale::history::{History, Uid},
 };
@@ -58,7 +58,7 @@ struct Contents {
 
 impl Contents {
     /// Entries of a later format are passed over, and left as they are.
-    fn histories(&self) -> BTreeMap<Name, History> {
+    fn histories(&self) -> BTreeMap<NamespacedRef, History> {
         let entries = self.data.values().filter_map(|json| serde_json::from_str::<Entry>(json).ok());
         let named = |entry: Entry| Some(((entry.namespace, entry.object.parse().ok()?), entry.history));
         entries.filter(|entry| entry.v == FORMAT).filter_map(named).collect()
@@ -69,7 +69,10 @@ impl Contents {
     }
 
     /// The merge patch that stores these histories, and the names whose marks there was no room for.
-    fn changes(&self, wanted: Vec<(Name, Option<History>)>) -> (BTreeMap<String, Option<String>>, BTreeSet<Name>) {
+    fn changes(
+        &self,
+        wanted: Vec<(NamespacedRef, Option<History>)>,
+    ) -> (BTreeMap<String, Option<String>>, BTreeSet<NamespacedRef>) {
         let (mut all, mut unmarked) = (Room::of(MOST_BYTES), Room::of(MOST_BYTES_UNMARKED));
         let mut sizes = BTreeMap::new();
         for (key, json) in &self.data {
@@ -191,11 +194,11 @@ impl Ledger {
         &self,
         path: &Path,
         contents: &mut Contents,
-        names: &BTreeSet<Name>,
+        names: &BTreeSet<NamespacedRef>,
         compared: BTreeSet<String>,
         leaving: bool,
     ) -> Result<(), Error> {
-        let wanted = |name: &Name| {
+        let wanted = |name: &NamespacedRef| {
             let history = if self.holders.has_let_go(&name.0) { None } else { self.holders.export(name, leaving)? };
             Some((name.clone(), history))
         };

@@ -9,7 +9,7 @@ use crate::{
             watch::Object,
         },
         read::{
-            producer_index::Sighting,
+            producer_index::ProducerSighting,
             resources::{Resources, list_kind},
         },
         scope::{Followed, Notice, Scope},
@@ -192,7 +192,7 @@ impl KindWatch {
         if let Some(kind) = self.producer {
             let mut index = self.resources.index.lock();
             targets.extend(index.get(&namespace, &name).into_iter().flat_map(|before| before.targets.clone()));
-            match Resource::parse(&json).filter(|_| !deleted).map(|object| Sighting::of(kind, object)) {
+            match Resource::parse(&json).filter(|_| !deleted).map(|object| ProducerSighting::of(kind, object)) {
                 Some(sighting) => {
                     targets.extend(sighting.targets.clone());
                     index.update(sighting);

@@ -8,7 +8,7 @@ use crate::{
             retry::Retry,
         },
     },
-    model::{DataRef, Kind, rollout::declared::Declared, running::history::History},
+    model::{DataRef, Kind, rollout::declared::Declared, running::history::WriteHistory},
 };
 use futures::{StreamExt, stream};
 use http::StatusCode;
@@ -45,7 +45,7 @@ pub struct Reader<'a> {
 /// The objects that were asked for. One that is in neither map could not be read.
 #[derive(Default)]
 pub struct Objects {
-    pub stored: HashMap<DataRef, History>,
+    pub stored: HashMap<DataRef, WriteHistory>,
     pub absent: BTreeSet<DataRef>,
 }
 
@@ -160,13 +160,15 @@ impl<'a> Reader<'a> {
             let json = json.get().as_bytes();
             let name = api::parse::<Metadata>(json).ok().and_then(|item| item.metadata.name);
             let object = name.map(|name| DataRef::new(kind, name)).filter(|object| wanted.contains(object));
-            objects.stored.extend(object.and_then(|object| Some((object, History::parse(json, self.producers).ok()?))));
+            objects
+                .stored
+                .extend(object.and_then(|object| Some((object, WriteHistory::parse(json, self.producers).ok()?))));
         };
         let _turn = self.lists.acquire().await;
         let _ = self.page_through(path, take).await;
     }
 
-    async fn get(&self, namespace: &str, object: &DataRef) -> Result<Option<History>, Error> {
+    async fn get(&self, namespace: &str, object: &DataRef) -> Result<Option<WriteHistory>, Error> {
         if !object.can_exist() {
             return Ok(None);
         }
@@ -180,7 +182,7 @@ impl<'a> Reader<'a> {
                     attempt += 1;
                     retry.wait().await;
                 }
-                answer => return Ok(answer?.map(|json| History::parse(&json, self.producers)).transpose()?),
+                answer => return Ok(answer?.map(|json| WriteHistory::parse(&json, self.producers)).transpose()?),
             }
         }
     }

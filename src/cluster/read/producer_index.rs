@@ -4,7 +4,7 @@
 
 use crate::model::{
     DataRef, ResourceRef, ResourceType, Version,
-    rollout::{declared::ProducerKind, state::Change},
+    rollout::{declared::ProducerKind, state::SpecChange},
     wire::resource::Resource,
 };
 use std::collections::{HashMap, HashSet};
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 /// What a watch or a list has shown of one producer.
 #[derive(Clone)]
-pub struct Sighting {
+pub struct ProducerSighting {
     /// Empty for a kind that has none.
     pub namespace: String,
     pub name: ResourceRef,
@@ -21,15 +21,15 @@ pub struct Sighting {
     /// It was stored in that version by this moment.
     pub seen: Instant,
     generation: i64,
-    change: Change,
+    change: SpecChange,
 }
 
-impl Sighting {
+impl ProducerSighting {
     pub fn of(kind: &ProducerKind, object: Resource) -> Self {
         Self {
             targets: kind.targets(&object).unwrap_or_default(),
             generation: object.metadata.generation,
-            change: Change::of(&object),
+            change: SpecChange::of(&object),
             name: kind.of.named(&object.metadata.name),
             namespace: object.metadata.namespace.unwrap_or_default(),
             version: object.metadata.resource_version,
@@ -47,13 +47,13 @@ pub struct ProducerIndex {
 
 #[derive(Default)]
 struct Namespace {
-    by_name: HashMap<ResourceRef, Box<Sighting>>,
+    by_name: HashMap<ResourceRef, Box<ProducerSighting>>,
     by_target: HashMap<DataRef, Vec<ResourceRef>>,
 }
 
 impl ProducerIndex {
     /// Takes what a watch has brought. That is every version, so the first one with a new generation is the change.
-    pub fn update(&mut self, mut sighting: Sighting) {
+    pub fn update(&mut self, mut sighting: ProducerSighting) {
         match self.get(&sighting.namespace, &sighting.name) {
             Some(before) if before.generation == sighting.generation => sighting.change = before.change.clone(),
             _ => sighting.change.version = sighting.version.clone(),
@@ -61,23 +61,23 @@ impl ProducerIndex {
         self.insert(sighting);
     }
 
-    pub fn get(&self, namespace: &str, name: &ResourceRef) -> Option<&Sighting> {
+    pub fn get(&self, namespace: &str, name: &ResourceRef) -> Option<&ProducerSighting> {
         self.namespaces.get(if name.of.namespaced { namespace } else { "" })?.by_name.get(name).map(Box::as_ref)
     }
 
     /// When the spec of a producer that has just been read became what it is, if its kind is watched.
-    pub fn change(&self, namespace: &str, name: &ResourceRef, read: &Resource) -> Option<Change> {
+    pub fn change(&self, namespace: &str, name: &ResourceRef, read: &Resource) -> Option<SpecChange> {
         match self.get(namespace, name) {
             Some(seen) if seen.generation == read.metadata.generation => Some(seen.change.clone()),
             // The watch has yet to bring the change, and will have the Pod checked again when it does.
             _ if self.covers(&name.of, namespace) => {
-                Some(Change { version: read.metadata.resource_version.clone(), ..Change::of(read) })
+                Some(SpecChange { version: read.metadata.resource_version.clone(), ..SpecChange::of(read) })
             }
             _ => None,
         }
     }
 
-    fn insert(&mut self, sighting: Sighting) {
+    fn insert(&mut self, sighting: ProducerSighting) {
         self.remove(&sighting.namespace, &sighting.name);
         let namespace = self.namespaces.entry(sighting.namespace.clone()).or_default();
         for target in &sighting.targets {
@@ -106,7 +106,7 @@ impl ProducerIndex {
     }
 
     /// Takes all that there is of one kind in these namespaces.
-    pub fn replace(&mut self, of: &ResourceType, namespaces: &[String], mut listed: Vec<Sighting>) {
+    pub fn replace(&mut self, of: &ResourceType, namespaces: &[String], mut listed: Vec<ProducerSighting>) {
         for sighting in &mut listed {
             let before = self.get(&sighting.namespace, &sighting.name);
             if let Some(before) =
@@ -149,7 +149,11 @@ impl ProducerIndex {
         self.covered.get(of).is_some_and(|covered| covered.contains(if of.namespaced { namespace } else { "" }))
     }
 
-    pub fn writing<'a>(&'a self, namespace: &str, target: &'a DataRef) -> impl Iterator<Item = &'a Sighting> + use<'a> {
+    pub fn writing<'a>(
+        &'a self,
+        namespace: &str,
+        target: &'a DataRef,
+    ) -> impl Iterator<Item = &'a ProducerSighting> + use<'a> {
         let namespaces = [namespace, ""].map(|name| self.namespaces.get(name)).into_iter().flatten();
         namespaces.flat_map(|namespace| {
             let names = namespace.by_target.get(target).into_iter().flatten();
@@ -176,13 +180,13 @@ mod tests {
                 "namespace": "n", "name": "a", "generation": generation, "resourceVersion": second.to_string(), "managedFields": writes,
             }}))
         };
-        let change = |second: i64| Some(Change { time: at(second), version: second.to_string().parse().ok() });
+        let change = |second: i64| Some(SpecChange { time: at(second), version: second.to_string().parse().ok() });
         let (mut index, name) = (ProducerIndex::default(), kind.of.named("a"));
         assert_eq!(index.change("n", &name, &object(2, 10)), None);
         index.cover(&kind.of, &["n".into()]);
-        index.update(Sighting::of(kind, object(2, 10)));
-        index.update(Sighting::of(kind, object(2, 20)));
-        index.replace(&kind.of, &["n".into()], vec![Sighting::of(kind, object(2, 20))]);
+        index.update(ProducerSighting::of(kind, object(2, 10)));
+        index.update(ProducerSighting::of(kind, object(2, 20)));
+        index.replace(&kind.of, &["n".into()], vec![ProducerSighting::of(kind, object(2, 20))]);
         assert_eq!(index.change("n", &name, &object(2, 20)), change(10));
         assert_eq!(index.change("n", &name, &object(3, 30)), change(30));
     }
@@ -191,7 +195,7 @@ mod tests {
     fn a_producer_is_found_only_under_what_it_writes_now() {
         let kind = Catalog::default().producer("cert-manager.io", "Certificate").unwrap();
         let seen = |name, target| {
-            Sighting::of(
+            ProducerSighting::of(
                 kind,
                 from(json!({"metadata": {"namespace": "n", "name": name}, "spec": {"secretName": target}})),
             )

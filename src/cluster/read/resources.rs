@@ -8,14 +8,14 @@ use crate::{
             barrier::{ReadBarrier, SharedReads},
         },
         read::{
-            producer_index::{ProducerIndex, Sighting},
+            producer_index::{ProducerIndex, ProducerSighting},
             served::Discovery,
         },
     },
     model::{
         Needs, ResourceRef, ResourceType,
         needs::catalog::{Catalog, Served},
-        rollout::{declared::ProducerKind, state::Change},
+        rollout::{declared::ProducerKind, state::SpecChange},
         wire::resource::Resource,
     },
 };
@@ -34,12 +34,12 @@ pub(in crate::cluster) const RESOURCE_BYTES: usize = 2 << 20;
 /// Each costs a read, and a tenant can point any number at one Secret.
 const MOST_PRODUCERS_PER_OBJECT: usize = 32;
 
-type Listed = Result<Arc<Vec<Sighting>>, Error>;
-pub type Read = Result<Option<Arc<Resource>>, Error>;
+type Listed = Result<Arc<Vec<ProducerSighting>>, Error>;
+pub type ResourceRead = Result<Option<Arc<Resource>>, Error>;
 
 #[derive(Default)]
 pub struct Producers {
-    pub found: Vec<Sighting>,
+    pub found: Vec<ProducerSighting>,
     /// Why some kind could not be listed this time, so that there may be more.
     pub failure: Option<Error>,
 }
@@ -52,7 +52,7 @@ pub struct Resources {
     pub(in crate::cluster) has_started: SetOnce<()>,
     /// The kinds that some Pod has waited for. Others are not watched, unless they are producers.
     pub(in crate::cluster) awaited: watch::Sender<BTreeSet<ResourceType>>,
-    reads: SharedReads<(String, ResourceRef), Read>,
+    reads: SharedReads<(String, ResourceRef), ResourceRead>,
     lists: SharedReads<(String, ResourceType), Listed>,
 }
 
@@ -73,7 +73,7 @@ impl Resources {
         self.followed().find(|kind| kind.of == *of)
     }
 
-    pub fn change(&self, namespace: &str, name: &ResourceRef, read: &Resource) -> Option<Change> {
+    pub fn change(&self, namespace: &str, name: &ResourceRef, read: &Resource) -> Option<SpecChange> {
         self.index.lock().change(namespace, name, read)
     }
 
@@ -147,7 +147,7 @@ impl Resources {
             Some(self.lists.get((namespace.to_owned(), served.of.clone()), barrier, list))
         };
         let lists = join_all(Vec::from_iter(catalog.served.iter().filter_map(list))).await;
-        let is_relevant = |sighting: &&Sighting| sighting.targets.iter().any(|target| needs.names(target));
+        let is_relevant = |sighting: &&ProducerSighting| sighting.targets.iter().any(|target| needs.names(target));
         let mut failures = lists.iter().filter_map(|list| list.as_ref().err());
         let failure = failures.find(|error| !is_beyond_reach(error) && !matches!(error, Error::NotServed)).cloned();
         let relevant = lists.iter().flatten().flat_map(|list| list.iter()).filter(is_relevant);
@@ -155,7 +155,7 @@ impl Resources {
     }
 
     /// The object as it was at some moment after the barrier. One of a kind that is not served is absent.
-    pub async fn read(&self, namespace: &str, name: &ResourceRef, barrier: ReadBarrier) -> Read {
+    pub async fn read(&self, namespace: &str, name: &ResourceRef, barrier: ReadBarrier) -> ResourceRead {
         let catalog = self.catalog();
         let Some(served) = catalog.served(&name.of) else { return Ok(None) };
         let read = || {
@@ -170,7 +170,7 @@ impl Resources {
     }
 }
 
-pub(in crate::cluster) async fn get(api: Api, call: Call) -> Read {
+pub(in crate::cluster) async fn get(api: Api, call: Call) -> ResourceRead {
     let json = api::optional(api.send(call.limit(RESOURCE_BYTES)).await)?;
     json.map(|json| Resource::parse(&json).map(Arc::new).ok_or(Error::TooLarge)).transpose()
 }
@@ -184,8 +184,8 @@ pub(in crate::cluster) async fn list_kind(
     api: &Api,
     kind: &'static ProducerKind,
     path: Path,
-) -> Result<Vec<Sighting>, Error> {
+) -> Result<Vec<ProducerSighting>, Error> {
     // One tenant's object that cannot be parsed must not hide everyone else's.
-    let sighting = |json: Box<RawValue>| Some(Sighting::of(kind, Resource::parse(json.get().as_bytes())?));
+    let sighting = |json: Box<RawValue>| Some(ProducerSighting::of(kind, Resource::parse(json.get().as_bytes())?));
     api.list("list_producers", path, JSON, sighting).await
 }

@@ -9,7 +9,7 @@ use crate::{
         },
         read::{
             let_through::LetThrough,
-            resources::{self, Read, is_beyond_reach},
+            resources::{self, ResourceRead, is_beyond_reach},
             siblings::{Sibling, Siblings},
         },
     },
@@ -36,7 +36,7 @@ const LONGEST_LABEL: usize = 63;
 
 pub struct Rollouts {
     api: Api,
-    reads: SharedReads<(String, &'static str, String, &'static str), Read>,
+    reads: SharedReads<(String, &'static str, String, &'static str), ResourceRead>,
     siblings: Siblings,
     pub let_through: Mutex<LetThrough>,
 }
@@ -83,7 +83,7 @@ fn path(namespace: &str, plural: &str, name: &str) -> Path {
 }
 
 /// A ReplicaSet or a Job.
-pub async fn read_owner(api: &Api, namespace: &str, owner: &Owner, accept: &'static str) -> Read {
+pub async fn read_owner(api: &Api, namespace: &str, owner: &Owner, accept: &'static str) -> ResourceRead {
     let path = path(namespace, if owner.kind == "Job" { "jobs" } else { "replicasets" }, &owner.name);
     let found = resources::get(api.clone(), Call::get("read_owner", path).accept(accept)).await?;
     Ok(found.filter(|found| found.metadata.uid == owner.uid))
@@ -260,11 +260,11 @@ impl Reader<'_> {
         self.rollouts.siblings.some_running(self.case.namespace, workload, more, uid, self.barrier).await
     }
 
-    async fn owner(&self, plural: &'static str, owner: &Owner, accept: &'static str) -> Read {
+    async fn owner(&self, plural: &'static str, owner: &Owner, accept: &'static str) -> ResourceRead {
         Ok(self.get(plural, &owner.name, accept).await?.filter(|found| found.metadata.uid == owner.uid))
     }
 
-    async fn get(&self, plural: &'static str, name: &str, accept: &'static str) -> Read {
+    async fn get(&self, plural: &'static str, name: &str, accept: &'static str) -> ResourceRead {
         // Whoever creates a Pod can write anything in its owner references.
         if !is_object_name(name) {
             return Ok(None);

@@ -12,7 +12,7 @@ use crate::{
         fingerprint, names,
         needs::origin::{Owner, REVISION_HASH},
         rollout::revision,
-        wire::{pod::Stored, resource::Resource},
+        wire::{pod::WithStatus, resource::Resource},
     },
 };
 use jiff::Timestamp;
@@ -84,7 +84,7 @@ impl Sibling {
         }
     }
 
-    fn parse(Stored { metadata, spec, status }: Stored<Fields, Fields>) -> Option<Self> {
+    fn parse(WithStatus { metadata, spec, status }: WithStatus<Fields, Fields>) -> Option<Self> {
         if metadata.deletion_timestamp.is_some() {
             return None;
         }

@@ -31,7 +31,7 @@ use tokio::{
 
 /// Why a server has not confirmed a version.
 #[derive(Clone, Debug)]
-pub enum Unconfirmed {
+pub enum NotReached {
     Behind,
     Failed(Error),
 }
@@ -114,18 +114,18 @@ impl Server {
         version: &Version,
         barrier: ReadBarrier,
         patience: Duration,
-    ) -> Result<(), Unconfirmed> {
+    ) -> Result<(), NotReached> {
         let (mut cache, mut deadline) = (self.cache(object.kind).subscribe(), None);
         // A probe that began too early for this caller can clear its request, so that it has to leave it again.
         let only_after = || (!self.direct.load(Ordering::Relaxed)).then_some(barrier);
         while !cache.borrow_and_update().position.has_reached(version, only_after()) {
             if !self.api.is_open() {
-                return Err(Unconfirmed::Failed(Error::Unreachable("its connection has ended".into())));
+                return Err(NotReached::Failed(Error::Unreachable("its connection has ended".into())));
             }
             let behind_since = self.request(namespace, object, version);
             let deadline = *deadline.get_or_insert(behind_since + patience);
             if Instant::now() >= deadline || tokio::time::timeout_at(deadline, cache.changed()).await.is_err() {
-                return Err(cache.borrow().position.failure.clone().map_or(Unconfirmed::Behind, Unconfirmed::Failed));
+                return Err(cache.borrow().position.failure.clone().map_or(NotReached::Behind, NotReached::Failed));
             }
         }
         Ok(())

@@ -38,20 +38,20 @@ pub struct Servers {
     pub(super) leave_out_after: Duration,
     /// The address that everything else is sent to. It may lead to any server.
     pub(super) service: Arc<Server>,
-    state: Mutex<State>,
+    state: Mutex<KnownServers>,
     pub(super) progress: watch::Sender<u64>,
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct KnownServers {
     /// One for each address. `None` until the EndpointSlice has been read.
-    listed: Option<Vec<Found>>,
+    listed: Option<Vec<FoundServer>>,
     /// `None` until they have been read, or refused.
     leases: Option<Leases>,
     /// The servers that are connected and still serve, although their Leases have lapsed.
     draining: usize,
     /// One for each connection that the search holds.
-    pub found: Vec<Found>,
+    pub found: Vec<FoundServer>,
     /// An address at which two servers were found.
     pub shared: Option<Entrance>,
     pub search: Search,
@@ -60,7 +60,7 @@ pub(super) struct State {
 }
 
 #[derive(Clone)]
-pub(super) struct Found {
+pub(super) struct FoundServer {
     pub entrance: Entrance,
     pub server: Arc<Server>,
 }
@@ -99,7 +99,7 @@ impl Servers {
     }
 
     /// Every look at the state goes through here, so that none can count a connection that has ended.
-    pub(super) fn edit<T>(&self, edit: impl FnOnce(&mut State, &Census) -> T) -> T {
+    pub(super) fn edit<T>(&self, edit: impl FnOnce(&mut KnownServers, &Census) -> T) -> T {
         let state = &mut *self.state.lock();
         state.found.retain(|found| found.server.api.is_open());
         let addresses = self.usable(state).count();
@@ -119,7 +119,7 @@ impl Servers {
         edit(state, &census)
     }
 
-    fn usable<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Found> {
+    fn usable<'a>(&'a self, state: &'a KnownServers) -> impl Iterator<Item = &'a FoundServer> {
         state.listed.iter().flatten().filter(|listed| !self.is_left_out(&listed.server))
     }
 
@@ -222,7 +222,7 @@ impl Servers {
                 .inspect_err(|error| warn!(server = name, %error, "cannot make a client"))
                 .ok()?;
             info!(server = name, "an API server has joined");
-            Some(Found { entrance, server: Server::new(name, api, false, self.progress.clone()) })
+            Some(FoundServer { entrance, server: Server::new(name, api, false, self.progress.clone()) })
         };
         let mut listed: Vec<_> = addresses.iter().filter_map(server).collect();
         listed.iter().for_each(|listed| listed.server.health.lock().note_listed(true));
@@ -239,7 +239,7 @@ impl Servers {
 
     fn forget_gone(&self) {
         let mut state = self.state.lock();
-        let has_gone = |listed: &mut Found| listed.server.health.lock().has_gone();
+        let has_gone = |listed: &mut FoundServer| listed.server.health.lock().has_gone();
         for gone in state.listed.iter_mut().flat_map(|listed| listed.extract_if(.., has_gone)) {
             info!(server = gone.server.name, "an API server has left");
         }
@@ -266,7 +266,7 @@ impl Servers {
             (lapsed.max(live.map_or(0, |live| state.found.len().saturating_sub(live))), state.found.clone())
         });
         let mut draining = 0;
-        for Found { server, .. } in found {
+        for FoundServer { server, .. } in found {
             let is_draining = without_lease > 0 && identity::is_draining(&server.api).await;
             server.health.lock().note_listed(!is_draining);
             draining += usize::from(is_draining);

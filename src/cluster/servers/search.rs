@@ -9,7 +9,7 @@ use crate::cluster::{
     servers::{
         cache::Server,
         coverage::PAUSE,
-        discovery::{Found, Servers},
+        discovery::{FoundServer, Servers},
         identity,
     },
 };
@@ -94,7 +94,7 @@ impl Servers {
                     let name = names.find(|name| state.found.iter().all(|found| found.server.name != *name))?;
                     info!(server = name, "holding a connection to another API server");
                     let server = Server::new(name, self.service.api.over(link), true, self.progress.clone());
-                    state.found.push(Found { entrance: entrance.clone(), server });
+                    state.found.push(FoundServer { entrance: entrance.clone(), server });
                     None
                 }
                 Ok(Attempt::Unsteady) => {

@@ -8,7 +8,7 @@ use crate::{
         Api, Error,
         client::api::{Call, MERGE_PATCH, METADATA, Path},
     },
-    model::audit::{FORMAT, MOST_CAUSES, Report},
+    model::audit::{AuditReport, FORMAT, MOST_CAUSES},
 };
 use http::{Method, StatusCode};
 use jiff::Timestamp;
@@ -31,7 +31,7 @@ const TRIM_EVERY: usize = 100;
 pub struct AuditLog {
     api: Api,
     path: Path,
-    batch: Mutex<Report>,
+    batch: Mutex<AuditReport>,
     reviews: AtomicUsize,
 }
 
@@ -40,10 +40,10 @@ pub fn path(namespace: &str, installation: &str) -> Path {
 }
 
 /// The report, and the resourceVersion that it is stored at. The report is `None` if someone has spoilt it.
-pub async fn read(api: &Api, path: Path) -> Result<(Option<Report>, Option<String>), Error> {
+pub async fn read(api: &Api, path: Path) -> Result<(Option<AuditReport>, Option<String>), Error> {
     let ConfigMap { data, metadata, .. } = api.json(Call::get("audit", path)).await?;
-    let parse = |json: &String| serde_json::from_str::<Report>(json).ok().filter(|report| report.v == FORMAT);
-    Ok((data.unwrap_or_default().get(KEY).map_or(Some(Report::default()), parse), metadata.resource_version))
+    let parse = |json: &String| serde_json::from_str::<AuditReport>(json).ok().filter(|report| report.v == FORMAT);
+    Ok((data.unwrap_or_default().get(KEY).map_or(Some(AuditReport::default()), parse), metadata.resource_version))
 }
 
 impl AuditLog {
@@ -52,7 +52,7 @@ impl AuditLog {
     }
 
     /// `note` gets the batch and the time.
-    pub fn note(&self, note: impl FnOnce(&mut Report, Timestamp)) {
+    pub fn note(&self, note: impl FnOnce(&mut AuditReport, Timestamp)) {
         let mut batch = self.batch.lock();
         note(&mut batch, self.api.clock.now());
         if self.reviews.fetch_add(1, Ordering::Relaxed).is_multiple_of(TRIM_EVERY) {
@@ -75,13 +75,13 @@ impl AuditLog {
         }
     }
 
-    async fn write(&self, batch: &Report) -> Result<(), Error> {
+    async fn write(&self, batch: &AuditReport) -> Result<(), Error> {
         let mut conflicts = 0;
         loop {
             let (stored, version) = read(&self.api, self.path.clone()).await?;
             let mut report = stored.unwrap_or_else(|| {
                 warn!("the stored report of audit mode is not understood, and is begun afresh");
-                Report::default()
+                AuditReport::default()
             });
             report.merge(batch.clone());
             let patch = json!({"metadata": {"resourceVersion": version}, "data": {KEY: report.encode()}});

@@ -26,7 +26,7 @@ pub struct Material {
     pub key: Vec<u8>,
 }
 
-pub struct Stored {
+pub struct TlsSecret {
     pub material: Material,
     version: Option<String>,
 }
@@ -60,14 +60,14 @@ impl TlsObjects {
         )
     }
 
-    pub async fn read_secret(&self) -> Result<Option<Stored>, Error> {
+    pub async fn read_secret(&self) -> Result<Option<TlsSecret>, Error> {
         let secret: Option<Secret> =
             api::optional(self.api.json(Call::get("certificate", self.secrets().join(&self.secret))).await)?;
         Ok(secret.map(|secret| {
             let mut data = secret.data.unwrap_or_default();
             let mut take = |key| data.remove(key).unwrap_or_default().0;
             let material = Material { ca: take("ca.crt"), certificate: take("tls.crt"), key: take("tls.key") };
-            Stored { material, version: secret.metadata.resource_version }
+            TlsSecret { material, version: secret.metadata.resource_version }
         }))
     }
 
@@ -75,7 +75,7 @@ impl TlsObjects {
     pub async fn write_secret(
         &self,
         material: Material,
-        replaces: Option<&Stored>,
+        replaces: Option<&TlsSecret>,
         owner: &MutatingWebhookConfiguration,
     ) -> Result<(), Error> {
         // The chart does not know of this Secret. With an owner, it goes when the chart does.

@@ -7,7 +7,7 @@ mod tasks;
 
 use super::{
     fair::{FairQueue, Limits, Slot, Turns},
-    index::{Entry, Index, Key, Refused, State},
+    index::{Entry, EntryKey, Index, Refused, Turn},
     messages::Input,
     peers::Peers,
 };
@@ -42,15 +42,15 @@ const PROGRESS_PAUSE: Duration = Duration::from_millis(50);
 const FINISHED_KEPT: usize = 1024;
 
 enum QueuedWrite {
-    Report(Key),
-    Close(Key),
+    Report(EntryKey),
+    Close(EntryKey),
 }
 
 /// Goes out with a task, and comes back with its result.
 pub struct Ticket {
     slot: Slot,
     is_check: bool,
-    key: Key,
+    key: EntryKey,
     /// The version of the object that the task was given.
     version: Option<Version>,
 }
@@ -64,19 +64,19 @@ impl Ticket {
 pub struct Schedule {
     index: Index,
     peers: Peers,
-    timers: BTreeSet<(Instant, Key)>,
-    checks: FairQueue<Key>,
+    timers: BTreeSet<(Instant, EntryKey)>,
+    checks: FairQueue<EntryKey>,
     writes: FairQueue<QueuedWrite>,
-    retries: Turns<Key>,
+    retries: Turns<EntryKey>,
     next_retry: Instant,
     /// Once in each tick a write goes ahead of the checks, so that a stream of checks cannot silence a namespace.
     may_jump_queue: bool,
 
     /// Those that wait for a cache, and when one last advanced.
-    behind: HashSet<Key>,
+    behind: HashSet<EntryKey>,
     progressed: Instant,
     /// The watch may still deliver earlier versions of what this replica is done with.
-    finished: LruCache<Key, Version>,
+    finished: LruCache<EntryKey, Version>,
     /// The watches that have not finished their first list.
     unlisted: HashSet<WatchId>,
     next_tick: Instant,
@@ -87,7 +87,7 @@ struct Resync {
     period: Duration,
     next: Instant,
     turns: u32,
-    last: Key,
+    last: EntryKey,
 }
 
 impl Schedule {
@@ -107,7 +107,7 @@ impl Schedule {
             finished: latest(FINISHED_KEPT),
             unlisted: lists.into_iter().collect(),
             next_tick: now,
-            resync: Resync { period: resync, next: now + resync, turns: 0, last: Key::default() },
+            resync: Resync { period: resync, next: now + resync, turns: 0, last: EntryKey::default() },
         }
     }
 
@@ -178,7 +178,7 @@ impl Schedule {
     }
 
     fn seen(&mut self, workload: HeldWorkload, now: Instant) {
-        let key = Key::from(workload.id.uid.as_str());
+        let key = EntryKey::from(workload.id.uid.as_str());
         if self.finished.peek(&key).is_some_and(|finished| *finished >= workload.version) {
             return;
         }
@@ -195,7 +195,7 @@ impl Schedule {
         let is_edited = (workload.needs_hash, workload.skipped) != (entry.workload.needs_hash, entry.workload.skipped);
         let matters = entry.update(workload);
         if (report, had_marks) != (entry.stored_report, entry.workload.has_marks())
-            && !matches!(entry.state, State::Busy { .. })
+            && !matches!(entry.state, Turn::Busy { .. })
         {
             self.peers.saw_activity(&entry.workload.id.namespace, now);
         }
@@ -208,17 +208,17 @@ impl Schedule {
         }
     }
 
-    fn settled(&mut self, key: &Key, now: Instant) {
+    fn settled(&mut self, key: &EntryKey, now: Instant) {
         let Some(entry) = self.index.entries.get(key) else { return };
         // A Pod that had no condition looks settled once it is released, but is still owed one that says how.
-        if entry.ending.is_some() || matches!(entry.state, State::Busy { .. }) {
+        if entry.ending.is_some() || matches!(entry.state, Turn::Busy { .. }) {
             return self.read_again(key, now);
         }
         self.peers.saw_activity(&entry.workload.id.namespace, now);
         self.forget(key);
     }
 
-    fn left(&mut self, key: &Key, now: Instant) {
+    fn left(&mut self, key: &EntryKey, now: Instant) {
         match self.index.entries.get(key).map(|entry| &entry.workload) {
             // The watch would have shown it losing the gate before it could go to a node, so it was deleted.
             Some(workload) if workload.id.kind == HeldKind::Pod && workload.is_held() => self.forget(key),
@@ -226,22 +226,22 @@ impl Schedule {
         }
     }
 
-    fn read_again(&mut self, key: &Key, now: Instant) {
+    fn read_again(&mut self, key: &EntryKey, now: Instant) {
         if let Some(entry) = self.index.entries.get_mut(key).filter(|entry| entry.ending.is_none()) {
             entry.outdated = true;
             self.wake(key, now);
         }
     }
 
-    fn forget(&mut self, key: &Key) {
+    fn forget(&mut self, key: &EntryKey) {
         self.behind.remove(key);
-        if let Some(State::Timed { timer, .. }) = self.index.remove(key).map(|entry| entry.state) {
+        if let Some(Turn::Timed { timer, .. }) = self.index.remove(key).map(|entry| entry.state) {
             self.timers.remove(&(timer, key.clone()));
         }
     }
 
     /// Something that it depends on may have changed, so no earlier read will do.
-    fn wake(&mut self, key: &Key, now: Instant) {
+    fn wake(&mut self, key: &EntryKey, now: Instant) {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         if !entry.workload.has_marks() {
             return self.act_at(key, now + REPAIR_DELAY);
@@ -254,29 +254,29 @@ impl Schedule {
     }
 
     /// Has a task take it at `due`, unless it is due sooner already.
-    fn act_at(&mut self, key: &Key, due: Instant) {
+    fn act_at(&mut self, key: &EntryKey, due: Instant) {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         match &mut entry.state {
-            State::Queued => {}
-            State::Paced if entry.refused.is_some() => {}
-            State::Busy { again } => *again = Some(again.map_or(due, |again| again.min(due))),
-            State::Timed { due: earlier, .. } => {
+            Turn::Queued => {}
+            Turn::Paced if entry.refused.is_some() => {}
+            Turn::Busy { again } => *again = Some(again.map_or(due, |again| again.min(due))),
+            Turn::Timed { due: earlier, .. } => {
                 *earlier = due.min(*earlier);
                 self.rearm(key);
             }
-            State::Idle | State::Paced => {
-                entry.state = State::Timed { due, timer: due };
+            Turn::Idle | Turn::Paced => {
+                entry.state = Turn::Timed { due, timer: due };
                 self.rearm(key);
             }
         }
     }
 
-    fn rearm(&mut self, key: &Key) {
+    fn rearm(&mut self, key: &EntryKey) {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
-        if let State::Timed { due, timer } = entry.state {
+        if let Turn::Timed { due, timer } = entry.state {
             self.timers.remove(&(timer, key.clone()));
             let timer = start_at(&self.peers, entry, due);
-            entry.state = State::Timed { due, timer };
+            entry.state = Turn::Timed { due, timer };
             self.timers.insert((timer, key.clone()));
         }
     }

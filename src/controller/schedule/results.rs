@@ -14,7 +14,7 @@ use crate::{
 };
 use crate::{
     controller::{
-        index::{Key, Refused, State},
+        index::{EntryKey, Refused, Turn},
         messages::{Done, Holding, Outcome},
     },
     model::hold::workload::Why,
@@ -41,8 +41,8 @@ impl Schedule {
             self.writes.done(slot, now)
         }
         let Some(entry) = self.index.entries.get_mut(&key) else { return };
-        let State::Busy { again } = entry.state else { return };
-        entry.state = State::Idle;
+        let Turn::Busy { again } = entry.state else { return };
+        entry.state = Turn::Idle;
         // A read gives something older than the task began with only if etcd was restored from a backup.
         let is_news = |version: &Version| *version > entry.workload.version || Some(version) < given.as_ref();
         let was_read = current.is_some();
@@ -97,7 +97,7 @@ impl Schedule {
         }
     }
 
-    fn released(&mut self, key: &Key, version: Version, ending: Option<Ending>, now: Instant) {
+    fn released(&mut self, key: &EntryKey, version: Version, ending: Option<Ending>, now: Instant) {
         let Some(entry) = self.index.entries.get_mut(key) else { return };
         if entry.refused.take().is_some() {
             let namespace = entry.workload.id.namespace.clone();
@@ -117,7 +117,7 @@ impl Schedule {
         self.act_at(key, now + CLOSE_DELAY);
     }
 
-    fn held(&mut self, key: &Key, Holding { waiting, why, wake, age, earlier }: Holding, now: Instant) {
+    fn held(&mut self, key: &EntryKey, Holding { waiting, why, wake, age, earlier }: Holding, now: Instant) {
         let was_overtaken = self.index.listen(key, &wake);
         self.report(key, waiting);
         let Some(entry) = self.index.entries.get_mut(key) else { return };
@@ -156,7 +156,7 @@ impl Schedule {
     }
 
     /// Queues a write of the condition, unless it says this already.
-    fn report(&mut self, key: &Key, waiting: Waiting) {
+    fn report(&mut self, key: &EntryKey, waiting: Waiting) {
         let Some(entry) = self.index.entries.get_mut(key).filter(|entry| entry.workload.is_held()) else { return };
         let saying = Some(fingerprint(&waiting));
         if entry.stored_report.is_some() && (entry.stored_report == saying || entry.last_reported == saying) {

@@ -2,7 +2,7 @@
 
 use super::{QueuedWrite, Schedule, TICK, Ticket, start_at};
 use crate::controller::{
-    index::{Key, State},
+    index::{EntryKey, Turn},
     messages::{Plan, Task},
 };
 use std::{ops::Bound, time::Duration};
@@ -30,9 +30,9 @@ impl Schedule {
             let (_, key) = self.timers.pop_first()?;
             let Some(entry) = self.index.entries.get_mut(&key) else { continue };
             match entry.state {
-                State::Timed { due, .. } if start_at(&self.peers, entry, due) > now => self.rearm(&key),
+                Turn::Timed { due, .. } if start_at(&self.peers, entry, due) > now => self.rearm(&key),
                 _ if entry.refused.is_some() => {
-                    entry.state = State::Paced;
+                    entry.state = Turn::Paced;
                     self.retries.push(&entry.workload.id.namespace, key);
                 }
                 _ => self.enqueue(key),
@@ -51,15 +51,15 @@ impl Schedule {
         while let Some((_, key)) =
             self.retries.pop(|namespace| only.map_or(!self.checks.queued.has(namespace), |only| only == namespace))
         {
-            if self.index.entries.get(&key).is_some_and(|entry| entry.state == State::Paced) {
+            if self.index.entries.get(&key).is_some_and(|entry| entry.state == Turn::Paced) {
                 return self.enqueue(key);
             }
         }
     }
 
-    fn enqueue(&mut self, key: Key) {
+    fn enqueue(&mut self, key: EntryKey) {
         let Some(entry) = self.index.entries.get_mut(&key) else { return };
-        entry.state = State::Queued;
+        entry.state = Turn::Queued;
         if entry.workload.has_marks() {
             self.checks.queued.push(&entry.workload.id.namespace, key)
         } else {
@@ -70,18 +70,18 @@ impl Schedule {
     fn next_check(&mut self, now: Instant) -> Option<(Ticket, Task)> {
         loop {
             let (slot, key) = self.checks.pop(now, |_| true)?;
-            let Some(entry) = self.index.entries.get_mut(&key).filter(|entry| entry.state == State::Queued) else {
+            let Some(entry) = self.index.entries.get_mut(&key).filter(|entry| entry.state == Turn::Queued) else {
                 self.checks.done(slot, now);
                 continue;
             };
             if !entry.workload.has_marks() {
                 // Something else has released it while it was queued.
-                entry.state = State::Idle;
+                entry.state = Turn::Idle;
                 self.checks.done(slot, now);
                 self.wake(&key, now);
                 continue;
             }
-            entry.state = State::Busy { again: None };
+            entry.state = Turn::Busy { again: None };
             let plan = Plan {
                 barrier: entry.barrier,
                 earlier: entry.earlier.clone(),
@@ -114,27 +114,27 @@ impl Schedule {
         }
     }
 
-    fn report_task(&mut self, key: &Key) -> Option<Task> {
+    fn report_task(&mut self, key: &EntryKey) -> Option<Task> {
         let entry = self.index.entries.get_mut(key)?;
         let waiting = *entry.report.take()?;
         let why = *entry.why.clone()?;
         let again = match entry.state {
-            State::Idle => None,
-            State::Paced => Some(self.next_retry),
-            State::Timed { due, timer } => {
+            Turn::Idle => None,
+            Turn::Paced => Some(self.next_retry),
+            Turn::Timed { due, timer } => {
                 self.timers.remove(&(timer, key.clone()));
                 Some(due)
             }
             // Its check will ask for a report again. Writing now would make its release conflict.
-            State::Queued | State::Busy { .. } => return None,
+            Turn::Queued | Turn::Busy { .. } => return None,
         };
-        entry.state = State::Busy { again };
+        entry.state = Turn::Busy { again };
         Some(Task::Report { workload: entry.workload.clone(), waiting, why })
     }
 
-    fn close_task(&mut self, key: &Key) -> Option<Task> {
-        let entry = self.index.entries.get_mut(key).filter(|entry| entry.state == State::Queued)?;
-        entry.state = State::Busy { again: None };
+    fn close_task(&mut self, key: &EntryKey) -> Option<Task> {
+        let entry = self.index.entries.get_mut(key).filter(|entry| entry.state == Turn::Queued)?;
+        entry.state = Turn::Busy { again: None };
         Some(Task::Close { workload: entry.workload.clone(), ending: entry.ending.as_deref().cloned() })
     }
 

@@ -7,15 +7,15 @@ use crate::model::{
     DataRef, Kind,
     manifests::{
         custom,
-        expected::Expected,
+        expected::Assumed,
         makers::{self, Makers},
         manifest::{Manifest, Template, items},
         namers::Namers,
         near::Names,
         order::Order,
         rbac::Rbac,
-        scoped::Scoped,
-        sources::{self, Place, Source, Writer},
+        scoped::ByNamespace,
+        sources::{self, Provider, Source, SourcePlace},
         validate,
     },
     needs::{catalog::Catalog, origin::Origin},
@@ -31,13 +31,13 @@ pub struct Builder {
     upgrading: bool,
     catalog: Catalog,
     /// With the source that stands for all that they cover.
-    expected: (Vec<Expected>, Source),
+    expected: (Vec<Assumed>, Source),
     namers: Namers,
     workloads: Vec<Kept>,
-    sources: Scoped<DataRef, Source>,
+    sources: ByNamespace<DataRef, Source>,
     /// The SecretProviderClasses in the input, and those that its workloads mount.
-    classes: Scoped<String, ()>,
-    mounted: Scoped<String, ()>,
+    classes: ByNamespace<String, ()>,
+    mounted: ByNamespace<String, ()>,
     rbac: Rbac,
 }
 
@@ -79,9 +79,9 @@ pub struct Pods {
 
 impl Builder {
     /// `upgrading` is whether an earlier release may be in the cluster. `expected` will be there, with any keys.
-    pub fn new(namespace: Option<&str>, upgrading: bool, expected: Vec<Expected>, catalog: Catalog) -> Self {
+    pub fn new(namespace: Option<&str>, upgrading: bool, expected: Vec<Assumed>, catalog: Catalog) -> Self {
         let root_ca = Source::given(DataRef::new(Kind::ConfigMap, "kube-root-ca.crt"), Some(vec!["ca.crt"]));
-        let mut sources = Scoped::default();
+        let mut sources = ByNamespace::default();
         sources.insert(root_ca.object.clone(), None, root_ca);
         Self {
             namespace: namespace.map(Into::into),
@@ -91,8 +91,8 @@ impl Builder {
             namers: Namers::default(),
             workloads: Vec::new(),
             sources,
-            classes: Scoped::default(),
-            mounted: Scoped::default(),
+            classes: ByNamespace::default(),
+            mounted: ByNamespace::default(),
             rbac: Rbac::new(),
         }
     }
@@ -109,8 +109,8 @@ impl Builder {
         let is_understood = !sources.is_empty();
         for source in sources {
             let place = match &source.place {
-                Place::Namespace(own) => own.clone().or_else(|| self.namespace.clone()),
-                Place::Everywhere => None,
+                SourcePlace::Namespace(own) => own.clone().or_else(|| self.namespace.clone()),
+                SourcePlace::Everywhere => None,
             };
             self.sources.insert(source.object.clone(), place.as_deref(), source);
         }
@@ -199,9 +199,9 @@ impl Bundle {
 
     pub(super) fn creates(&self, source: &Source, namespace: Option<&str>) -> bool {
         match &source.writer {
-            Writer::Installer | Writer::Controller => true,
-            Writer::Merger(_) => false,
-            Writer::Mount(class) => self.input.mounted.has(class, namespace),
+            Provider::Installer | Provider::Controller => true,
+            Provider::Merger(_) => false,
+            Provider::Mount(class) => self.input.mounted.has(class, namespace),
         }
     }
 

@@ -16,7 +16,7 @@ const NOT_ITS_OWN: [&str; 9] =
     ["metadata", "status", "pattern", "anyPattern", "validate", "mutate", "generate", "values", "valuesObject"];
 
 /// Something that has the shape of a PodSpec.
-pub struct Found<'a> {
+pub struct FoundTemplate<'a> {
     pub path: String,
     meta: &'a Value,
     pub spec: &'a Value,
@@ -25,7 +25,7 @@ pub struct Found<'a> {
     pub is_whole: bool,
 }
 
-pub fn find(manifest: &Manifest) -> Vec<Found<'_>> {
+pub fn find(manifest: &Manifest) -> Vec<FoundTemplate<'_>> {
     let mut found = Vec::new();
     // A custom resource's group has a dot. The schema in a CustomResourceDefinition may have a Pod as its default.
     if manifest.group().contains('.') && manifest.group() != "apiextensions.k8s.io" {
@@ -39,7 +39,7 @@ enum Step<'a> {
     Item(usize),
 }
 
-fn search<'a>(parent: &'a Value, path: &mut Vec<Step<'a>>, is_embedded: bool, found: &mut Vec<Found<'a>>) {
+fn search<'a>(parent: &'a Value, path: &mut Vec<Step<'a>>, is_embedded: bool, found: &mut Vec<FoundTemplate<'a>>) {
     let is_embedded =
         is_embedded || (!path.is_empty() && parent["apiVersion"].is_string() && parent["kind"].is_string());
     let fields = parent.as_object().into_iter().flatten();
@@ -56,7 +56,7 @@ fn search<'a>(parent: &'a Value, path: &mut Vec<Step<'a>>, is_embedded: bool, fo
             let has_image = items(&value["containers"]).iter().any(|container| container["image"].is_string());
             let is_whole = has_image && !is_embedded && names_a_template(&path[..path.len() - usize::from(is_spec)]);
             let meta = if is_spec && path.len() > 1 { &parent["metadata"] } else { &Value::Null };
-            found.push(Found { path: describe(path), meta, spec: value, is_whole });
+            found.push(FoundTemplate { path: describe(path), meta, spec: value, is_whole });
         } else {
             search(value, path, is_embedded, found);
         }
@@ -79,7 +79,7 @@ fn describe(path: &[Step<'_>]) -> String {
     text::shorten(path.iter().map(step).collect::<String>().trim_start_matches('.'), 256)
 }
 
-impl Found<'_> {
+impl FoundTemplate<'_> {
     pub fn template(&self) -> Result<Template, String> {
         let meta = fields::read::<Option<_>>(self.meta, "the template's metadata")?.unwrap_or_default();
         Ok(Template { spec: fields::read(self.spec, &self.path)?, warnings: lint(&meta), meta })

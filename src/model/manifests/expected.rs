@@ -6,12 +6,12 @@ use wildmatch::WildMatch;
 
 /// `KIND/NAME`, where a `*` in the name stands for any text.
 #[derive(Clone)]
-pub struct Expected {
+pub struct Assumed {
     kind: Kind,
     name: WildMatch,
 }
 
-impl FromStr for Expected {
+impl FromStr for Assumed {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -21,7 +21,7 @@ impl FromStr for Expected {
     }
 }
 
-impl Expected {
+impl Assumed {
     pub fn covers(&self, object: &DataRef) -> bool {
         self.kind == object.kind && self.name.matches(&object.name)
     }

@@ -6,13 +6,13 @@ use crate::model::{
         near,
         scene::Scene,
         slips,
-        sources::{FILLED, Writer},
+        sources::{FILLED, Provider},
         validate::is_template,
     },
     names,
     needs::{
         Need,
-        annotations::{AnnotationMatch, Condition},
+        annotations::{AnnotationMatch, WantedCondition},
         catalog::Resolved,
         references::Place,
     },
@@ -126,12 +126,12 @@ impl Scene<'_> {
         for need in &mut needs.objects {
             need.uses.retain(|used| !used.key.as_deref().is_some_and(is_template));
             let sources = self.sources(&need.object);
-            let is_produced = sources.iter().any(|it| it.writer != Writer::Installer || it.content.is_open);
+            let is_produced = sources.iter().any(|it| it.writer != Provider::Installer || it.content.is_open);
             need.expected.iter_mut().for_each(|conditions| {
                 conditions.retain(|condition| match condition {
-                    Condition::Version(_) | Condition::Uid(_) => sources.is_empty(),
-                    Condition::Annotation(_) => !is_produced,
-                    Condition::Key(_) => true,
+                    WantedCondition::Version(_) | WantedCondition::Uid(_) => sources.is_empty(),
+                    WantedCondition::Annotation(_) => !is_produced,
+                    WantedCondition::Key(_) => true,
                 })
             });
         }
@@ -146,7 +146,7 @@ impl Scene<'_> {
                 others.iter().chain([&need.object]).for_each(|object| asked.entry(object).or_default().push(key));
             }
             for condition in need.expected.iter().flatten() {
-                if let Condition::Key(key) = condition {
+                if let WantedCondition::Key(key) = condition {
                     asked.entry(&need.object).or_default().push(key);
                 }
             }
@@ -169,8 +169,8 @@ impl Scene<'_> {
             return stored.cloned();
         }
         // Of several manifests of the object itself, the last one wins.
-        let own = sources.iter().copied().rfind(|source| source.writer == Writer::Installer).map(|it| &it.content);
-        sources.retain(|source| source.writer != Writer::Installer);
+        let own = sources.iter().copied().rfind(|source| source.writer == Provider::Installer).map(|it| &it.content);
+        sources.retain(|source| source.writer != Provider::Installer);
         let key = |name: &str| {
             let mut contents = sources.iter().map(|source| &source.content).chain(own);
             let written = contents.find_map(|it| if it.is_open { Some(FILLED) } else { it.keys.get(name).copied() });

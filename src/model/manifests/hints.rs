@@ -4,7 +4,7 @@ use crate::model::{
     DataRef, Finding, Kind,
     manifests::{
         scene::Scene,
-        sources::{Place, Source, Writer},
+        sources::{Provider, Source, SourcePlace},
     },
     names::IGNORE,
     text::{self, quote},
@@ -56,7 +56,7 @@ impl Scene<'_> {
     /// Why a source is of no use to this workload, if it is not.
     pub(super) fn why_missed(&self, source: &Source) -> Option<String> {
         let (ours, theirs) = (self.order(), source.order?);
-        if source.writer == Writer::Installer && ours.outlasts(theirs) {
+        if source.writer == Provider::Installer && ours.outlasts(theirs) {
             let (name, kind) = (quote(&source.object.name), self.workload.manifest.kind());
             return Some(format!(
                 "as a hook with the policy hook-succeeded. Helm deletes {name} before it sends the {kind}"
@@ -67,19 +67,19 @@ impl Scene<'_> {
 
     fn not_created(&self, object: &DataRef) -> Option<String> {
         self.sources(object).into_iter().find_map(|source| match &source.writer {
-            Writer::Merger(producer) => Some(format!("{producer} names it, but is set not to create it")),
-            Writer::Mount(class) => Some(format!(
+            Provider::Merger(producer) => Some(format!("{producer} names it, but is set not to create it")),
+            Provider::Mount(class) => Some(format!(
                 "SecretProviderClass {} creates it only for a Pod that mounts the class, and none does",
                 quote(class)
             )),
-            Writer::Installer | Writer::Controller => None,
+            Provider::Installer | Provider::Controller => None,
         })
     }
 
     pub(super) fn elsewhere(&self, object: &DataRef) -> Option<String> {
         let mut others = BTreeSet::new();
         for source in self.bundle.sources(object, None) {
-            if let Place::Namespace(own) = &source.place {
+            if let SourcePlace::Namespace(own) = &source.place {
                 let namespace = own.as_deref().or(self.bundle.default_namespace());
                 others.extend(namespace.filter(|namespace| Some(*namespace) != self.namespace()).map(quote));
             }

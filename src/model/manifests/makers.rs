@@ -6,7 +6,7 @@ use crate::model::{
         manifest::{Manifest, Template},
         order::Order,
         rbac::{Rbac, Rights},
-        scoped::Scoped,
+        scoped::ByNamespace,
     },
     needs::references,
     wire::refs::is_object_name,
@@ -24,7 +24,7 @@ const OPERATORS_OF_AN_ACCOUNT: usize = 8;
 
 #[derive(Default)]
 struct Account {
-    rights: Scoped<Kind, Rc<Rights>>,
+    rights: ByNamespace<Kind, Rc<Rights>>,
     /// Each kind that it may create, and where.
     creates: HashSet<(Kind, Option<String>)>,
     workloads: Cell<usize>,
@@ -44,9 +44,9 @@ pub struct Maker {
 pub struct Makers {
     accounts: HashMap<(String, Option<String>), Rc<Account>>,
     /// Under each word in their specs, and where their own Pods run.
-    by_word: Scoped<String, Rc<Maker>>,
+    by_word: ByNamespace<String, Rc<Maker>>,
     /// Under what they may create, and where.
-    by_right: Scoped<Kind, Rc<Maker>>,
+    by_right: ByNamespace<Kind, Rc<Maker>>,
 }
 
 /// A workload that lacks an object.

@@ -3,7 +3,7 @@
 //! An operator takes the name from its resource's spec, or builds it on that resource's own name.
 
 use crate::model::{
-    manifests::{manifest::Manifest, order::Order, scoped::Scoped},
+    manifests::{manifest::Manifest, order::Order, scoped::ByNamespace},
     wire::refs::is_object_name,
 };
 use serde_json::Value;
@@ -16,8 +16,8 @@ pub struct Namer {
 
 #[derive(Default)]
 pub struct Namers {
-    by_name: Scoped<String, Rc<Namer>>,
-    by_word: Scoped<String, Rc<Namer>>,
+    by_name: ByNamespace<String, Rc<Namer>>,
+    by_word: ByNamespace<String, Rc<Namer>>,
 }
 
 impl Manifest {

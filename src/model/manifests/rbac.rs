@@ -4,7 +4,7 @@ use crate::model::{
     Kind,
     manifests::{
         manifest::{Manifest, items},
-        scoped::Scoped,
+        scoped::ByNamespace,
     },
     text,
 };
@@ -43,10 +43,10 @@ pub struct Grant {
 
 #[derive(Default)]
 pub struct Rbac {
-    roles: Scoped<(RoleRef, Kind), Rc<Rights>>,
+    roles: ByNamespace<(RoleRef, Kind), Rc<Rights>>,
     /// By the name and the namespace of a ServiceAccount.
     bindings: HashMap<(String, Option<String>), Vec<Rc<Binding>>>,
-    by_name: Scoped<String, Rc<Binding>>,
+    by_name: ByNamespace<String, Rc<Binding>>,
 }
 
 impl Rbac {

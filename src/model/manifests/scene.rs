@@ -6,7 +6,7 @@ use crate::model::{
         bundle::{Bundle, Pods, Workload},
         makers::Waiter,
         order::Order,
-        sources::{Source, Writer},
+        sources::{Provider, Source},
     },
     verdict::evidence::Pins,
 };
@@ -47,7 +47,7 @@ impl Scene<'_> {
 
     pub(super) fn stored(&self, object: &DataRef) -> Option<&Arc<Facts>> {
         let is_deleted = |source: &&Source| {
-            source.writer == Writer::Installer && source.order.is_some_and(|theirs| self.order().outlasts(theirs))
+            source.writer == Provider::Installer && source.order.is_some_and(|theirs| self.order().outlasts(theirs))
         };
         self.cluster?
             .get(object)

@@ -6,20 +6,20 @@ use std::{collections::HashMap, hash::Hash};
 /// them, so without a bound the work would be the product of the two.
 const MOST_MATCHES: usize = 64;
 
-pub struct Scoped<K, V> {
+pub struct ByNamespace<K, V> {
     values: Vec<V>,
     /// The positions of the values, under their own namespace.
     by_namespace: HashMap<(K, Option<String>), Vec<usize>>,
     anywhere: HashMap<K, Vec<usize>>,
 }
 
-impl<K, V> Default for Scoped<K, V> {
+impl<K, V> Default for ByNamespace<K, V> {
     fn default() -> Self {
         Self { values: Vec::new(), by_namespace: HashMap::new(), anywhere: HashMap::new() }
     }
 }
 
-impl<K: Clone + Eq + Hash, V> Scoped<K, V> {
+impl<K: Clone + Eq + Hash, V> ByNamespace<K, V> {
     pub fn insert(&mut self, key: K, namespace: Option<&str>, value: V) {
         self.by_namespace.entry((key.clone(), namespace.map(Into::into))).or_default().push(self.values.len());
         self.anywhere.entry(key).or_default().push(self.values.len());

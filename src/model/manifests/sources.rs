@@ -27,23 +27,23 @@ pub const FILLED: Key = Key { empty: false, binary: false };
 #[derive(Clone)]
 pub struct Source {
     pub object: DataRef,
-    pub place: Place,
+    pub place: SourcePlace,
     /// `None` for what is there before the release begins.
     pub order: Option<Order>,
     pub order_in_an_upgrade: Option<Order>,
-    pub writer: Writer,
-    pub content: Rc<Content>,
+    pub writer: Provider,
+    pub content: Rc<Provided>,
 }
 
 #[derive(Clone)]
-pub enum Place {
+pub enum SourcePlace {
     /// The namespace that the manifest names, if any.
     Namespace(Option<String>),
     Everywhere,
 }
 
 #[derive(Clone, PartialEq, Eq)]
-pub enum Writer {
+pub enum Provider {
     /// The manifest is the object itself.
     Installer,
     Controller,
@@ -55,7 +55,7 @@ pub enum Writer {
 
 /// There is no field that could hold a key's value.
 #[derive(Default)]
-pub struct Content {
+pub struct Provided {
     pub keys: BTreeMap<String, Key>,
     /// Whether it will get keys that cannot be known yet.
     pub is_open: bool,
@@ -65,7 +65,7 @@ pub struct Content {
     key_names: OnceCell<Names>,
 }
 
-impl Content {
+impl Provided {
     /// `None` stands for keys that are not known.
     fn of(keys: Option<impl IntoIterator<Item = impl Into<String>>>) -> Rc<Self> {
         let is_open = keys.is_none();
@@ -83,24 +83,24 @@ impl Source {
     pub fn given(object: DataRef, keys: Option<Vec<&str>>) -> Self {
         Self {
             object,
-            place: Place::Everywhere,
+            place: SourcePlace::Everywhere,
             order: None,
             order_in_an_upgrade: None,
-            writer: Writer::Controller,
-            content: Content::of(keys),
+            writer: Provider::Controller,
+            content: Provided::of(keys),
         }
     }
 }
 
 /// `namespace` is the one that the manifest would be applied to.
 pub fn of(manifest: &Manifest, namespace: Option<&str>, order: Order, catalog: &Catalog) -> Vec<Source> {
-    let place = || Place::Namespace(manifest.namespace().map(Into::into));
+    let place = || SourcePlace::Namespace(manifest.namespace().map(Into::into));
     let (order, order_in_an_upgrade) = (Some(order), Some(Order::of(manifest, true)));
     let source =
         |object, writer, content| Source { object, place: place(), order, order_in_an_upgrade, writer, content };
     let mut sources = Vec::new();
     if let Some(object) = manifest.object() {
-        sources.push(source(object, Writer::Installer, Rc::new(written(manifest).unwrap_or_default())));
+        sources.push(source(object, Provider::Installer, Rc::new(written(manifest).unwrap_or_default())));
     } else if let Some(kind) = catalog.producer(manifest.group(), manifest.kind()) {
         let [labels, annotations] = ["labels", "annotations"].map(|field| &manifest.0["metadata"][field]);
         let metadata =
@@ -108,29 +108,30 @@ pub fn of(manifest: &Manifest, namespace: Option<&str>, order: Order, catalog: &
         let producer =
             Resource::deserialize(json!({"metadata": metadata, "spec": manifest.0["spec"]})).unwrap_or_default();
         for object in kind.targets(&producer).into_iter().flatten() {
-            let writer = if kind.creates(&producer) { Writer::Controller } else { Writer::Merger(manifest.titled()) };
-            let content = Content::of(kind.keys(&producer, object.kind));
-            let place = if kind.of.namespaced { place() } else { Place::Everywhere };
+            let writer =
+                if kind.creates(&producer) { Provider::Controller } else { Provider::Merger(manifest.titled()) };
+            let content = Provided::of(kind.keys(&producer, object.kind));
+            let place = if kind.of.namespaced { place() } else { SourcePlace::Everywhere };
             sources.push(Source { place, ..source(object, writer, content) });
         }
     } else if (manifest.group(), manifest.kind()) == ("secrets-store.csi.x-k8s.io", "SecretProviderClass") {
         for synced in items(&manifest.0["spec"]["secretObjects"]) {
             let Some(name) = synced["secretName"].as_str() else { continue };
             let keys = items(&synced["data"]).iter().filter_map(|entry| entry["key"].as_str());
-            let writer = Writer::Mount(text::shorten(manifest.name(), 256));
-            sources.push(source(DataRef::new(Kind::Secret, name), writer, Content::of(Some(keys))));
+            let writer = Provider::Mount(text::shorten(manifest.name(), 256));
+            sources.push(source(DataRef::new(Kind::Secret, name), writer, Provided::of(Some(keys))));
         }
     } else {
         for (name, keys) in certificates(manifest) {
             sources.push(source(
                 DataRef::new(Kind::Secret, name),
-                Writer::Controller,
-                Content::of(Some(keys.iter().copied())),
+                Provider::Controller,
+                Provided::of(Some(keys.iter().copied())),
             ));
         }
     }
     if let [original] = &sources[..] {
-        let copy = |place| Source { place, writer: Writer::Controller, ..original.clone() };
+        let copy = |place| Source { place, writer: Provider::Controller, ..original.clone() };
         let copies: Vec<_> = copied_to(manifest).into_iter().map(copy).collect();
         sources.extend(copies);
     }
@@ -156,7 +157,7 @@ fn certificates(manifest: &Manifest) -> Vec<(&str, &[&str])> {
 }
 
 /// What a Secret or ConfigMap has once it is applied, and once the controllers that it asks for have filled it.
-fn written(manifest: &Manifest) -> Option<Content> {
+fn written(manifest: &Manifest) -> Option<Provided> {
     let entries = |fields: &[&str]| -> Value {
         let entries = fields.iter().filter_map(|field| manifest.0[field].as_object()).flatten();
         entries.map(|(key, value)| (key.clone(), if value.is_null() || value == "" { "" } else { "x" })).collect()
@@ -189,11 +190,11 @@ fn written(manifest: &Manifest) -> Option<Content> {
         }
         blank => blank,
     };
-    Some(Content { keys, is_open, placeholder, annotations, key_names: OnceCell::new() })
+    Some(Provided { keys, is_open, placeholder, annotations, key_names: OnceCell::new() })
 }
 
 /// Where Reflector or kubernetes-replicator will create copies of the object that a manifest is or produces.
-fn copied_to(manifest: &Manifest) -> Vec<Place> {
+fn copied_to(manifest: &Manifest) -> Vec<SourcePlace> {
     let holders = ["/metadata", "/spec/secretTemplate", "/spec/template/metadata", "/spec/target/template/metadata"];
     let mark = |key: &str| holders.iter().find_map(|at| manifest.0.pointer(at)?["annotations"][key].as_str());
     let reflector = |key: &str| mark(&format!("reflector.v1.k8s.emberstack.com/reflection-{key}"));
@@ -205,8 +206,9 @@ fn copied_to(manifest: &Manifest) -> Vec<Place> {
     let by_label = mark("replicator.v1.mittwald.de/replicate-to-matching").map(|_| ".*");
     let lists = [reflected, mark("replicator.v1.mittwald.de/replicate-to"), by_label].into_iter().flatten();
     // An entry that is not a plain name is a regular expression, which is taken to match.
-    let place =
-        |entry: &str| if is_object_name(entry) { Place::Namespace(Some(entry.into())) } else { Place::Everywhere };
+    let place = |entry: &str| {
+        if is_object_name(entry) { SourcePlace::Namespace(Some(entry.into())) } else { SourcePlace::Everywhere }
+    };
     let entries = lists.flat_map(|list| list.split(',')).map(str::trim).filter(|entry| !entry.is_empty());
     entries.collect::<BTreeSet<_>>().into_iter().map(place).collect()
 }

@@ -38,7 +38,7 @@ pub struct Directives {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Expectation {
     pub object: DataRef,
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<WantedCondition>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -85,7 +85,7 @@ fn digits(text: &str) -> Option<&str> {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Condition {
+pub enum WantedCondition {
     Version(Version),
     Uid(String),
     Key(String),
@@ -230,25 +230,25 @@ fn status_condition(word: &str) -> Result<(String, String), String> {
     Ok((condition.into(), status.into()))
 }
 
-fn condition(word: &str) -> Result<Condition, String> {
+fn condition(word: &str) -> Result<WantedCondition, String> {
     let unknown = || format!("{} is not a condition", quote(word));
     let (name, value) = assignment(word)?;
     let is_key = |key: &str| !key.is_empty() && made_of(key, "-_./");
     match name.split_once(':').map(|(kind, key)| (kind.eq_ignore_ascii_case("annotation"), key, key.strip_suffix('>')))
     {
         Some((true, key, None)) if is_key(key) => {
-            Ok(Condition::Annotation((key.into(), Expected::Exactly(value.into()))))
+            Ok(WantedCondition::Annotation((key.into(), Expected::Exactly(value.into()))))
         }
         Some((true, _, Some(key))) if is_key(key) => {
             let least = digits(value).ok_or_else(|| format!("{} is not a whole number", quote(value)))?;
-            Ok(Condition::Annotation((key.into(), Expected::AtLeast(least.into()))))
+            Ok(WantedCondition::Annotation((key.into(), Expected::AtLeast(least.into()))))
         }
         Some(_) => Err(unknown()),
         None => match name.to_ascii_lowercase().as_str() {
-            "rv" => Ok(Condition::Version(value.parse()?)),
-            "uid" if made_of(value, "-") => Ok(Condition::Uid(value.into())),
+            "rv" => Ok(WantedCondition::Version(value.parse()?)),
+            "uid" if made_of(value, "-") => Ok(WantedCondition::Uid(value.into())),
             "uid" => Err(format!("{} is not a UID", quote(value))),
-            "key" if made_of(value, "-_.") => Ok(Condition::Key(value.into())),
+            "key" if made_of(value, "-_.") => Ok(WantedCondition::Key(value.into())),
             "key" => Err(format!("{} is not a valid key", quote(value))),
             "condition" => Err("a Secret or ConfigMap has no status to have a condition in".into()),
             _ => Err(unknown()),
@@ -307,11 +307,14 @@ mod tests {
         let want = vec![
             Expectation {
                 object: DataRef::new(Kind::Secret, "db"),
-                conditions: vec![Condition::Version("8812".parse().unwrap()), Condition::Key("password".into())],
+                conditions: vec![
+                    WantedCondition::Version("8812".parse().unwrap()),
+                    WantedCondition::Key("password".into()),
+                ],
             },
             Expectation {
                 object: DataRef::new(Kind::ConfigMap, "app"),
-                conditions: vec![Condition::Annotation((
+                conditions: vec![WantedCondition::Annotation((
                     "example.com/revision".into(),
                     Expected::Exactly("42".into()),
                 ))],
@@ -348,7 +351,9 @@ mod tests {
     fn at_least_compares_numbers_of_any_length() {
         for typed in ["annotation:a/b>=10", "annotation:a/b >= 010", "annotation: a/b>= '10'"] {
             let read = wait_for(&format!("cm/c {typed}"));
-            let [Condition::Annotation((_, expected))] = &read.wait_for[0].conditions[..] else { panic!("{read:?}") };
+            let [WantedCondition::Annotation((_, expected))] = &read.wait_for[0].conditions[..] else {
+                panic!("{read:?}")
+            };
             let met = ["9", "10", "0011", &"9".repeat(50), "", "1e3", "-20"].map(|value| expected.is_met_by(value));
             assert_eq!(met, [false, true, true, true, false, false, false], "{typed}");
         }

@@ -14,7 +14,7 @@ pub mod references;
 use crate::model::{
     DataRef, Directives, names,
     needs::{
-        annotations::{AnnotationMatch, Condition},
+        annotations::{AnnotationMatch, WantedCondition},
         references::{Place, Use},
     },
     wire::pod::PodSpec,
@@ -42,7 +42,7 @@ pub struct Need {
     pub object: DataRef,
     pub uses: Vec<Use>,
     /// The conditions from `wait-for`, if it names the object.
-    pub expected: Option<Vec<Condition>>,
+    pub expected: Option<Vec<WantedCondition>>,
 }
 
 impl Needs {
@@ -51,7 +51,7 @@ impl Needs {
         let mut ignored = std::mem::take(&mut directives.ignore);
         ignored.extend(ignored::Pattern::made_after_scheduling(meta));
         let found = references::find(spec);
-        let mut objects: BTreeMap<DataRef, (Vec<Use>, Option<Vec<Condition>>)> = BTreeMap::new();
+        let mut objects: BTreeMap<DataRef, (Vec<Use>, Option<Vec<WantedCondition>>)> = BTreeMap::new();
         for (object, used) in found.uses.into_iter().filter(|(_, used)| used.place != Place::Unused) {
             objects.entry(object).or_default().0.push(used);
         }
@@ -99,8 +99,8 @@ impl Needs {
 
 impl Need {
     pub fn matches(&self) -> Vec<AnnotationMatch> {
-        let wanted = |condition: &Condition| match condition {
-            Condition::Annotation(wanted) => Some(wanted.clone()),
+        let wanted = |condition: &WantedCondition| match condition {
+            WantedCondition::Annotation(wanted) => Some(wanted.clone()),
             _ => None,
         };
         self.expected.iter().flatten().filter_map(wanted).collect()

@@ -5,9 +5,9 @@ use crate::model::{
     rollout::{
         declared::{Declared, ProducerKind},
         state::{
-            Context,
+            Circumstances,
             State::{self, Failed, Never, Pending, Synced, Unreadable, Unsure},
-            Target,
+            TargetFacts,
         },
     },
     testing::{at, from, secret, seeded, stored},
@@ -33,18 +33,18 @@ fn state(kind: &str, fields: Value) -> State {
     json_patch::merge(&mut object, &fields);
     let (object, labels) = (from(object), from(json!({"team": "a"})));
     let child: Option<Resource> = from(fields["child"].clone());
-    let target = Target {
+    let target = TargetFacts {
         exists: fields["absent"].is_null(),
         keys: vec!["tls.crt", "key.der"],
         is_written: fields["written"] == true,
         is_taken: fields["taken"] == true,
     };
-    let context = Context {
+    let context = Circumstances {
         namespace: "n",
         namespace_labels: Some(&labels),
         target,
         child: child.as_ref(),
-        ..Context::of(&object)
+        ..Circumstances::of(&object)
     };
     declared(kind).state(&object, &context)
 }
@@ -344,8 +344,9 @@ fn what_the_real_controllers_wrote_has_the_state_that_it_was_captured_in() {
         for (name, want) in states.split(' ').map(|pair| pair.split_once(':').unwrap()) {
             let json = captured(&format!("{controller}-{name}"));
             let (kind, object) = (declared(json["kind"].as_str().unwrap()), from(json.clone()));
-            let target = Target { exists: name != "new", is_written: name == "status-lost", ..Target::default() };
-            let got = format!("{:?}", kind.state(&object, &Context { target, ..Context::of(&object) }));
+            let target =
+                TargetFacts { exists: name != "new", is_written: name == "status-lost", ..TargetFacts::default() };
+            let got = format!("{:?}", kind.state(&object, &Circumstances { target, ..Circumstances::of(&object) }));
             assert!(got.starts_with(want), "{controller}-{name} is {got}");
             assert_eq!(kind.targets(&object), Some(vec![secret("s")]), "{controller}-{name}");
         }

@@ -5,7 +5,7 @@
 
 use crate::model::{
     DataRef, Kind, ResourceRef, ResourceType,
-    rollout::expression::{self, Expression, Scope},
+    rollout::expression::{self, Expression, Variables},
     text::quote,
     wire::{
         refs::is_object_name,
@@ -68,7 +68,7 @@ struct Written {
 }
 
 /// The metadata of a Secret or ConfigMap.
-pub struct Marks<'a> {
+pub struct Signs<'a> {
     pub annotation: &'a dyn Fn(&str) -> Option<&'a str>,
     pub labels: &'a BTreeMap<String, String>,
     pub writes: &'a Writes,
@@ -121,7 +121,7 @@ impl Declared {
 
     /// The producers that an object names in the manner of the built-in ones: by the label or annotation `GROUP/KIND`
     /// or `GROUP/KIND-name`, or by the field manager `RESOURCE/NAME`.
-    pub fn named_by(self, marks: &Marks<'_>) -> Vec<ResourceRef> {
+    pub fn named_by(self, marks: &Signs<'_>) -> Vec<ResourceRef> {
         let mut named = Vec::new();
         for kind in self.iter() {
             let resource = kind.of.to_string();
@@ -215,8 +215,8 @@ impl ProducerKind {
     }
 }
 
-pub(super) fn scope_of(producer: &Resource) -> Scope {
-    let mut scope = Scope::new();
+pub(super) fn scope_of(producer: &Resource) -> Variables {
+    let mut scope = Variables::new();
     scope.set("self", as_value(producer));
     scope.set("ns", producer.metadata.namespace.as_deref().unwrap_or_default());
     scope

@@ -36,7 +36,7 @@ pub struct Expression(IdedExpr);
 pub struct Failed;
 
 /// The variables of some expressions.
-pub struct Scope(Context<'static, 'static>);
+pub struct Variables(Context<'static, 'static>);
 
 impl Expression {
     /// The error is for the administrator, and may quote the expression.
@@ -72,7 +72,7 @@ impl Expression {
     }
 
     /// `None` where it has come upon a field that is absent.
-    fn run(&self, scope: &Scope) -> Result<Option<Value>, Failed> {
+    fn run(&self, scope: &Variables) -> Result<Option<Value>, Failed> {
         match scope.0.resolve(&self.0) {
             Ok(Value::Null) | Err(ExecutionError::NoSuchKey(_)) => Ok(None),
             Ok(value) => Ok(Some(value)),
@@ -80,7 +80,7 @@ impl Expression {
         }
     }
 
-    pub fn is_true(&self, scope: &Scope) -> Result<bool, Failed> {
+    pub fn is_true(&self, scope: &Variables) -> Result<bool, Failed> {
         match self.run(scope)? {
             None => Ok(false),
             Some(Value::Bool(answer)) => Ok(answer),
@@ -89,7 +89,7 @@ impl Expression {
     }
 
     /// For one that gives a text, or a list of them.
-    pub fn texts(&self, scope: &Scope) -> Result<Option<Vec<String>>, Failed> {
+    pub fn texts(&self, scope: &Variables) -> Result<Option<Vec<String>>, Failed> {
         let text = |value: &Value| match value {
             Value::String(text) => Ok(text.to_string()),
             _ => Err(Failed),
@@ -102,7 +102,7 @@ impl Expression {
     }
 }
 
-impl Scope {
+impl Variables {
     pub fn new() -> Self {
         Self(Context::with_env(ENV.clone()))
     }
@@ -162,7 +162,7 @@ mod tests {
 
     #[test]
     fn an_absent_field_makes_an_expression_false_and_any_other_error_fails_it() {
-        let mut scope = Scope::new();
+        let mut scope = Variables::new();
         scope.set("self", from_json(&json!({"one": 1, "nothing": null, "many": Vec::from_iter(0..100)})));
         for (source, want) in [
             ("self.one + 1 == 2", Ok(true)),

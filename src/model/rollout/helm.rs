@@ -32,12 +32,12 @@ pub struct HelmRelease {
     pub record: DataRef,
     pub created: Timestamp,
     /// `None` once the release is no longer pending, and everything has been sent.
-    pub changes: Option<Vec<Change>>,
+    pub changes: Option<Vec<HelmChange>>,
 }
 
 /// An object whose spec, labels or annotations this revision changes.
 #[derive(Clone, Debug)]
-pub struct Change {
+pub struct HelmChange {
     pub name: ResourceRef,
     /// The Pod's object that it writes. One that `wait-for` names may write none.
     pub target: Option<DataRef>,
@@ -132,16 +132,16 @@ fn manifest(secret: &[u8]) -> Option<String> {
 
 /// Comparing records with each other, and not with the cluster, avoids the fields that the API fills in. There is more
 /// than one `earlier` record where the last release failed, and may not have applied its own.
-pub fn changes(latest: &Specs, earlier: &[Arc<Specs>]) -> Vec<Change> {
+pub fn changes(latest: &Specs, earlier: &[Arc<Specs>]) -> Vec<HelmChange> {
     let change = |(name, (target, new)): (&ResourceRef, &(Option<DataRef>, Spec))| {
         let mut before = earlier.iter().map(|specs| specs.get(name).map(|(_, old)| old));
         let old = if earlier.is_empty() { None } else { before.find(|old| *old != Some(new))? };
-        Some(Change { name: name.clone(), target: target.clone(), new: new.clone(), old: old.cloned() })
+        Some(HelmChange { name: name.clone(), target: target.clone(), new: new.clone(), old: old.cloned() })
     };
     latest.iter().filter_map(change).collect()
 }
 
-impl Change {
+impl HelmChange {
     /// Whether the stored object shows that the writer of `by` has applied it, in a release that began at `began`.
     pub fn is_applied(&self, live: &Resource, by: &Write, began: Timestamp) -> bool {
         let parse = |spec: &Spec| serde_json::from_str::<Value>(spec).unwrap_or_default();

@@ -2,7 +2,7 @@
 //!
 //! Each is judged from the object alone. Its source is in another namespace, and is never read.
 
-use crate::model::{Hold, rollout::declared::Marks};
+use crate::model::{Hold, rollout::declared::Signs};
 
 /// An object that has not been filled yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +22,7 @@ pub struct Content<'a> {
     pub has_value: &'a dyn Fn(&str) -> bool,
 }
 
-const PLACEHOLDERS: [fn(&Marks<'_>, &Content<'_>) -> Option<Unfilled>; 5] = [
+const PLACEHOLDERS: [fn(&Signs<'_>, &Content<'_>) -> Option<Unfilled>; 5] = [
     |marks, content| {
         (marks.annotation)("replicator.v1.mittwald.de/replicate-from")?;
         // It writes nothing to a target that has the source's data already, not even its mark.
@@ -69,7 +69,7 @@ fn awaits<'a>(
     (!keys.is_empty()).then_some(Unfilled { by, hold, keys: Some(keys) })
 }
 
-pub fn unfilled(marks: &Marks<'_>, content: &Content<'_>) -> Option<Unfilled> {
+pub fn unfilled(marks: &Signs<'_>, content: &Content<'_>) -> Option<Unfilled> {
     PLACEHOLDERS.iter().find_map(|unfilled| unfilled(marks, content))
 }
 

@@ -4,7 +4,7 @@ use crate::model::{
     DataRef, Facts, Finding, Hold, Reason, ResourceRef, Version, fingerprint,
     rollout::{
         declared::ProducerKind,
-        state::{Change, Context, State, Target},
+        state::{Circumstances, SpecChange, State, TargetFacts},
     },
     verdict::{
         case::Case,
@@ -90,7 +90,7 @@ fn judge_one(case: Case<'_>, evidence: &Evidence, producer: &Producer<'_>, all: 
     let (mut context, is_seeded) = context(case, evidence, producer, all);
     context.generation = first_seen.map_or(context.generation, |first| first.generation);
 
-    let Context { generation, change, namespace: _, namespace_labels, target: about, child } = &context;
+    let Circumstances { generation, change, namespace: _, namespace_labels, target: about, child } = &context;
     let key =
         fingerprint((name, version_of(object), generation, change, namespace_labels, about, child.map(version_of)));
     let state = *evidence.evaluated.states.lock().entry(key).or_insert_with(|| kind.state(object, &context));
@@ -134,14 +134,14 @@ fn context<'a>(
     evidence: &'a Evidence,
     producer: &Producer<'a>,
     all: &[Producer<'a>],
-) -> (Context<'a>, bool) {
+) -> (Circumstances<'a>, bool) {
     let Producer { name, object, facts, .. } = *producer;
     let others = Vec::from_iter(all.iter().filter(|other| other.name != name && other.target == producer.target));
     let child = others.iter().find(|other| producer.owns(other)).map(|child| child.object);
     // One that has no namespace may be meant for other namespaces than this.
     let writers = others.iter().filter(|other| other.name.of.namespaced || other.is_named);
     let rivals = Vec::from_iter(writers.filter(|other| !other.owns(producer) && !producer.owns(other)));
-    let change = evidence.changes.get(name).cloned().unwrap_or_else(|| Change::of(object));
+    let change = evidence.changes.get(name).cloned().unwrap_or_else(|| SpecChange::of(object));
 
     let filled = facts.and_then(Facts::filled).filter(|_| rivals.is_empty());
     let is_written = match child {
@@ -150,7 +150,7 @@ fn context<'a>(
     };
     let is_seeded = !producer.is_named && !is_written && filled.is_some_and(|filled| filled <= object.created());
     let keys = facts.iter().flat_map(|facts| &facts.keys).filter(|(_, key)| !key.empty);
-    let target = Target {
+    let target = TargetFacts {
         exists: facts.is_some(),
         keys: keys.map(|(name, _)| name.as_str()).collect(),
         is_written,
@@ -158,7 +158,7 @@ fn context<'a>(
     };
     let namespace_labels = evidence.namespace_labels.as_ref();
     let generation = object.metadata.generation;
-    (Context { generation, change, namespace: case.namespace, namespace_labels, target, child }, is_seeded)
+    (Circumstances { generation, change, namespace: case.namespace, namespace_labels, target, child }, is_seeded)
 }
 
 /// A finding for each producer that could not be read just now. One that is forbidden reads as absent.

@@ -6,7 +6,7 @@ use crate::model::{
     Version,
     rollout::{
         declared::{ProducerKind, as_value, scope_of},
-        expression::{self, Expression, Scope},
+        expression::{self, Expression, Variables},
     },
     wire::resource::{Resource, StatusCondition},
 };
@@ -28,26 +28,26 @@ pub enum State {
 
 /// When a producer's spec became what it is.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Change {
+pub struct SpecChange {
     pub time: Timestamp,
     /// The version that it made, where a watch has shown that.
     pub version: Option<Version>,
 }
 
 /// What a producer's state depends on, beside its own object.
-pub struct Context<'a> {
+pub struct Circumstances<'a> {
     /// The generation that it has to have reached.
     pub generation: i64,
-    pub change: Change,
+    pub change: SpecChange,
     pub namespace: &'a str,
     pub namespace_labels: Option<&'a BTreeMap<String, String>>,
-    pub target: Target<'a>,
+    pub target: TargetFacts<'a>,
     /// Another producer of the same target, which this one owns.
     pub child: Option<&'a Resource>,
 }
 
 #[derive(Default, Hash)]
-pub struct Target<'a> {
+pub struct TargetFacts<'a> {
     pub exists: bool,
     /// The names of those that have a value.
     pub keys: Vec<&'a str>,
@@ -57,7 +57,7 @@ pub struct Target<'a> {
     pub is_taken: bool,
 }
 
-impl Change {
+impl SpecChange {
     /// From the object alone. The time of a write moves with a label too, so this may be later than the real change.
     pub fn of(producer: &Resource) -> Self {
         let time = if producer.metadata.generation == 1 { producer.created() } else { producer.spec_written() };
@@ -71,15 +71,15 @@ impl Change {
     }
 }
 
-impl Context<'_> {
+impl Circumstances<'_> {
     /// Where nothing is known but the producer itself.
     pub fn of(producer: &Resource) -> Self {
         Self {
             generation: producer.metadata.generation,
-            change: Change::of(producer),
+            change: SpecChange::of(producer),
             namespace: "",
             namespace_labels: None,
-            target: Target { exists: true, ..Target::default() },
+            target: TargetFacts { exists: true, ..TargetFacts::default() },
             child: None,
         }
     }
@@ -100,7 +100,7 @@ fn current(producer: &Resource, generation: i64) -> impl Iterator<Item = StatusC
 }
 
 impl ProducerKind {
-    pub fn state(&self, producer: &Resource, context: &Context<'_>) -> State {
+    pub fn state(&self, producer: &Resource, context: &Circumstances<'_>) -> State {
         if producer.is_deleting() {
             return State::Never;
         }
@@ -108,7 +108,7 @@ impl ProducerKind {
     }
 
     /// The error is the field whose expression has failed.
-    fn try_state(&self, producer: &Resource, context: &Context<'_>) -> Result<State, &'static str> {
+    fn try_state(&self, producer: &Resource, context: &Circumstances<'_>) -> Result<State, &'static str> {
         let scope = scope(producer, context);
         if is_true("skip", &self.skip, &scope)? {
             return Ok(State::Never);
@@ -119,7 +119,7 @@ impl ProducerKind {
             return Ok(State::Unsure(edited.unwrap_or(context.change.time)));
         }
         let (report, is_dated) = self.report(producer, context, &scope)?;
-        let Context { change, target, .. } = context;
+        let Circumstances { change, target, .. } = context;
         let is_reported = change.precedes(writes.status, producer.metadata.resource_version.as_ref());
         // Unless a condition shows that the controller has seen the change, the target is the better witness.
         let target_tells = target.is_written && current(producer, context.generation).next().is_none();
@@ -143,8 +143,8 @@ impl ProducerKind {
     fn report(
         &self,
         producer: &Resource,
-        context: &Context<'_>,
-        scope: &Scope,
+        context: &Circumstances<'_>,
+        scope: &Variables,
     ) -> Result<(Report, bool), &'static str> {
         let (mut report, is_dated) = match &self.synced {
             None => self.by_convention(producer, context.generation),
@@ -181,8 +181,8 @@ impl ProducerKind {
     fn unless_relabelled(
         &self,
         producer: &Resource,
-        context: &Context<'_>,
-        scope: &Scope,
+        context: &Circumstances<'_>,
+        scope: &Variables,
     ) -> Result<State, &'static str> {
         let Some(refreshed) = &self.refreshed else { return Ok(State::Synced) };
         let refreshed = refreshed.texts(scope).map_err(|_| "refreshed")?;
@@ -200,12 +200,12 @@ impl ProducerKind {
     }
 }
 
-fn is_true(field: &'static str, expression: &Option<Expression>, scope: &Scope) -> Result<bool, &'static str> {
+fn is_true(field: &'static str, expression: &Option<Expression>, scope: &Variables) -> Result<bool, &'static str> {
     expression.as_ref().map_or(Ok(false), |expression| expression.is_true(scope).map_err(|_| field))
 }
 
-fn scope(producer: &Resource, context: &Context<'_>) -> Scope {
-    let Context { generation, target, .. } = context;
+fn scope(producer: &Resource, context: &Circumstances<'_>) -> Variables {
+    let Circumstances { generation, target, .. } = context;
     let mut scope = scope_of(producer);
     if !context.namespace.is_empty() {
         scope.set("ns", context.namespace);

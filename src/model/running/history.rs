@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, sync::Arc};
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 #[derive(Debug)]
-pub struct History {
+pub struct WriteHistory {
     pub facts: Arc<Facts>,
     pub writers: Vec<Writer>,
 }
@@ -29,7 +29,7 @@ pub struct Writer {
     pub is_apply: bool,
 }
 
-impl History {
+impl WriteHistory {
     pub fn parse(json: &[u8], producers: Declared) -> Result<Self, Unparseable> {
         let Wire { metadata } = serde_json::from_slice(json)?;
         let writers = metadata.managed_fields.into_iter().flatten().filter_map(Entry::into_writer).collect();

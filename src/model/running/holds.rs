@@ -5,7 +5,7 @@ use crate::model::{
     DataRef, Finding, Needs, Policy, Reason, ResourceRef,
     rollout::{
         declared::ProducerKind,
-        state::{Context, State},
+        state::{Circumstances, State},
     },
     running::Confidence,
     verdict::{data, evidence::Pins, finding::Cause},
@@ -18,7 +18,7 @@ use std::{
 
 /// The producers of one namespace, or those that have none.
 #[derive(Clone, Default)]
-pub struct Producers {
+pub struct KnownProducers {
     pub by_target: HashMap<DataRef, ResourceRef>,
     /// The objects whose producer may not have synced.
     pub unsynced: HashSet<DataRef>,
@@ -26,10 +26,10 @@ pub struct Producers {
     unsynced_owners: HashSet<ResourceRef>,
 }
 
-impl Producers {
+impl KnownProducers {
     pub fn add(&mut self, kind: &ProducerKind, producer: &Resource) {
         let (name, targets) = (kind.of.named(&producer.metadata.name), kind.targets(producer));
-        if !matches!(kind.state(producer, &Context::of(producer)), State::Synced | State::Never) {
+        if !matches!(kind.state(producer, &Circumstances::of(producer)), State::Synced | State::Never) {
             match &targets {
                 Some(targets) => self.unsynced.extend(targets.iter().cloned()),
                 None => drop(self.unsynced_owners.insert(name.clone())),
@@ -47,12 +47,12 @@ impl Producers {
     }
 }
 
-pub fn is_worth_a_check(needs: &Needs, pins: &Pins, producers: [&Producers; 2]) -> bool {
+pub fn is_worth_a_check(needs: &Needs, pins: &Pins, producers: [&KnownProducers; 2]) -> bool {
     waits_on_others(needs, producers) || data::judge(needs, pins).iter().any(|finding| !finding.is_failure())
 }
 
 /// Whether a Pod may wait for more than its Secrets and ConfigMaps. Such a wait depends on what has made the Pod.
-pub fn waits_on_others(needs: &Needs, producers: [&Producers; 2]) -> bool {
+pub fn waits_on_others(needs: &Needs, producers: [&KnownProducers; 2]) -> bool {
     let is_unsynced = |object| producers.iter().any(|producers| producers.unsynced.contains(object));
     !needs.directives.resources.is_empty() || needs.objects.iter().any(|need| is_unsynced(&need.object))
 }
@@ -99,10 +99,10 @@ mod tests {
             let (needs, pins) = (Needs::of(&annotated(&[]), &from(spec)), Pins([(secret("db"), read)].into()));
             let producer =
                 json!({"metadata": {"name": "db", "generation": 1}, "status": {"syncedResourceVersion": synced}});
-            let mut producers = Producers::default();
+            let mut producers = KnownProducers::default();
             producers
                 .add(Catalog::default().producer("external-secrets.io", "ExternalSecret").unwrap(), &from(producer));
-            assert_eq!(is_worth_a_check(&needs, &pins, [&producers, &Producers::default()]), want, "{name}");
+            assert_eq!(is_worth_a_check(&needs, &pins, [&producers, &KnownProducers::default()]), want, "{name}");
         }
     }
 }

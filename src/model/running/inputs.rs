@@ -14,13 +14,13 @@ use std::collections::{BTreeSet, HashSet};
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Inputs {
     /// Those from `envFrom` are in the order of the spec, in which a later one hides an earlier one.
-    pub list: Vec<Input>,
+    pub list: Vec<StartInput>,
     /// The names in `env`, which hide those from `envFrom`.
     variables: BTreeSet<String>,
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Input {
+pub struct StartInput {
     pub object: DataRef,
     pub keys: Keys,
     pub place: Place,
@@ -41,7 +41,7 @@ impl Inputs {
     pub fn of(spec: &PodSpec, container: &Container) -> Self {
         let mut list = Vec::new();
         let mut add = |kind, name: &str, keys, place, optional: Option<bool>| {
-            list.push(Input { object: DataRef::new(kind, name), keys, place, optional: optional == Some(true) });
+            list.push(StartInput { object: DataRef::new(kind, name), keys, place, optional: optional == Some(true) });
         };
         for from in &container.env_from {
             let secret = from.secret_ref.as_ref().map(|r| (Kind::Secret, &r.name, r.optional));
@@ -81,7 +81,7 @@ impl Inputs {
         let input = &self.list[position];
         let Some(facts) = stored(&input.object) else { return BTreeSet::new() };
         let is_hidden = |variable: &str| {
-            let sets_it = |later: &Input| {
+            let sets_it = |later: &StartInput| {
                 let Keys::All { prefix } = &later.keys else { return false };
                 let key = variable.strip_prefix(prefix).and_then(|key| stored(&later.object)?.keys.get(key));
                 key.is_some_and(|key| !key.binary)

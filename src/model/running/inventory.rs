@@ -7,7 +7,7 @@ use crate::model::{
     needs::origin::{Origin, Owner},
     running::inputs::Inputs,
     wire::{
-        pod::{Job, JobSpec, Pod, PodTemplate, Stored},
+        pod::{Job, JobSpec, Pod, PodTemplate, WithStatus},
         record::Pin,
     },
 };
@@ -28,7 +28,7 @@ pub struct WorkloadId {
 }
 
 #[derive(Default)]
-pub struct Workload {
+pub struct RunningWorkload {
     /// What its next Pods would need. That comes from its template, or else from each Pod that differs.
     pub next_pods: Vec<NextPod>,
     pub running: Vec<RunningPod>,
@@ -62,13 +62,13 @@ pub struct Container {
 }
 
 /// A Deployment, a StatefulSet, a DaemonSet or a CronJob.
-pub type Controller = Stored<ControllerSpec, IgnoredAny>;
+pub type PodOwner = WithStatus<ControllerSpec, IgnoredAny>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ControllerSpec {
     template: PodTemplate,
-    job_template: Option<Stored<JobSpec, IgnoredAny>>,
+    job_template: Option<WithStatus<JobSpec, IgnoredAny>>,
     paused: bool,
     update_strategy: Strategy,
 }
@@ -82,7 +82,7 @@ struct Strategy {
 /// Add the controllers first, then the Jobs, and the Pods last.
 #[derive(Default)]
 pub struct Inventory {
-    pub namespaces: BTreeMap<String, BTreeMap<WorkloadId, Workload>>,
+    pub namespaces: BTreeMap<String, BTreeMap<WorkloadId, RunningWorkload>>,
     /// How many Pods were added.
     pub pods: usize,
     /// The name of each Job's CronJob, by the UID of the Job.
@@ -117,7 +117,7 @@ impl RunningPod {
 }
 
 impl Inventory {
-    pub fn add_controller(&mut self, group: &str, kind: &str, Controller { metadata, spec, .. }: Controller) {
+    pub fn add_controller(&mut self, group: &str, kind: &str, PodOwner { metadata, spec, .. }: PodOwner) {
         let (meta, template) = match &spec.job_template {
             Some(job) => (JobView::new(Some(&job.metadata), &job.spec).pod_meta(), &job.spec.template),
             None => (spec.template.metadata.clone().map(|meta| meta.0).unwrap_or_default(), &spec.template),
@@ -180,7 +180,13 @@ impl Inventory {
         }
     }
 
-    fn add_listed(&mut self, group: &str, kind: &str, meta: &ObjectMeta, next: Option<NextPod>) -> &mut Workload {
+    fn add_listed(
+        &mut self,
+        group: &str,
+        kind: &str,
+        meta: &ObjectMeta,
+        next: Option<NextPod>,
+    ) -> &mut RunningWorkload {
         let workloads = self.namespaces.entry(meta.namespace.clone().unwrap_or_default()).or_default();
         let workload =
             workloads.entry(WorkloadId::new(group, kind, meta.name.as_deref().unwrap_or_default())).or_default();
@@ -277,7 +283,7 @@ mod tests {
         for (owner, secret) in pods {
             inventory.add_pod(from(json!({"metadata": meta("p", owner), "spec": spec(secret)})));
         }
-        let describe = |(id, workload): (&WorkloadId, &Workload)| {
+        let describe = |(id, workload): (&WorkloadId, &RunningWorkload)| {
             let needs = workload.next_pods.iter().map(|next| format!(" {}", next.needs.objects[0].object.name));
             format!("{id}{}", needs.collect::<String>())
         };

@@ -6,8 +6,8 @@ use crate::model::{
     DataRef,
     running::{
         Confidence,
-        history::{History, Writer},
-        inputs::{Input, Keys},
+        history::{WriteHistory, Writer},
+        inputs::{Keys, StartInput},
         inventory::{Container, RunningPod},
     },
     wire::record::Pin,
@@ -67,7 +67,7 @@ impl Basis {
 
 #[derive(Debug)]
 pub struct Rewrite<'a> {
-    pub input: &'a Input,
+    pub input: &'a StartInput,
     pub basis: Basis,
     /// Whether the write created the object, for the first time or again.
     pub is_creation: bool,
@@ -84,11 +84,15 @@ impl Rewrite<'_> {
 }
 
 /// `stored` has the objects that exist and could be read.
-pub fn find<'a>(pod: &RunningPod, container: &'a Container, stored: &'a HashMap<DataRef, History>) -> Vec<Rewrite<'a>> {
+pub fn find<'a>(
+    pod: &RunningPod,
+    container: &'a Container,
+    stored: &'a HashMap<DataRef, WriteHistory>,
+) -> Vec<Rewrite<'a>> {
     // The start is by the node's clock. One that is behind must not put it before the Pod's creation.
     let started = container.started.max(pod.created);
     let inputs = &container.inputs;
-    let judge_at = |(position, input): (usize, &'a Input)| {
+    let judge_at = |(position, input): (usize, &'a StartInput)| {
         let history = stored.get(&input.object)?;
         let used = inputs.keys_used(position, |object| Some(&*stored.get(object)?.facts));
         judge(input, &used, history, pod.recorded(&input.object), started)
@@ -98,13 +102,13 @@ pub fn find<'a>(pod: &RunningPod, container: &'a Container, stored: &'a HashMap<
 
 /// `recorded` is what the Pod's record says, if it has the object: its pin, or that it was absent.
 fn judge<'a>(
-    input: &'a Input,
+    input: &'a StartInput,
     used: &BTreeSet<&str>,
-    history: &'a History,
+    history: &'a WriteHistory,
     recorded: Option<Option<&Pin>>,
     started: Timestamp,
 ) -> Option<Rewrite<'a>> {
-    let History { facts, writers } = history;
+    let WriteHistory { facts, writers } = history;
     let same_object = recorded.flatten().filter(|pin| pin.uid == facts.uid);
     if used.is_empty() || same_object.is_some_and(|pin| pin.immutable || pin.rv == facts.version) {
         return None;
@@ -202,7 +206,7 @@ mod tests {
     fn found(pod: &Value, object: &Value) -> Option<(Basis, bool)> {
         let mut inventory = Inventory::default();
         inventory.add_pod(from(pod.clone()));
-        let history = History::parse(object.to_string().as_bytes(), Default::default()).unwrap();
+        let history = WriteHistory::parse(object.to_string().as_bytes(), Default::default()).unwrap();
         assert!(!format!("{history:?}").contains("MARKED"));
         let stored = HashMap::from([(secret("db"), history)]);
         let pod = inventory.namespaces.get("n")?.values().next()?.running.first()?;

@@ -28,7 +28,7 @@ pub struct Clearance {
 
 /// What a check has found out about the nodes.
 #[derive(Default)]
-pub struct Nodes {
+pub struct NodeVerdict {
     pub stale: Vec<StaleObject>,
     pub avoid: BTreeSet<String>,
     /// There may be stale nodes that it does not know of.
@@ -36,7 +36,7 @@ pub struct Nodes {
 }
 
 impl Clearance {
-    pub fn new(case: Case<'_>, evidence: &Evidence, nodes: Nodes, waived: Vec<Finding>) -> Self {
+    pub fn new(case: Case<'_>, evidence: &Evidence, nodes: NodeVerdict, waived: Vec<Finding>) -> Self {
         let mut pinned = Record::new(nodes.is_unsure);
         for (data, facts) in evidence.pins.known() {
             let pin = facts.map(|facts| Pin::new(facts.uid.clone(), facts.version.clone(), facts.immutable));

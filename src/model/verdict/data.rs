@@ -4,7 +4,7 @@ use crate::model::{
     Facts, Finding, Hold, Kind, Needs,
     needs::{
         Need,
-        annotations::Condition,
+        annotations::WantedCondition,
         references::{Place, Use},
     },
     verdict::{
@@ -118,12 +118,12 @@ fn key_problem(used: &Use, key: &str, facts: &Facts, pins: &Pins) -> Option<Prob
     }
 }
 
-fn unmet(condition: &Condition, facts: &Facts) -> Option<Problem> {
+fn unmet(condition: &WantedCondition, facts: &Facts) -> Option<Problem> {
     let is_met = match condition {
-        Condition::Version(version) => facts.version >= *version,
-        Condition::Uid(uid) => facts.uid.eq_ignore_ascii_case(uid),
-        Condition::Annotation(wanted) => facts.answered.contains(wanted),
-        Condition::Key(key) => {
+        WantedCondition::Version(version) => facts.version >= *version,
+        WantedCondition::Uid(uid) => facts.uid.eq_ignore_ascii_case(uid),
+        WantedCondition::Annotation(wanted) => facts.answered.contains(wanted),
+        WantedCondition::Key(key) => {
             return match facts.keys.get(key) {
                 None => Some(Problem::KeyMissing(key.clone())),
                 Some(found) => found.empty.then(|| Problem::KeyEmpty(key.clone())),

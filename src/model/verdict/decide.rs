@@ -16,7 +16,7 @@ use crate::model::{
     stale::steer,
     verdict::{
         case::Case,
-        clearance::{Clearance, Nodes},
+        clearance::{Clearance, NodeVerdict},
         data,
         evidence::{Coverage, Evidence, Fitting, Observed, Progress},
         finding::Cause,
@@ -99,7 +99,7 @@ fn verdict(case: Case<'_>, evidence: &Evidence) -> Result<Verdict, Stage> {
     let mut found = Found { case, evidence, findings: Vec::new() };
     if evidence.is_out_of_time {
         found.findings.push(Cause::OutOfTime.holds(Hold::UntilResolved));
-        return Ok(found.conclude(Nodes::default()));
+        return Ok(found.conclude(NodeVerdict::default()));
     }
     let (awaited, unresolved) = wait_for::resolve(case);
     first_reads(case, evidence, &awaited)?;
@@ -112,7 +112,7 @@ fn verdict(case: Case<'_>, evidence: &Evidence) -> Result<Verdict, Stage> {
     if !found.holds() {
         found.add(caches(evidence)?)?;
     }
-    let mut nodes = Nodes::default();
+    let mut nodes = NodeVerdict::default();
     if !found.holds() {
         found.add(stale_nodes(case, evidence, &mut nodes)?)?;
     }
@@ -203,7 +203,7 @@ fn caches(evidence: &Evidence) -> Result<Vec<Finding>, Stage> {
 }
 
 /// Whether the Pod has a node to go to that keeps no old copy.
-fn stale_nodes(case: Case<'_>, evidence: &Evidence, nodes: &mut Nodes) -> Result<Vec<Finding>, Stage> {
+fn stale_nodes(case: Case<'_>, evidence: &Evidence, nodes: &mut NodeVerdict) -> Result<Vec<Finding>, Stage> {
     let action = case.policy.stale_nodes;
     if !case.will_be_scheduled || action == StaleNodeAction::Off || evidence.pins.known().next().is_none() {
         return Ok(Vec::new());
@@ -268,7 +268,7 @@ impl Found<'_> {
         self.findings.iter().any(|finding| self.case.is_held_by(finding))
     }
 
-    fn conclude(self, nodes: Nodes) -> Verdict {
+    fn conclude(self, nodes: NodeVerdict) -> Verdict {
         let Self { case, evidence, .. } = self;
         if !self.holds() {
             return Verdict::Release(Clearance::new(case, evidence, nodes, self.findings));

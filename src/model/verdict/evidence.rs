@@ -5,7 +5,7 @@ use crate::model::{
     rollout::{
         helm::HelmRelease,
         revision::Rollout,
-        state::{Change, State},
+        state::{SpecChange, State},
     },
     wire::resource::Resource,
 };
@@ -175,7 +175,7 @@ pub struct Evidence {
     /// Producers, and what `wait-for` names. Each was known to be in this state before the pins were read.
     pub resources: BTreeMap<ResourceRef, Observed<Arc<Resource>>>,
     /// When each producer's spec changed, where a watch has shown more than its object does.
-    pub changes: BTreeMap<ResourceRef, Change>,
+    pub changes: BTreeMap<ResourceRef, SpecChange>,
     /// Read only where a producer that has no namespace is among the resources.
     pub namespace_labels: Option<BTreeMap<String, String>>,
     /// Why there may be producers that are not among the resources.

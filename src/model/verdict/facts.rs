@@ -4,7 +4,7 @@ use crate::model::{
     ResourceRef, Version,
     needs::{annotations::AnnotationMatch, catalog::Catalog, origin::Owner},
     rollout::{
-        declared::{Declared, Marks},
+        declared::{Declared, Signs},
         placeholders::{self, Content, Unfilled},
     },
     wire::{Unparseable, refs::is_object_name, resource::Writes},
@@ -73,7 +73,7 @@ impl Facts {
         let annotation = |key: &str| annotations.get(key).map(|value| &*value.0);
         let has_value = |key: &str| keys.get(key).is_some_and(|key| !key.empty);
         let owners = metadata.owner_references.iter().flatten().take(MOST_NAMED).map(Owner::new).collect();
-        let marks = Marks { annotation: &annotation, labels: &metadata.labels, writes: &metadata.managed_fields };
+        let marks = Signs { annotation: &annotation, labels: &metadata.labels, writes: &metadata.managed_fields };
         let content = Content {
             is_secret: secret_type.is_some(),
             is_empty: keys.values().all(|key| key.empty),

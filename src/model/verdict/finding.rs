@@ -2,7 +2,7 @@
 
 use crate::model::{
     DataRef, Hold, ResourceRef,
-    needs::{annotations::Condition, references::Place},
+    needs::{annotations::WantedCondition, references::Place},
     verdict::{
         evidence::{Lag, Lagging},
         facts::Placeholder,
@@ -116,7 +116,7 @@ pub enum Problem {
     KeyEmpty(String),
     KeyOnlyBinary(String),
     Placeholder(Placeholder),
-    Unmet(Condition),
+    Unmet(WantedCondition),
 }
 
 /// What is wrong with another object that `wait-for` names.

@@ -3,7 +3,7 @@
 use crate::model::{
     Finding, Hold,
     needs::{
-        annotations::Condition,
+        annotations::WantedCondition,
         policy::{BRIEF, OnTimeout},
         references::Place,
     },
@@ -42,7 +42,9 @@ fn wait(finding: &Finding) -> Option<Wait> {
         Cause::Producer(_) => Wait::Pending,
         Cause::Data { problem, places, .. } => match problem {
             Problem::Deleting | Problem::Placeholder(Placeholder::Unfilled(_)) => Wait::Pending,
-            Problem::Unmet(Condition::Annotation(_) | Condition::Uid(_)) => Wait::Asked { is_of_a_release: true },
+            Problem::Unmet(WantedCondition::Annotation(_) | WantedCondition::Uid(_)) => {
+                Wait::Asked { is_of_a_release: true }
+            }
             _ if places.contains(&Place::WaitFor) => Wait::Asked { is_of_a_release: false },
             _ => Wait::Missing,
         },

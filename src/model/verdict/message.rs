@@ -5,7 +5,7 @@ use crate::model::{
     names::WAIT_FOR,
     needs::{
         MAX_OBJECTS,
-        annotations::{Condition, Expected},
+        annotations::{Expected, WantedCondition},
     },
     stale::steer::StaleObject,
     text::{self, quote},
@@ -152,7 +152,9 @@ impl fmt::Display for Problem {
             Problem::InvalidName => f.write_str("cannot exist: that is not a valid name"),
             Problem::Absent => f.write_str("does not exist"),
             Problem::Deleting => f.write_str("is being deleted"),
-            Problem::KeyMissing(key) | Problem::Unmet(Condition::Key(key)) => write!(f, "has no key {}", quote(key)),
+            Problem::KeyMissing(key) | Problem::Unmet(WantedCondition::Key(key)) => {
+                write!(f, "has no key {}", quote(key))
+            }
             Problem::KeyEmpty(key) => write!(f, "has an empty key {}", quote(key)),
             Problem::KeyOnlyBinary(key) => {
                 write!(f, "has key {} only in binaryData, which env does not read", quote(key))
@@ -163,11 +165,11 @@ impl fmt::Display for Problem {
             Problem::Placeholder(Placeholder::BlankKey(key)) => {
                 write!(f, "is a placeholder with a blank {}", quote(key))
             }
-            Problem::Unmet(Condition::Version(version)) => {
+            Problem::Unmet(WantedCondition::Version(version)) => {
                 write!(f, "has not reached resourceVersion {}", text::shorten(&version.to_string(), 64))
             }
-            Problem::Unmet(Condition::Uid(uid)) => write!(f, "does not have UID {}", quote(uid)),
-            Problem::Unmet(Condition::Annotation((name, Expected::AtLeast(least)))) => {
+            Problem::Unmet(WantedCondition::Uid(uid)) => write!(f, "does not have UID {}", quote(uid)),
+            Problem::Unmet(WantedCondition::Annotation((name, Expected::AtLeast(least)))) => {
                 write!(
                     f,
                     "does not have annotation {} with a number of at least {:0>1}",
@@ -175,7 +177,7 @@ impl fmt::Display for Problem {
                     text::shorten(least, 64)
                 )
             }
-            Problem::Unmet(Condition::Annotation((name, Expected::Exactly(value)))) => {
+            Problem::Unmet(WantedCondition::Annotation((name, Expected::Exactly(value)))) => {
                 write!(f, "does not have annotation {} with the value {}", quote(name), quote(value))
             }
         }

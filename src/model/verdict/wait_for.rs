@@ -8,7 +8,7 @@ use crate::model::{
     },
     rollout::{
         producers::Producer,
-        state::{Change, Context, State},
+        state::{Circumstances, SpecChange, State},
     },
     verdict::{
         case::Case,
@@ -62,7 +62,7 @@ pub fn judge(case: Case<'_>, awaited: &[Awaited<'_>], evidence: &Evidence, produ
                 findings.push(shortfall(ResourceProblem::Deleting).holds(Hold::UntilResolved))
             }
             Observed::Present(object) => {
-                let changed = Change::of(object).time;
+                let changed = SpecChange::of(object).time;
                 // A producer of one of the Pod's objects is judged with its target, which shows more.
                 let is_judged = producers.iter().any(|producer| producer.name == name);
                 for problem in conditions.iter().filter_map(|wanted| unmet(case.catalog, name, object, wanted)) {
@@ -94,14 +94,14 @@ fn unmet(
     // Some producers stay `Ready` after their spec has changed, and say in another place how far they have got.
     let claims_success = condition.is("True") && ["ready", "synced"].contains(&wanted.to_ascii_lowercase().as_str());
     let producer = catalog.producers.find(&name.of);
-    let state = producer.filter(|_| claims_success).map(|kind| kind.state(object, &Context::of(object)));
+    let state = producer.filter(|_| claims_success).map(|kind| kind.state(object, &Circumstances::of(object)));
     if observed.is_some_and(|observed| observed < object.metadata.generation)
         || matches!(state, Some(State::Pending | State::Failed))
     {
         return Some(ResourceProblem::Outdated(wanted.clone()));
     }
     let reported = object.metadata.managed_fields.status;
-    let may_be_older = observed.is_none() && reported.is_some_and(|reported| reported < Change::of(object).time);
+    let may_be_older = observed.is_none() && reported.is_some_and(|reported| reported < SpecChange::of(object).time);
     (may_be_older && state != Some(State::Synced)).then(|| ResourceProblem::Undated(wanted.clone()))
 }
 

@@ -168,7 +168,7 @@ fields! {
 
 /// A stored object. kube can watch it, as it would the full type.
 #[derive(Clone, Debug, Deserialize)]
-pub struct Stored<Spec, Status> {
+pub struct WithStatus<Spec, Status> {
     #[serde(with = "Meta")]
     pub metadata: ObjectMeta,
     #[serde(default)]
@@ -177,8 +177,8 @@ pub struct Stored<Spec, Status> {
     pub status: Status,
 }
 
-pub type Pod = Stored<PodSpec, PodStatus>;
-pub type Job = Stored<JobSpec, JobStatus>;
+pub type Pod = WithStatus<PodSpec, PodStatus>;
+pub type Job = WithStatus<JobSpec, JobStatus>;
 
 macro_rules! resource {
     ($lean:ty, $full:ty) => {

@@ -6,7 +6,7 @@
 //! > A node is stale if an unbroken chain of Pods that name an immutable object reaches back to its deletion.
 //!
 //! News comes from a watch of Pods, a watch of objects, lists and the ledger, and any of them can be late. So [`Copies`]
-//! stores only facts that merge in any order: a [`Sighting`] of each Pod, and each [`Loss`] of a [`Name`]. It works out
+//! stores only facts that merge in any order: a [`Sighting`] of each Pod, and each [`Loss`] of a [`NameFacts`]. It works out
 //! the chains when it is asked. [`gaps`] makes up for the times in which nothing was watching.
 
 mod gaps;
@@ -26,7 +26,7 @@ use crate::model::{
     verdict::evidence::{OldCopies, StaleNode},
 };
 use jiff::{SignedDuration, Timestamp};
-use name::{Name, Stranger};
+use name::{NameFacts, Stranger};
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
@@ -48,7 +48,7 @@ pub struct Copies {
     /// By this time the kubelets have let go of any Pod that was never seen.
     unseen_until: Timestamp,
     /// Only for names that something has happened to.
-    names: HashMap<DataRef, Name>,
+    names: HashMap<DataRef, NameFacts>,
     /// Names whose object has to be read, because it may have been replaced unseen.
     unsettled: BTreeSet<DataRef>,
     /// Those of `unsettled` whose marks the ledger may have had no room for.
@@ -194,7 +194,7 @@ impl Copies {
     /// Whether the Pods have to be listed before [`Copies::old_copies`] can be trusted. A watch has no gaps, but it
     /// can be late. That matters only after a deletion, or once a node seems to have been freed.
     pub fn needs_list(&self, data: &DataRef, last_list: Timestamp, now: Timestamp) -> bool {
-        self.names.get(data).and_then(Name::last_deletion).is_some_and(|deletion| deletion.seen >= last_list)
+        self.names.get(data).and_then(NameFacts::last_deletion).is_some_and(|deletion| deletion.seen >= last_list)
             || self.last_stale(data).values().any(|stale| (last_list..=now).contains(&stale.until))
     }
 
@@ -217,7 +217,7 @@ impl Copies {
             return OldCopies::WatchBehind;
         }
         let nodes = self.describe_stale_nodes(data, now);
-        let deleted = self.names.get(data).and_then(Name::last_deletion).and_then(Loss::deleted);
+        let deleted = self.names.get(data).and_then(NameFacts::last_deletion).and_then(Loss::deleted);
         let mut objects = pin.object().into_iter().chain(deleted);
         if let Some(since) = watched_since.filter(|since| now < *since + FORCE_DELETED_LINGERS)
             && objects.any(|object| object.may_be_immutable() && object.created <= since)
@@ -304,7 +304,7 @@ impl Copies {
     }
 
     fn forget_unused_names(&mut self, now: Timestamp) {
-        let is_unused = |data: &DataRef, name: &Name| !self.users.contains_key(data) && name.strangers.is_empty();
+        let is_unused = |data: &DataRef, name: &NameFacts| !self.users.contains_key(data) && name.strangers.is_empty();
         let mut unused: Vec<_> =
             self.names.iter().filter(|(data, name)| is_unused(data, name)).map(|(_, name)| name.touched).collect();
         unused.sort_unstable_by(|one, other| other.cmp(one));
@@ -329,7 +329,7 @@ impl Copies {
         self.names.get(data)?.latest_object()
     }
 
-    fn name(&mut self, data: &DataRef) -> &mut Name {
+    fn name(&mut self, data: &DataRef) -> &mut NameFacts {
         self.names.entry(data.clone()).or_default()
     }
 

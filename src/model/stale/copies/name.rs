@@ -17,7 +17,7 @@ const MOST_LOSSES: usize = 8;
 const LINK_LIFETIME: SignedDuration = SignedDuration::from_mins(30);
 
 #[derive(Default)]
-pub struct Name {
+pub struct NameFacts {
     /// What was last seen under the name.
     pub latest: Option<Stored>,
     /// The oldest first.
@@ -38,7 +38,7 @@ pub struct Stranger {
     pub until: Timestamp,
 }
 
-impl Name {
+impl NameFacts {
     pub fn latest_object(&self) -> Option<&Incarnation> {
         self.latest.as_ref()?.object()
     }
@@ -58,7 +58,7 @@ impl Name {
     }
 
     /// The last time for which each node had an old copy, which may be over. `strangers` are those of
-    /// [`Name::strangers`] that are not among the `pods`.
+    /// [`NameFacts::strangers`] that are not among the `pods`.
     pub fn stale_nodes(&self, pods: &[(&Sighting, &Trace)], strangers: &[&Stranger]) -> BTreeMap<String, Stale> {
         let mut stays: Vec<(&str, Stay<'_>)> = Vec::new();
         for stranger in strangers {
