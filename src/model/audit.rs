@@ -138,7 +138,9 @@ impl AuditReport {
             add(&mut ours.concluded, theirs.concluded);
             add(&mut ours.held, theirs.held);
             for (workload, causes) in theirs.workloads {
-                causes.into_iter().for_each(|(key, cause)| ours.add_cause(workload.clone(), key, cause));
+                for (key, cause) in causes {
+                    ours.add_cause(workload.clone(), key, cause);
+                }
             }
         }
     }

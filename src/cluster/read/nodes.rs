@@ -139,7 +139,9 @@ impl Nodes {
 /// Each node, with its value of the label unless another node has the same.
 pub fn own_values(nodes: &[NodeFacts], label: &str) -> BTreeMap<String, Option<String>> {
     let mut counts = BTreeMap::<_, usize>::new();
-    nodes.iter().for_each(|node| *counts.entry(node.labels.get(label)).or_default() += 1);
+    for node in nodes {
+        *counts.entry(node.labels.get(label)).or_default() += 1;
+    }
     let own = |node: &NodeFacts| node.labels.get(label).filter(|value| counts[&Some(*value)] == 1).cloned();
     nodes.iter().map(|node| (node.name.clone(), own(node))).collect()
 }

@@ -115,7 +115,9 @@ impl ProducerIndex {
                 sighting.change = before.change.clone();
             }
         }
-        namespaces.iter().for_each(|namespace| self.uncover(of, namespace));
+        for namespace in namespaces {
+            self.uncover(of, namespace);
+        }
         self.cover(of, namespaces);
         let namespaces: HashSet<_> = namespaces.iter().collect();
         listed
@@ -141,7 +143,9 @@ impl ProducerIndex {
 
     pub fn uncover_everywhere(&mut self, of: &ResourceType) {
         let namespaces = Vec::from_iter(self.namespaces.keys().cloned());
-        namespaces.iter().for_each(|namespace| self.uncover(of, namespace));
+        for namespace in namespaces {
+            self.uncover(of, namespace);
+        }
         self.covered.remove(of);
     }
 

@@ -85,7 +85,9 @@ impl Server {
     }
 
     pub(super) fn forget_positions(&self) {
-        Kind::ALL.into_iter().for_each(|kind| self.cache(kind).send_modify(|cache| cache.position.forget()));
+        for kind in Kind::ALL {
+            self.cache(kind).send_modify(|cache| cache.position.forget());
+        }
     }
 
     fn cache(&self, kind: Kind) -> &watch::Sender<Cache> {

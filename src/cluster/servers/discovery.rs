@@ -225,7 +225,9 @@ impl Servers {
             Some(FoundServer { entrance, server: Server::new(name, api, false, self.progress.clone()) })
         };
         let mut listed: Vec<_> = addresses.iter().filter_map(server).collect();
-        listed.iter().for_each(|listed| listed.server.health.lock().note_listed(true));
+        for listed in &listed {
+            listed.server.health.lock().note_listed(true);
+        }
         // Kubelets go on using a server that drains, so it stays until `forget_gone` finds that it has stopped.
         for old in known {
             if listed.iter().all(|listed| listed.entrance != old.entrance) {
@@ -253,7 +255,9 @@ impl Servers {
         if let Some(before) = std::mem::replace(worked_at, works.then(Instant::now)).filter(|_| works) {
             // A longer round means that this process was paused.
             let time = before.elapsed().min(PING_EVERY + PING_DEADLINE);
-            servers.iter().for_each(|server| server.health.lock().note_network_worked(time));
+            for server in &servers {
+                server.health.lock().note_network_worked(time);
+            }
         }
         servers.iter().zip(pings).filter_map(|(server, ping)| Some((server.name.clone(), ping.err()?))).collect()
     }

@@ -140,7 +140,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_lowest_version_is_probed_until_it_is_reached_or_nobody_asks_for_it() {
         let (mut position, began) = (Position::default(), Instant::now());
-        [30, 10, 20].into_iter().for_each(|number| assert!(position.request("n", "s", &version(number))));
+        for number in [30, 10, 20] {
+            assert!(position.request("n", "s", &version(number)));
+        }
         position.probed(&version(10), began, refused(StatusCode::GATEWAY_TIMEOUT));
         assert_eq!((next(&mut position), position.failure.is_some()), (Some(version(10)), false));
         position.probed(&version(10), began, Ok(version(25)));

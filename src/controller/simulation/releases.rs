@@ -203,7 +203,9 @@ impl World {
         let (current, total) = (self.current, self.revisions.iter().map(|it| it.wanted).sum::<usize>());
         let old = Vec::from_iter((0..self.revisions.len()).filter(|index| *index != current));
         if self.strategy == Strategy::Recreate {
-            old.iter().for_each(|index| self.revisions[*index].wanted = 0);
+            for index in &old {
+                self.revisions[*index].wanted = 0;
+            }
             self.revisions[current].wanted = self.replicas;
         } else {
             let grown = (self.revisions[current].wanted + self.replicas + 1 - total).min(self.replicas);

@@ -390,7 +390,9 @@ async fn the_list_of_one_watch_says_nothing_about_what_another_covers() {
     let watch = |name: &str| WatchId { scope: Scope::Namespace(name.into()), kind: HeldKind::Pod };
     let (mut world, now) = (World::new(1), Instant::now());
     let mut schedule = Schedule::new("me".into(), NAMESPACES.map(watch), Duration::ZERO, now);
-    NAMESPACES.into_iter().for_each(|namespace| world.create_pod(namespace, "s".into()));
+    for namespace in NAMESPACES {
+        world.create_pod(namespace, "s".into());
+    }
     world.pods.iter().for_each(|(uid, pod)| schedule.take(pod.input(uid), now));
     schedule.take(Input::Listing(watch("a")), now);
     schedule.take(Input::Listed(watch("a")), now);

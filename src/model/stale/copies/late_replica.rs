@@ -211,7 +211,9 @@ fn a_watch_that_is_far_behind_a_list_ends_with_the_same_marks_as_without_the_lis
             copies.pod_seen(first.clone(), at(58));
             copies.pod_seen(Holder { version: version(if have_met { 47 } else { 40 }), ..first.clone() }, at(58));
             copies.pod_left(first.uid, Departure::Finished, at(58));
-            next.iter().for_each(|holder| copies.pod_seen(holder.clone(), at(58)));
+            for holder in &next {
+                copies.pod_seen(holder.clone(), at(58));
+            }
             copies.expire(at(70));
             let is_marked = copies.old_copies(&data, &stored, None, at(70)) != OldCopies::On(Default::default());
             assert_eq!(is_marked, want, "{what}, listed: {is_listed}");

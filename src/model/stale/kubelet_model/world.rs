@@ -242,7 +242,9 @@ impl World {
         let Some(replica) = self.replicas[index].as_ref().filter(|it| !it.copies.is_unsettled(&data)) else { return };
         let json = replica.copies.export(&data, leaving, at(self.second)).map(|it| serde_json::to_string(&it).unwrap());
         if std::mem::replace(&mut self.ledger, json.clone()) != json {
-            json.into_iter().for_each(|json| self.broadcast(News::Ledger(json)));
+            if let Some(json) = json {
+                self.broadcast(News::Ledger(json));
+            }
         }
     }
 
