@@ -19,6 +19,6 @@ lint:
 bench:
 	cargo bench --locked --profile dist --bench bench -- $(if $(LONG),--long)
 
-# The packaged chart, an image archive and the binary, in dist/. STEP chooses one step of a release instead.
+# The packaged chart and an image archive, in dist/. STEP chooses one step of a release instead.
 dist:
 	deploy/dist $(STEP)

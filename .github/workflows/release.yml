@@ -1,4 +1,4 @@
-# Publishes a release when a tag such as v0.1.0 is pushed. The logic is in deploy/dist, which `make dist` runs.
+# Publishes a release when a tag such as v0.2.0 is pushed. The logic is in deploy/dist, which `make dist` runs.
 name: Release
 
 on:
@@ -20,21 +20,22 @@ jobs:
   check:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: make dist STEP="versions $GITHUB_REF_NAME"
-      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: make dist STEP=crate
-      - run: cargo test --locked --bin refgate
+
+  test:
+    needs: check
+    uses: ./.github/workflows/test.yml
 
   command:
-    needs: check
+    needs: test
     strategy:
       matrix:
         include:
-          - {runner: ubuntu-24.04, target: x86_64-unknown-linux-gnu}
-          - {runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-gnu}
+          - {runner: ubuntu-24.04, target: x86_64-unknown-linux-musl}
+          - {runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-musl}
           - {runner: macos-15, target: x86_64-apple-darwin}
           - {runner: macos-15, target: aarch64-apple-darwin}
           - {runner: windows-2025, target: x86_64-pc-windows-msvc}
@@ -44,13 +45,15 @@ jobs:
     steps:
       # Git on Windows would otherwise change the line endings of the script.
       - run: git config --global core.autocrlf false
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --target "$TARGET"
+      - if: runner.os == 'Linux'
+        run: sudo apt-get update -qq && sudo apt-get install -y -qq musl-tools
       # The script is called directly, because Windows may have no make.
       - run: deploy/dist command "$TARGET"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: command-${{ matrix.target }}
           path: dist/*.tar.gz
@@ -69,7 +72,7 @@ jobs:
       contents: read
       packages: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
@@ -86,15 +89,17 @@ jobs:
     env:
       GH_TOKEN: ${{ github.token }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: command-*
           merge-multiple: true
           path: dist
-      - uses: azure/setup-helm@v4
+      - uses: azure/setup-helm@v5
+        with:
+          version: v4.2.0
       - run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
           helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
