@@ -26,6 +26,12 @@ pub fn from<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_slice(value.to_string().as_bytes()).unwrap()
 }
 
+/// An object that commit 98908f3 stored.
+pub fn stored_in_format_1(name: &str) -> Value {
+    let path = format!("{}/tests/fixtures/format-1-state/{name}.yaml", env!("CARGO_MANIFEST_DIR"));
+    serde_saphyr::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
+}
+
 pub fn annotated(annotations: &[(&str, &str)]) -> ObjectMeta {
     let annotations = annotations.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
     ObjectMeta { annotations: Some(annotations), ..ObjectMeta::default() }

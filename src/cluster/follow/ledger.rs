@@ -229,23 +229,18 @@ mod tests {
     use super::*;
     use crate::model::{
         stale::history::Mark,
-        testing::{at, secret},
+        testing::{at, from, secret, stored_in_format_1},
     };
-
-    const STORED: &str = concat!(
-        r#"{"v":1,"namespace":"shop","object":"secret/db","history":{"latest":{"object":{"uid":7,"version":"12","#,
-        r#""created":"2026-01-01T00:00:00Z","immutable":true}},"marks":{"n":{"certain":true,"through":"2025-01-01T00:00:00Z"}},"#,
-        r#""lingering":{"9":{"node":"n","until":"2026-01-01T00:01:00Z"}}}}"#,
-    );
 
     #[test]
     fn format_1_is_read_whole_and_a_later_format_is_left_alone() {
-        let contents = Contents {
-            data: [("a".into(), STORED.into()), ("b".into(), STORED.replace(r#""v":1"#, r#""v":2"#))].into(),
-        };
+        let mut contents: Contents = from(stored_in_format_1("configmap-refgate-ledger"));
+        let stored = contents.data.clone();
+        let later = stored.values().next().unwrap().replace(r#""v":1"#, r#""v":2"#).replace("secret/s", "secret/t");
+        contents.data.insert("later".into(), later);
         let histories = Vec::from_iter(contents.histories().into_iter().map(|(name, history)| (name, Some(history))));
         let (changes, _) = Contents::default().changes(histories);
-        assert_eq!(Vec::from_iter(changes.into_values().flatten()), [STORED]);
+        assert_eq!(BTreeMap::from_iter(changes.into_iter().map(|(key, json)| (key, json.unwrap()))), stored);
     }
 
     /// Stores as many of 10,000 entries as fit, and returns how many did, and how many were reported as left out.

@@ -96,3 +96,16 @@ impl AuditLog {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing::stored_in_format_1;
+
+    #[test]
+    fn format_1_is_read_whole() {
+        let stored = stored_in_format_1("configmap-refgate-audit");
+        let json = stored["data"][KEY].as_str().unwrap();
+        assert_eq!(serde_json::from_str::<AuditReport>(json).unwrap().encode(), json);
+    }
+}

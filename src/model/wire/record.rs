@@ -167,11 +167,17 @@ impl Waiver {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::testing::{annotated, seeded};
+    use crate::model::testing::{annotated, from, seeded, stored_in_format_1};
     use proptest::prelude::*;
 
     fn read(value: &str) -> Option<Record> {
         Record::read(&annotated(&[(names::CONFIRMED, value)]))
+    }
+
+    #[test]
+    fn a_waiver_of_format_1_is_read() {
+        let template = from(stored_in_format_1("job-waived")["spec"]["template"]["metadata"].take());
+        assert_eq!(Waiver::read(&template).findings, ["ObjectMissing secret/absent".to_owned()].into());
     }
 
     #[test]
