@@ -143,7 +143,7 @@ impl ProducerIndex {
 
     pub fn uncover_everywhere(&mut self, of: &ResourceType) {
         let namespaces = Vec::from_iter(self.namespaces.keys().cloned());
-        for namespace in namespaces {
+        for namespace in &namespaces {
             self.uncover(of, namespace);
         }
         self.covered.remove(of);
