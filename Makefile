@@ -1,10 +1,14 @@
-.PHONY: demo test lint bench dist
+.PHONY: demo quick test lint bench dist
 
 # Plays a race without and with refgate, on a throwaway cluster.
 demo:
 	cargo test --locked --test demo
 
-# Unit and property tests, then the tests on a throwaway cluster.
+# All the tests that need no cluster.
+quick:
+	cargo test --locked --bin refgate --test cli --test files
+
+# Those, and the tests on throwaway clusters.
 test:
 	cargo test --locked --workspace
 

@@ -162,7 +162,7 @@ pub async fn run(options: Options, config: kube::Config) -> anyhow::Result<()> {
     parts.spawn(controller.run(for_controller));
     parts.spawn(listen::serve(metrics_listener, None, status_routes(readiness.clone()), std::future::pending()));
 
-    let routes = webhook::routes(admission, passwords, readiness.clone());
+    let routes = webhook::routes(admission, move |word| passwords.accepts(word), readiness.clone());
     let drained = async move {
         tokio::select! {
             _ = terminate.recv() => {}

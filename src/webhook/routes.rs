@@ -7,7 +7,6 @@ use super::{
     review::{self, Review},
 };
 use crate::{
-    certificates::password::Passwords,
     cluster::follow::namespaces::Mode,
     telemetry::{METRICS, readiness::Readiness},
 };
@@ -26,13 +25,17 @@ const BODY_DEADLINE: Duration = Duration::from_secs(10);
 
 type Refusal = (StatusCode, String);
 
-pub fn routes(admission: Admission, passwords: Arc<Passwords>, readiness: Arc<Readiness>) -> BoxedFilter<(Response,)> {
+pub fn routes(
+    admission: Admission,
+    is_password: impl Fn(&str) -> bool + Clone + Send + Sync + 'static,
+    readiness: Arc<Readiness>,
+) -> BoxedFilter<(Response,)> {
     let shared = Arc::new((admission, Semaphore::new(BUFFERED_BYTES)));
     let mode = warp::path("mutate").map(|| Mode::Enforce).or(warp::path("audit").map(|| Mode::Audit)).unify();
     // Workloads get only warnings, whatever the mode.
     let mode = mode.or(warp::path("warn").map(|| Mode::Audit)).unify();
     let caller = warp::path::tail()
-        .map(move |rest: Tail| if passwords.accepts(rest.as_str()) { Caller::ApiServer } else { Caller::Stranger });
+        .map(move |rest: Tail| if is_password(rest.as_str()) { Caller::ApiServer } else { Caller::Stranger });
     let review = mode.and(caller).and(warp::post()).and(warp::body::stream()).then(move |mode, caller, body| {
         let shared = shared.clone();
         async move {

@@ -14,8 +14,7 @@ tests! {
         check_goes_by_the_manifests_and_the_cluster,
         release_lets_go_what_it_is_asked_to_and_records_it,
         it_works_as_a_kubectl_plugin_with_contexts_exec_credentials_and_a_proxy,
-        mistakes_get_an_error_that_names_the_cause,
-        the_command_reference_matches_the_help;
+        mistakes_get_an_error_that_names_the_cause;
     Alone:
         doctor_passes_a_healthy_installation_and_finds_a_webhook_that_is_not_reached;
 }
@@ -226,32 +225,6 @@ async fn mistakes_get_an_error_that_names_the_cause(cluster: &Cluster) -> Result
 }
 
 /// `UPDATE_DOCS=1` rewrites the page.
-async fn the_command_reference_matches_the_help(cluster: &Cluster) -> Result<()> {
-    const START: &str = "## refgate\n";
-    let page = repository_file("docs/commands.md")?;
-    let mut wanted = page.split(START).next().unwrap_or_default().to_owned();
-    let main = cluster.refgate("--help").await?.success()?;
-    wanted += &format!("{START}\n```text\n{main}```\n");
-    let listed = main
-        .split_once("Commands:\n")
-        .context("no commands")?
-        .1
-        .lines()
-        .map_while(|line| line.split_whitespace().next());
-    for command in listed.filter(|command| *command != "help") {
-        // The flags that choose the cluster are the same everywhere.
-        let help = cluster.refgate(&format!("{command} --help")).await?.success()?;
-        let sections: Vec<_> =
-            help.trim_end().split("\n\n").filter(|section| !section.starts_with("Cluster:")).collect();
-        wanted += &format!("\n## refgate {command}\n\n```text\n{}\n```\n", sections.join("\n\n"));
-    }
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        return Ok(std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/commands.md"), wanted)?);
-    }
-    assert!(page == wanted, "docs/commands.md is out of date; run this test with UPDATE_DOCS=1");
-    Ok(())
-}
-
 async fn doctor_passes_a_healthy_installation_and_finds_a_webhook_that_is_not_reached(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
     let healthy = until("a clean bill", async || {

@@ -75,7 +75,6 @@ mod kubeconfig;
 mod lanes;
 mod monitoring;
 mod outage;
-mod packages;
 mod placeholders;
 mod platforms;
 mod producers;
@@ -141,7 +140,6 @@ fn run_all() -> Result<ExitCode> {
         explain::all,
         scan::all,
         kubeconfig::all,
-        packages::all,
         monitoring::all,
         declarations::all,
         defaults::all,

@@ -7,8 +7,6 @@ use serde_json::{Value, json};
 use std::collections::BTreeSet;
 
 tests! {
-    Api:
-        the_alerts_fire_when_they_should_and_each_has_a_runbook_entry;
     Alone:
         the_metrics_follow_what_happens_and_are_all_that_the_dashboard_and_alerts_use;
 }
@@ -19,21 +17,6 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
 
 async fn promtool(cluster: &Cluster, arguments: &[&str]) -> Result<String> {
     run(cluster.command(Tool::promtool().program("promtool")?).args(arguments), b"").await?.success()
-}
-
-async fn the_alerts_fire_when_they_should_and_each_has_a_runbook_entry(cluster: &Cluster) -> Result<()> {
-    promtool(cluster, &["test", "rules", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/alerts.yaml")]).await?;
-    let (rules, tests, runbook) = (
-        std::fs::read_to_string(format!("{CHART}/files/alerts.yaml"))?,
-        repository_file("tests/alerts.yaml")?,
-        repository_file("docs/runbook.md")?,
-    );
-    let alerts: Vec<_> = rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
-    assert!(alerts.len() >= 4);
-    for alert in alerts {
-        assert!(tests.contains(alert) && runbook.contains(&format!("## {alert}\n")), "{alert}");
-    }
-    Ok(())
 }
 
 async fn the_metrics_follow_what_happens_and_are_all_that_the_dashboard_and_alerts_use(

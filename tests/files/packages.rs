@@ -2,32 +2,28 @@
 
 use crate::support::*;
 use anyhow::{Context, Result};
-use harness::{CHART, Cluster, run};
+use harness::{CHART, run};
 use serde_json::Value;
 use std::path::Path;
-
-tests! {
-    Api:
-        the_packaged_chart_renders_outside_the_checkout_as_the_source_does,
-        the_krew_manifest_describes_each_archive;
-}
+use tokio::process::Command;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-async fn dist(cluster: &Cluster, into: &Path, arguments: &[&str]) -> Result<String> {
-    let helm = cluster.helm()?;
+async fn dist(into: &Path, arguments: &[&str]) -> Result<String> {
+    let helm = helm()?;
     let tools = Path::new(helm.as_std().get_program()).parent().context("helm has no directory")?;
     let path = format!("{}:{}", tools.display(), std::env::var("PATH")?);
-    let mut command = cluster.command(concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/dist"));
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/dist"));
     command.env("PATH", path).env("DIST", into).env("REPOSITORY", "Example/refgate");
     run(command.args(arguments), b"").await?.success()
 }
 
-async fn the_packaged_chart_renders_outside_the_checkout_as_the_source_does(cluster: &Cluster) -> Result<()> {
+#[tokio::test]
+async fn the_packaged_chart_renders_outside_the_checkout_as_the_source_does() -> Result<()> {
     let outside = tempfile::tempdir()?;
-    dist(cluster, outside.path(), &["chart"]).await?;
+    dist(outside.path(), &["chart"]).await?;
     let render = async |arguments: &[&str]| {
-        let mut helm = cluster.helm()?;
+        let mut helm = helm()?;
         helm.current_dir(outside.path()).args(["template", "refgate", "-n", "system", "--kube-version", "1.34.0"]);
         run(helm.args(arguments), b"").await?.success()
     };
@@ -35,16 +31,18 @@ async fn the_packaged_chart_renders_outside_the_checkout_as_the_source_does(clus
     assert_eq!(render(&[&format!("refgate-{VERSION}.tgz")]).await?, source);
     // Some of the chart's files are read only with values that are not the default.
     let script = format!("tar -xzf refgate-{VERSION}.tgz && diff -r -x Chart.yaml -x values.yaml refgate '{CHART}'");
-    run(cluster.command("sh").current_dir(outside.path()).args(["-c", &script]), b"").await?.success().map(drop)
+    run(Command::new("sh").current_dir(outside.path()).args(["-c", &script]), b"").await?.success().map(drop)
 }
 
-async fn the_krew_manifest_describes_each_archive(cluster: &Cluster) -> Result<()> {
+#[tokio::test]
+async fn the_krew_manifest_describes_each_archive() -> Result<()> {
     let outside = tempfile::tempdir()?;
-    let program = cluster.write("packages/program", "a stand-in, because compressing the real one is slow")?;
+    let program = outside.path().join("program");
+    std::fs::write(&program, "a stand-in, because compressing the real one is slow")?;
     for (os, arch) in [("linux", "arm64"), ("windows", "amd64")] {
-        dist(cluster, outside.path(), &["archive", &program.to_string_lossy(), os, arch]).await?;
+        dist(outside.path(), &["archive", &program.to_string_lossy(), os, arch]).await?;
     }
-    dist(cluster, outside.path(), &["krew"]).await?;
+    dist(outside.path(), &["krew"]).await?;
     let manifest: Value = serde_saphyr::from_str(&std::fs::read_to_string(outside.path().join("refgate.yaml"))?)?;
     assert_eq!(manifest["spec"]["version"], format!("v{VERSION}"));
     let platforms = manifest["spec"]["platforms"].as_array().context("no platforms")?;
@@ -54,8 +52,7 @@ async fn the_krew_manifest_describes_each_archive(cluster: &Cluster) -> Result<(
         let file = format!("refgate-{VERSION}-{}-{}.tar.gz", text(&labels["os"]), text(&labels["arch"]));
         assert_eq!(platform["uri"], format!("https://github.com/Example/refgate/releases/download/v{VERSION}/{file}"));
         let script = format!("sha256sum {file} && tar -tzf {file}");
-        let said =
-            run(cluster.command("sh").current_dir(outside.path()).args(["-c", &script]), b"").await?.success()?;
+        let said = run(Command::new("sh").current_dir(outside.path()).args(["-c", &script]), b"").await?.success()?;
         assert_eq!(said, format!("{}  {file}\n{}\nLICENSE\n", text(&platform["sha256"]), text(&platform["bin"])));
     }
     Ok(())
