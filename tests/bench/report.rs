@@ -57,14 +57,13 @@ impl Report {
     }
 
     pub fn chart(&self) -> String {
-        let rows: Vec<_> =
-            self.ratios.iter().filter_map(|(work, ratio, most)| Some((work, *ratio, (*most)?))).collect();
-        let scale = 380.0 / rows.iter().map(|(_, ratio, most)| ratio.max(*most)).fold(1.0, f64::max);
+        let rows: Vec<_> = self.ratios.iter().filter(|(.., most)| most.is_some()).collect();
+        let scale = 380.0 / rows.iter().map(|(_, ratio, _)| *ratio).fold(1.0, f64::max);
         let (x, height) = (|ratio: f64| 390.0 + ratio * scale, 70 + 28 * rows.len());
         let mut svg = format!(
             r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 840 {height}" font-family="sans-serif" font-size="13">
 <rect width="840" height="{height}" fill="white"/>
-<text x="10" y="22" font-weight="bold">Time with refgate, as a multiple of the baseline. Shorter is better; a black mark is the target.</text>
+<text x="10" y="22" font-weight="bold">Time with refgate, as a multiple of the baseline. Shorter is better.</text>
 <path d="M{one:.0} 36V{bottom}" stroke="#999" stroke-dasharray="3"/>
 <text x="{one:.0}" y="{label}" text-anchor="middle" fill="#666">baseline</text>
 "##,
@@ -72,12 +71,11 @@ impl Report {
             bottom = height - 26,
             label = height - 10,
         );
-        for (index, (work, ratio, most)) in rows.into_iter().enumerate() {
-            let (y, colour) = (42 + 28 * index, if ratio <= most { "#3b7dd8" } else { "#d9822b" });
+        for (index, (work, ratio, _)) in rows.into_iter().enumerate() {
+            let y = 42 + 28 * index;
             let _ = writeln!(svg, r#"<text x="380" y="{}" text-anchor="end">{work}</text>"#, y + 14);
             let _ =
-                writeln!(svg, r#"<rect x="390" y="{y}" width="{:.0}" height="18" fill="{colour}"/>"#, ratio * scale);
-            let _ = writeln!(svg, r#"<path d="M{:.0} {}v24" stroke="black" stroke-width="2"/>"#, x(most), y - 3);
+                writeln!(svg, r##"<rect x="390" y="{y}" width="{:.0}" height="18" fill="#3b7dd8"/>"##, ratio * scale);
             let _ = writeln!(svg, r#"<text x="830" y="{}" text-anchor="end">{ratio:.2}</text>"#, y + 14);
         }
         svg + "</svg>\n"
