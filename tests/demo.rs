@@ -140,6 +140,11 @@ async fn cache_race(cluster: &Cluster) -> Result<()> {
     for namespace in [&plain, &gated] {
         namespace.secret("db", "old-password").await?;
         cluster.cached(&namespace.path("secrets", "db")).await?;
+        // From Kubernetes 1.35 only a node that has the Secret already reads an old one.
+        for node in ["node-0", "node-1"].into_iter().filter(|_| harness::has_watch_list()) {
+            namespace.pod(node, harness::on(node, harness::keeper("db"))).await?;
+            namespace.running(node).await?;
+        }
     }
     println!(
         "\nThe second race needs no producer. The nodes' API server has a cache, which now falls behind as under load."

@@ -165,6 +165,7 @@ impl Work {
     }
 
     fn tick(&mut self) {
+        tracing::trace!("the controller has ticked");
         let checker = self.releaser.checker.clone();
         let clock = self.releaser.api.clock.now();
         let now = Instant::now();

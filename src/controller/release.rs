@@ -74,6 +74,8 @@ impl Releaser {
             Verdict::Release(clearance) => return self.release_cleared(workload, &clearance, &policy, &plan).await,
             Verdict::Hold { findings, wake, progress, is_abandoned } => (findings, wake, progress, is_abandoned),
         };
+        let id = &workload.id;
+        tracing::trace!(namespace = id.namespace, name = id.name, version = %workload.version, "checked, and still held");
         if is_abandoned {
             match self.remake(workload, "it was held, and its StatefulSet has moved on to another revision").await {
                 Some(done) => return done,

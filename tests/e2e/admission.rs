@@ -74,7 +74,7 @@ async fn a_pod_with_a_missing_reference_is_gated_with_a_warning_and_keeps_its_ot
 async fn a_dry_run_shows_the_gate_and_leaves_nothing(cluster: &Cluster) -> Result<()> {
     let ns = cluster.gated().await?;
     assert!(is_gated(&ns.dry_run(json!({"spec": parked("s", Via::Env)})).await?.json()?));
-    harness::stays("there is no Event", async || Ok(ns.list("events").await?.is_empty())).await
+    stays("there is no Event", async || Ok(ns.list("events").await?.is_empty())).await
 }
 
 async fn what_has_not_opted_in_is_left_alone(cluster: &Cluster) -> Result<()> {
@@ -104,7 +104,7 @@ async fn what_has_not_opted_in_is_left_alone(cluster: &Cluster) -> Result<()> {
         };
         label(json!("true")).await?;
         let ns = harness::Namespace { name: name.into(), api: cluster.api.clone() };
-        harness::stays("it is not gated", async || Ok(!is_gated(&ns.dry_run(missing.clone()).await?.json()?))).await?;
+        stays("it is not gated", async || Ok(!is_gated(&ns.dry_run(missing.clone()).await?.json()?))).await?;
         label(Value::Null).await?;
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use anyhow::{Result, ensure};
-use harness::{BALANCER, Cluster, Metrics, Namespace, Signal, Via, is_gated, parked, reader, stays, until};
+use harness::{BALANCER, Cluster, Metrics, Namespace, Signal, Via, is_gated, parked, reader, until};
 use serde_json::{Value, json};
 use std::{cell::Cell, time::Duration};
 
@@ -33,7 +33,7 @@ async fn a_lagging_server_is_found_however_seldom_the_balancer_leads_to_it(clust
     let connections = cluster.balancer.connections();
     let searches = async || anyhow::Ok(cluster.metrics().await?.sum("refgate_api_requests_total", &["identify"]));
     let before = searches().await?;
-    ns.stays_held("p").await?;
+    stays("the Pod is held", async || Ok(harness::is_gated(&ns.get("pods", "p").await?))).await?;
     assert_eq!((cluster.balancer.connections(), searches().await?), (connections, before), "the search has gone on");
 
     let explained: Value =

@@ -3,7 +3,7 @@
 use crate::support::*;
 use anyhow::Result;
 use harness::{
-    Answer, Cluster, Intercept, Namespace, Via, deployment, is_gated, merged, parked, run, stays, throughout, until,
+    Answer, Cluster, Intercept, Namespace, Via, deployment, is_gated, merged, parked, run, throughout, until,
 };
 use serde_json::{Value, json};
 use std::time::Duration;

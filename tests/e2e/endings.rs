@@ -2,7 +2,7 @@
 
 use crate::{outage::Outage, support::*};
 use anyhow::{Result, ensure};
-use harness::{Answer, Cluster, Intercept, Namespace, Via, condition, keeper, merged, parked, reader, stays};
+use harness::{Answer, Cluster, Intercept, Namespace, Via, condition, keeper, merged, parked, reader};
 use serde_json::{Value, json};
 
 tests! {

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use anyhow::Result;
-use harness::{Cluster, Namespace, Via, condition, parked, stays, until};
+use harness::{Cluster, Namespace, Via, condition, parked, until};
 use serde_json::{Value, json};
 
 tests! {

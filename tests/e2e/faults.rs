@@ -42,14 +42,14 @@ async fn two_replicas_do_not_double_the_writes(cluster: &Cluster) -> Result<()> 
         .await
     };
     all("False").await?;
-    ns.stays_held("p0").await?;
+    stays("the Pod is held", async || Ok(harness::is_gated(&ns.get("pods", "p0").await?))).await?;
     ns.secret("s", "new").await?;
     all("True").await?;
     let ours = async || {
         anyhow::Ok(ns.list("events").await?.iter().filter(|event| event["source"]["component"] == "refgate").count())
     };
     until("the Events", async || Ok((ours().await? == 2 * PODS).then_some(()))).await?;
-    harness::stays("there are no more", async || Ok(ours().await? == 2 * PODS)).await?;
+    stays("there are no more", async || Ok(ours().await? == 2 * PODS)).await?;
     let after = cluster.metrics().await?;
     for (operation, once) in [("patch", PODS), ("condition", 2 * PODS), ("event", 2 * PODS)] {
         let count = |metrics: &Metrics| metrics.sum("refgate_api_requests_total", &[&format!("\"{operation}\"")]);
@@ -101,11 +101,11 @@ async fn only_the_resync_checks_a_held_pod_again_when_nothing_has_changed(cluste
     hold(&ns, "p").await?;
     // Both replicas first have their turn, so that any later read is not part of taking the Pod on.
     let settled_reads = async || {
-        ns.stays_held("p").await?;
+        stays("the Pod is held", async || Ok(harness::is_gated(&ns.get("pods", "p").await?))).await?;
         reads(cluster).await
     };
     let before = settled_reads().await?;
-    harness::stays("nothing is read", async || Ok(reads(cluster).await? == before)).await?;
+    stays("nothing is read", async || Ok(reads(cluster).await? == before)).await?;
 
     cluster.upgrade(&["extraArgs={--shutdown-delay=2s,--resync=1s}", "strategy.rollingUpdate.maxSurge=2"]).await?;
     let before = settled_reads().await?;

@@ -1,11 +1,6 @@
 //! Installers and workloads that refgate knows only by what they do.
 
-use crate::{
-    broken::serving,
-    producers::*,
-    rollouts::{ARGO, ensure_applying, first_release, in_time, is_settling},
-    support::*,
-};
+use crate::{broken::serving, producers::*, rollouts::ARGO, support::*};
 use anyhow::{Result, ensure};
 use harness::{Cluster, Kind, Namespace, Producer, deployment, from_config_map, keeper, merged, on};
 use jiff::Timestamp;
@@ -13,60 +8,13 @@ use serde_json::{Value, json};
 
 tests! {
     Api:
-        a_tool_is_an_installer_under_any_name_and_with_any_suffix,
-        a_restart_in_mid_release_waits_for_the_rest_of_the_release,
-        an_image_updater_and_a_controller_that_makes_pods_delay_nothing,
-        a_replica_set_of_an_unknown_workload_settles;
+        an_image_updater_and_a_controller_that_makes_pods_delay_nothing;
     Nodes:
         a_canary_and_a_clone_set_stall_while_their_old_pods_are_replaced;
 }
 
-fn config(name: &str, value: &str) -> Value {
+pub fn config(name: &str, value: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"K": value}})
-}
-
-async fn a_tool_is_an_installer_under_any_name_and_with_any_suffix(cluster: &Cluster) -> Result<()> {
-    let play = |of_data: &'static str, of_workload: &'static str| {
-        in_time(async move || {
-            let ns = cluster.gated().await?;
-            ns.apply(of_data, &config("s", "old")).await?;
-            next_second().await?;
-            ns.apply(of_workload, &deployment(1, on("nowhere", from_config_map("s")))).await?;
-            let pod = judged(&ns, "web").await?;
-            let written = ns.apply(of_data, &config("s", "new")).await?;
-            if !is_settling(&ns).await? {
-                return Ok(false);
-            }
-            ensure_applying(&pod)?;
-            confirmed_with(&ns, "web", &written).await.map(|()| true)
-        })
-    };
-    let pulumi = play("pulumi-kubernetes-0a1b2c3d", "pulumi-kubernetes-ffeeddcc");
-    let kubectl = play("kubectl-client-side-apply", "kubectl");
-    side_by_side![pulumi, kubectl]
-}
-
-async fn a_restart_in_mid_release_waits_for_the_rest_of_the_release(cluster: &Cluster) -> Result<()> {
-    in_time(async || {
-        let ns = covered(cluster).await?;
-        let producer = first_release(&ns, ARGO).await?;
-        ns.apply(ARGO, &config("settings", "new")).await?;
-        let mut spec = producer.parked();
-        spec["volumes"] = json!([{"name": "settings", "configMap": {"name": "settings"}}]);
-        spec["containers"][0]["volumeMounts"] = json!([{"name": "settings", "mountPath": "/settings"}]);
-        let began = Timestamp::now().as_second();
-        ns.apply("Reloader", &deployment(2, spec)).await?;
-        let name = ns.pod_of(2).await?;
-        let pod = judged(&ns, &name).await?;
-        producer.apply_as(ARGO, "new").await?;
-        if Timestamp::now().as_second() > began + 2 {
-            return Ok(false);
-        }
-        ensure_applying(&pod)?;
-        held_as(&ns, &name, "ProducerPending", PENDING).await?;
-        confirmed_with(&ns, &name, &producer.sync().await?).await.map(|()| true)
-    })
-    .await
 }
 
 async fn an_image_updater_and_a_controller_that_makes_pods_delay_nothing(cluster: &Cluster) -> Result<()> {
@@ -91,13 +39,13 @@ async fn an_image_updater_and_a_controller_that_makes_pods_delay_nothing(cluster
 }
 
 /// An object of a kind that refgate may not read.
-async fn unknown_workload(cluster: &Cluster, ns: &Namespace, kind: &str) -> Result<Value> {
+pub async fn unknown_workload(cluster: &Cluster, ns: &Namespace, kind: &str) -> Result<Value> {
     cluster.define_kind("workloads.example.com", kind, true, "v1", &[]).await?;
     ns.apply(ARGO, &json!({"apiVersion": "workloads.example.com/v1", "kind": kind, "metadata": {"name": "web"}})).await
 }
 
 /// As the controller of Argo Rollouts makes it.
-fn replica_set(rollout: &Value, revision: u32, pod: Value) -> Value {
+pub fn replica_set(rollout: &Value, revision: u32, pod: Value) -> Value {
     let mut template = deployment(revision, pod)["spec"]["template"].take();
     template["metadata"]["labels"] =
         json!({"app": "web", "revision": revision.to_string(), "rollouts-pod-template-hash": format!("h{revision}")});
@@ -109,27 +57,6 @@ fn replica_set(rollout: &Value, revision: u32, pod: Value) -> Value {
         "ownerReferences": owned_by(rollout),
     });
     json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": {"selector": selector, "template": template}})
-}
-
-async fn a_replica_set_of_an_unknown_workload_settles(cluster: &Cluster) -> Result<()> {
-    in_time(async || {
-        let ns = covered(cluster).await?;
-        let rollout = unknown_workload(cluster, &ns, "Rollout").await?;
-        let producer = Producer::new(Kind::ExternalSecret, &ns, "s");
-        producer.sync_from(&producer.apply_as(ARGO, "old").await?).await?;
-        let sent = Timestamp::now().as_second();
-        while Timestamp::now().as_second() < sent + 5 {
-            next_second().await?;
-        }
-        let began = Timestamp::now().as_second();
-        ns.apply("rollouts-controller", &replica_set(&rollout, 1, producer.parked())).await?;
-        let pod = judged(&ns, "web").await?;
-        if Timestamp::now().as_second() > began + 3 {
-            return Ok(false);
-        }
-        ensure_applying(&pod).map(|()| true)
-    })
-    .await
 }
 
 async fn a_canary_and_a_clone_set_stall_while_their_old_pods_are_replaced(cluster: &Cluster) -> Result<()> {

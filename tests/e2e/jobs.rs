@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use anyhow::Result;
-use harness::{Cluster, Namespace, Via, condition, is_gated, parked, reader, stays, until};
+use harness::{Cluster, Namespace, Via, condition, is_gated, parked, reader, until};
 use serde_json::{Value, json};
 
 tests! {

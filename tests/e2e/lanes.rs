@@ -23,12 +23,19 @@ pub fn current() -> Option<String> {
     env::var(VARIABLE).ok()
 }
 
-/// `position` is the test's among all.
-pub fn of(test: &Test, position: usize) -> &'static str {
+/// The modules whose tests run alone, shared out so that the rows take about as long as each other.
+const ALONE: [(&str, &str); 2] = [
+    ("alone-1", "faults servers outage races scopes clocks soak certificates security"),
+    ("alone-3", "upgrade incidents settling"),
+];
+
+pub fn of(test: &Test) -> &'static str {
+    let module = test.name.split("::").next().unwrap_or_default();
+    let named = ALONE.iter().find(|(_, modules)| modules.split(' ').any(|name| name == module));
     match test.tier {
         Tier::Nodes | Tier::Api => "shared",
         Tier::Balanced => "balanced",
-        Tier::Alone => ["alone-1", "alone-2", "alone-1", "alone-2", "alone-3"][position % 5],
+        Tier::Alone => named.map_or("alone-2", |(lane, _)| lane),
     }
 }
 

@@ -87,6 +87,7 @@ mod scan;
 mod scopes;
 mod security;
 mod servers;
+mod settling;
 mod soak;
 mod stale;
 mod support;
@@ -135,6 +136,7 @@ fn run_all() -> Result<ExitCode> {
         events::all,
         expectations::all,
         installers::all,
+        settling::all,
         jobs::all,
         commands::all,
         explain::all,
@@ -170,9 +172,9 @@ fn run_all() -> Result<ExitCode> {
         tests.retain(|test| names.split(',').any(|name| test.name.contains(name)));
     }
     let is_wanted = |test: &Test| !arguments.is_filtered_out(&Trial::test(&test.name, || Ok(())));
-    let lanes = Vec::from_iter(tests.iter().enumerate().map(|(position, test)| lanes::of(test, position)));
+    let lanes = Vec::from_iter(tests.iter().map(lanes::of));
     let wanted = Vec::from_iter(tests.iter().zip(&lanes).filter(|(test, _)| is_wanted(test)).map(|(_, lane)| *lane));
-    let tools = [(Tool::helm_3(), "helm"), (Tool::helm_4(), "helm"), (Tool::promtool(), "promtool")];
+    let tools = [(Tool::helm_3(), "helm"), (Tool::helm_4(), "helm")];
     let lane = lanes::current();
     if lane.is_none() && !arguments.list && !wanted.is_empty() {
         fetch(&tools)?;

@@ -74,7 +74,7 @@ async fn the_metrics_follow_what_happens_and_are_all_that_the_dashboard_and_aler
     let dashboard = std::fs::read_to_string(format!("{CHART}/files/dashboard.json"))?;
     let (used, reference) = (
         dashboard.clone() + &std::fs::read_to_string(format!("{CHART}/files/alerts.yaml"))?,
-        repository_file("docs/monitoring.md")?,
+        repository_file("docs/runbook.md")?,
     );
     let exposed = metric_names(&metrics.0);
     assert!(metric_names(&used).is_subset(&exposed), "{:?}", metric_names(&used).difference(&exposed));

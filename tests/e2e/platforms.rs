@@ -2,7 +2,7 @@
 
 use crate::{chart, stale, support::*};
 use anyhow::Result;
-use harness::{Answer, CHART, Cluster, Intercept, SYSTEM, Via, condition, merged, parked, reader, run, stays, until};
+use harness::{Answer, CHART, Cluster, Intercept, SYSTEM, Via, condition, merged, parked, reader, run, until};
 use serde_json::{Value, json};
 
 tests! {

@@ -4,8 +4,7 @@ use crate::support::*;
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use harness::{
-    Cluster, Kind, Namespace, Producer, Via, condition, deployment, is_gated, keeper, parked, reader, stays,
-    throughout, until,
+    Cluster, Kind, Namespace, Producer, Via, condition, deployment, is_gated, keeper, parked, reader, throughout, until,
 };
 use serde_json::{Value, json};
 use std::time::Duration;

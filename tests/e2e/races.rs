@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use anyhow::{Result, ensure};
-use harness::{Cluster, Namespace, Via, is_gated, keeper, on, parked, reader, stays, until};
+use harness::{Cluster, Namespace, Via, has_watch_list, is_gated, keeper, on, parked, reader, until};
 use serde_json::json;
 use std::time::Duration;
 
@@ -55,7 +55,10 @@ async fn no_container_reads_what_a_lagging_cache_has(cluster: &Cluster) -> Resul
     cluster.pause_cache();
     tokio::try_join!(race(&plain), race(&gated))?;
     for (name, without, _) in RACES {
-        assert_eq!(plain.saw(name).await?, without, "{name} without refgate");
+        // With WatchList, only a node that has the object already reads the old one. Any other waits.
+        if name == "cached" || !has_watch_list() {
+            assert_eq!(plain.saw(name).await?, without, "{name} without refgate");
+        }
         gated.held_for(name, "cache of API server 10.88.0.11:6443").await?;
     }
     let failed_to_mount = async |ns: &Namespace| {
@@ -63,7 +66,9 @@ async fn no_container_reads_what_a_lagging_cache_has(cluster: &Cluster) -> Resul
             ns.list("events").await?.iter().any(|event| text(&event["message"]).contains("\"created\" not found")),
         )
     };
-    until("a mount error without refgate", async || Ok(failed_to_mount(&plain).await?.then_some(()))).await?;
+    if !has_watch_list() {
+        until("a mount error without refgate", async || Ok(failed_to_mount(&plain).await?.then_some(()))).await?;
+    }
 
     // The cache shows this one absent, as the store does, but has yet to see it come and go.
     gated.secret("fleeting", "revoked").await?;
@@ -101,7 +106,7 @@ async fn a_secret_that_is_deleted_while_a_cache_lags_is_not_confirmed_afterwards
         ns.delete("secrets", name).await?;
     }
     let replacement = ns.secret("replaced", "new").await?;
-    ns.stays_held("replaced").await?;
+    stays("the Pod is held", async || Ok(harness::is_gated(&ns.get("pods", "replaced").await?))).await?;
     cluster.set_lag(Duration::ZERO);
     let replaced = async {
         let recorded = &record(&ns.released("replaced").await?)?["objects"]["secret/replaced"];
@@ -110,7 +115,7 @@ async fn a_secret_that_is_deleted_while_a_cache_lags_is_not_confirmed_afterwards
     };
     let deleted = async {
         cluster.cached(&ns.path("secrets", "replaced")).await?;
-        ns.stays_held("deleted").await?;
+        stays("the Pod is held", async || Ok(harness::is_gated(&ns.get("pods", "deleted").await?))).await?;
         ns.held_for("deleted", "does not exist").await.map(drop)
     };
     side_by_side![replaced, deleted]

@@ -46,7 +46,7 @@ async fn a_pod_whose_release_is_invalid_is_made_again_unless_nothing_would_repla
 
     assert_has(ns.event("web", "PodDeleted").await?, &["Warning", "Deployment", &first, "invalid"]);
     ns.another_pod_of(1, &[&first]).await?;
-    ns.stays_held("bare").await?;
+    stays("the Pod is held", async || Ok(harness::is_gated(&ns.get("pods", "bare").await?))).await?;
     let pods = ns.list("pods").await?;
     assert!(pods.iter().any(|pod| text(&pod["metadata"]["name"]).starts_with("job-") && is_gated(pod)), "{pods:?}");
     until("advice that works", async || {

@@ -1,26 +1,21 @@
 //! Pods of a release whose installer has not sent everything yet.
 
 use crate::{producers::*, support::*};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use harness::{
     Answer, Cluster, Intercept, Kind, Namespace, Output, Producer, Via, condition, deployment, from_config_map,
     is_gated, keeper, merged, on, parked, reader, run, throughout, tools::Tool, until,
 };
-use jiff::Timestamp;
 use serde_json::{Value, json};
 use std::time::Duration;
 use tokio::{process::Command, try_join};
 
 tests! {
     Api:
-        a_rollout_waits_for_the_producer_that_its_installer_sends_after_it,
-        a_release_that_changes_only_the_pods_goes_on_without_a_warning_and_later_pods_do_not_wait,
-        a_hook_never_waits_for_the_rest_of_the_apply,
         a_helm_upgrade_waits_for_a_producer_only_if_it_changes_it,
         a_forged_huge_or_corrupt_release_record_is_passed_over_and_never_quoted;
     Nodes:
-        kubectl_apply_of_a_directory_gives_pods_the_config_map_that_sorts_after_them,
         helm_finishes_with_wait_hooks_atomic_and_rollback;
     Alone:
         what_is_waited_for_follows_the_crds_the_permissions_and_the_chart_values;
@@ -32,26 +27,7 @@ const LOOKING_AHEAD: &str = "Helm has yet to apply";
 /// The default of `rollouts.settle`.
 const SETTLE_SECONDS: i64 = 4;
 /// Helm sends CronJobs after Deployments and before custom resources, so it can be stopped between the two.
-const CRON_JOBS: Intercept = Intercept { resource: "cronjobs", webhooks: 1, timeout_seconds: 30 };
-
-/// Whether the Deployment's last apply is still recent enough for its Pods to be waiting.
-pub async fn is_settling(ns: &Namespace) -> Result<bool> {
-    let deployment = ns.get("deployments", "web").await?;
-    let entries = deployment["metadata"]["managedFields"].as_array().context("no managedFields")?;
-    let writes = entries.iter().filter(|entry| entry["fieldsV1"]["f:spec"]["f:template"].is_object());
-    let applied: Timestamp = writes.map(|entry| text(&entry["time"])).max().context("no write")?.parse()?;
-    Ok(Timestamp::now().as_second() < applied.as_second() + SETTLE_SECONDS)
-}
-
-/// A busy machine can use up the few seconds that an apply is given. `play` then returns false, and starts afresh.
-pub async fn in_time(play: impl AsyncFn() -> Result<bool>) -> Result<()> {
-    for _ in 0..4 {
-        if play().await? {
-            return Ok(());
-        }
-    }
-    bail!("this machine never got through an apply in {SETTLE_SECONDS} s")
-}
+pub const CRON_JOBS: Intercept = Intercept { resource: "cronjobs", webhooks: 1, timeout_seconds: 30 };
 
 pub fn ensure_applying(pod: &Value) -> Result<()> {
     let said = condition(pod);
@@ -99,114 +75,6 @@ async fn first_helm_release(cluster: &Cluster, tool: &Tool, ns: &Namespace) -> R
     ns.released(&ns.pod_of(1).await?).await?;
     next_second().await?;
     Ok(producer)
-}
-
-async fn a_rollout_waits_for_the_producer_that_its_installer_sends_after_it(cluster: &Cluster) -> Result<()> {
-    let play = |manager| {
-        in_time(async move || {
-            let ns = covered(cluster).await?;
-            let producer = first_release(&ns, manager).await?;
-            ns.apply(manager, &deployment(2, producer.parked())).await?;
-            let name = ns.pod_of(2).await?;
-            let pod = judged(&ns, &name).await?;
-            producer.apply_as(manager, "new").await?;
-            if !is_settling(&ns).await? {
-                return Ok(false);
-            }
-            ensure_applying(&pod)?;
-            held_as(&ns, &name, "ProducerPending", PENDING).await?;
-            confirmed_with(&ns, &name, &producer.sync().await?).await?;
-            Ok(true)
-        })
-    };
-    let (argo_cd, flux, kubectl) = (play(ARGO), play("kustomize-controller"), play("kubectl"));
-    side_by_side![argo_cd, flux, kubectl]
-}
-
-async fn a_release_that_changes_only_the_pods_goes_on_without_a_warning_and_later_pods_do_not_wait(
-    cluster: &Cluster,
-) -> Result<()> {
-    in_time(async || {
-        let ns = covered(cluster).await?;
-        let producer = first_release(&ns, ARGO).await?;
-        // Not even this makes the wait for an apply any longer.
-        let patient = json!({"spec": {"template": {"metadata": {"annotations": {ON_TIMEOUT: "hold"}}}}});
-        ns.apply(ARGO, &merged(deployment(2, producer.parked()), patient)).await?;
-        let name = ns.pod_of(2).await?;
-        let pod = judged(&ns, &name).await?;
-        if !is_settling(&ns).await? {
-            return Ok(false);
-        }
-        ensure_applying(&pod)?;
-        confirmed_with(&ns, &name, &ns.get("secrets", "s").await?).await?;
-
-        next_second().await?;
-        ns.api.patch(&(ns.path("deployments", "web") + "/scale"), json!({"spec": {"replicas": 3}})).await?;
-        never_held(&ns, &ns.another_pod_of(2, &[&name]).await?).await?;
-        shell(cluster, &ns, "kubectl rollout restart deployment/web").await?.success()?;
-        let restarted = ns.await_pod("web", "a restarted Pod", |pod| {
-            let is_new = pod["metadata"]["annotations"]["kubectl.kubernetes.io/restartedAt"].is_string();
-            is_new.then(|| text(&pod["metadata"]["name"]).to_owned())
-        });
-        never_held(&ns, &restarted.await?).await?;
-        Ok(true)
-    })
-    .await
-}
-
-async fn a_hook_never_waits_for_the_rest_of_the_apply(cluster: &Cluster) -> Result<()> {
-    in_time(async || {
-        let ns = cluster.gated().await?;
-        let pod = parked("absent", Via::OptionalVolume);
-        for (name, manager, hook) in [("argo", ARGO, "argocd.argoproj.io/hook"), ("helm", "helm", "helm.sh/hook")] {
-            let metadata = json!({"name": name, "annotations": {hook: "any"}});
-            let spec = json!({"template": {"spec": pod}});
-            ns.apply(manager, &json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}))
-                .await?;
-            never_held(&ns, name).await?;
-        }
-        // The same absent, optional Secret does make a workload wait.
-        ns.apply(ARGO, &deployment(1, pod)).await?;
-        let pod = judged(&ns, "web").await?;
-        if !is_settling(&ns).await? {
-            return Ok(false);
-        }
-        ensure_applying(&pod).map(|()| true)
-    })
-    .await
-}
-
-async fn kubectl_apply_of_a_directory_gives_pods_the_config_map_that_sorts_after_them(cluster: &Cluster) -> Result<()> {
-    in_time(async || {
-        let ns = cluster.gated().await?;
-        let mut spec = keeper("s");
-        spec["volumes"] = json!([{"name": "s", "configMap": {"name": "s"}}]);
-        let apply = async |revision, value: &str| {
-            let config =
-                json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "s"}, "data": {"K": value}});
-            let directory = cluster.chart(&ns, &[deployment(revision, spec.clone()), config])?.join("templates");
-            run(cluster.kubectl()?.args(["apply", "-n", &ns.name, "-f"]).arg(directory), b"").await?.success()
-        };
-        apply(1, "old").await?;
-        assert_eq!(prints(&ns, &ns.pod_of(1).await?).await?, "old");
-        // The ConfigMap is kept back until refgate has judged the new Pod, so the race is always lost.
-        let webhook =
-            cluster.intercept(&[&ns], Intercept { resource: "configmaps", ..CRON_JOBS }, Answer::Hang).await?;
-        next_second().await?;
-        let (_, pod) = try_join!(apply(2, "new"), async {
-            let pod = judged(&ns, &ns.pod_of(2).await?).await;
-            webhook.set(Answer::Allow);
-            pod
-        })?;
-        let was_in_time = is_settling(&ns).await?;
-        if was_in_time {
-            ensure_applying(&pod)?;
-            assert_eq!(prints(&ns, text(&pod["metadata"]["name"])).await?, "new");
-        }
-        ns.delete("deployments", "web").await?;
-        Ok(was_in_time)
-    })
-    .await
 }
 
 async fn a_helm_upgrade_waits_for_a_producer_only_if_it_changes_it(cluster: &Cluster) -> Result<()> {

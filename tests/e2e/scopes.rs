@@ -53,7 +53,7 @@ async fn assert_unwatched(cluster: &Cluster, ns: &Namespace) -> Result<()> {
         let spec = (plural == "pods").then(|| parked("s", Via::Env));
         ns.api.post(&ns.path(plural, ""), json!({"metadata": metadata, "spec": spec})).await?;
     }
-    harness::stays("little has arrived", async || Ok(received()? - before < 500_000)).await
+    stays("little has arrived", async || Ok(received()? - before < 500_000)).await
 }
 
 async fn work_outside_sends_nothing_and_an_opt_out_strands_nothing(cluster: &Cluster) -> Result<()> {

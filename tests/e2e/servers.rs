@@ -3,7 +3,7 @@
 use crate::support::*;
 use anyhow::Result;
 use futures::future::try_join_all;
-use harness::{Cluster, Metrics, Signal, is_gated, stays, throughout, until};
+use harness::{Cluster, Metrics, Signal, is_gated, throughout, until};
 use std::time::Duration;
 
 tests! {

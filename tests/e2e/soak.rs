@@ -80,7 +80,8 @@ async fn no_container_reads_anything_older_than_its_pod(cluster: &Cluster) -> Re
         // Every round has a restart, late enough for there to be something to forget.
         let restart = soak.random.u64(round.start.midpoint(round.end)..round.end);
         soak.start_holders(first - 1).await?;
-        for step in round {
+        soak.provoke(first).await?;
+        for step in round.skip(1) {
             if step == restart {
                 soak.restart(&mut replicas).await?;
             }
@@ -91,8 +92,11 @@ async fn no_container_reads_anything_older_than_its_pod(cluster: &Cluster) -> Re
     }
     assert!(checked >= steps as usize / 10, "only {checked} Pods were created");
     let events = soak.ns.list("events").await?;
-    let stale = events.iter().filter(|event| event["reason"] == "AvoidingStaleNodes").count();
-    println!("the soak checked {checked} containers in {steps} steps with seed {seed}, and {stale} Pods were steered");
+    for words in ["keeps this Pod away", "has not synced", "has not reached the cache"] {
+        let count = events.iter().filter(|event| text(&event["message"]).contains(words)).count();
+        assert!(count > 0, "with seed {seed} no Event says {words:?}, so the soak has not tried that");
+    }
+    println!("the soak checked {checked} containers in {steps} steps with seed {seed}");
     Ok(())
 }
 
@@ -109,6 +113,24 @@ impl Soak<'_> {
             harness::until("a holder", async || self.ns.create("pods", &name, holder.clone()).await.map(Some)).await?;
             self.ns.running(&name).await?;
         }
+        Ok(())
+    }
+
+    /// Begins a round with a Pod for a stale node and one for a pending producer, whatever the seed.
+    async fn provoke(&mut self, step: u64) -> Result<()> {
+        warmed_up(self.cluster).await?;
+        self.write(FIRST_IMMUTABLE, step).await?;
+        let (pod, consumer) = (format!("p{step}"), format!("c{step}"));
+        self.ns.pod(&pod, reader(&format!("s{FIRST_IMMUTABLE}"), Via::OptionalVolume)).await?;
+        self.ns.released(&pod).await?;
+        self.pods.push((pod, FIRST_IMMUTABLE, self.secrets[FIRST_IMMUTABLE]));
+
+        let Lagging { producer, asked, queue } = &mut self.producers[0];
+        queue.push_back(producer.apply(&step.to_string()).await?);
+        *asked = step;
+        self.ns.pod(&consumer, reader(&producer.target, Via::Volume)).await?;
+        self.ns.event(&consumer, "Held").await?;
+        self.consumers.push((consumer, step));
         Ok(())
     }
 

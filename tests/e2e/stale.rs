@@ -133,7 +133,7 @@ async fn a_pod_that_waits_for_a_clean_node_is_woken_by_one_and_not_polled(cluste
     join_pool("node-0").await?;
     ns.pod("p", merged(reader("s", Via::Env), json!({"nodeSelector": {&ns.name: "pool"}}))).await?;
     ns.held_for("p", "every node that fits (node-0)").await?;
-    ns.stays_held("p").await?;
+    stays("the Pod is held", async || Ok(harness::is_gated(&ns.get("pods", "p").await?))).await?;
     let reads =
         async || anyhow::Ok(cluster.metrics().await?.sum("refgate_api_requests_total", &["operation=\"read\""]));
     let before = reads().await?;

@@ -4,8 +4,7 @@ use crate::support::*;
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use harness::{
-    Answer, Cluster, GATE, Intercept, Namespace, SYSTEM, Via, condition, is_gated, parked, run, stays, throughout,
-    until,
+    Answer, Cluster, GATE, Intercept, Namespace, SYSTEM, Via, condition, is_gated, parked, run, throughout, until,
 };
 use serde_json::{Value, json};
 use std::time::{Duration, Instant};
@@ -155,7 +154,7 @@ async fn a_dozen_slow_namespaces_delay_no_other(cluster: &Cluster) -> Result<()>
     try_join_all(slow.iter().map(|ns| ns.secret("s", "new"))).await?;
     webhook.await_calls(slow.len()).await?;
     // By the end of this, both replicas have begun all the releases that they have room for.
-    slow[0].stays_held("p0").await?;
+    stays("the Pod is held", async || Ok(harness::is_gated(&slow[0].get("pods", "p0").await?))).await?;
 
     satisfy(&elsewhere, "p").await?;
     assert_eq!(webhook.ended_calls(), 0, "the release waited for one in a slow namespace to end");

@@ -1,7 +1,9 @@
 //! What several test modules share.
 
+mod nothing;
 mod replicas;
 
+pub use nothing::*;
 pub use replicas::*;
 
 use anyhow::{Context, Result};
@@ -99,19 +101,16 @@ pub fn ran_out_of_time(warnings: &[String]) -> bool {
     warnings.iter().any(|warning| SIGNS.iter().any(|words| warning.contains(words)))
 }
 
-/// Creates a Pod, and fails if it is gated or steered. A review that ran out of time is no verdict, and is repeated.
+/// Creates a Pod, and fails if it is held or steered. Where its review runs out of time, the controller's verdict counts.
 pub async fn left_alone(namespace: &Namespace, name: &str, spec: Value) -> Result<()> {
-    for _ in 0..3 {
-        let response = namespace.submit("pods", name, json!({"spec": spec})).await?;
-        let (pod, warnings) = (response.json()?, response.warnings);
-        if !ran_out_of_time(&warnings) {
-            let is_alone = !harness::is_gated(&pod) && pod["spec"]["affinity"] == spec["affinity"];
-            anyhow::ensure!(is_alone, "{name} was gated or steered: {warnings:?}");
-            return Ok(());
-        }
-        namespace.api.delete(&(namespace.path("pods", name) + "?gracePeriodSeconds=0")).await?;
+    let response = namespace.submit("pods", name, json!({"spec": spec})).await?;
+    let (mut pod, warnings) = (response.json()?, response.warnings);
+    if ran_out_of_time(&warnings) {
+        pod = namespace.released(name).await?;
     }
-    anyhow::bail!("no review of {name} came to a verdict")
+    let is_alone = !harness::is_gated(&pod) && !is_unconfirmed(&pod) && pod["spec"]["affinity"] == spec["affinity"];
+    anyhow::ensure!(is_alone, "{name} was gated or steered: {warnings:?}");
+    Ok(())
 }
 
 /// `kubectl proxy`, which runs until it is dropped, and its address. It speaks plain HTTP, which a relay can look into.

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use futures::{Stream, stream};
+use futures::{Stream, StreamExt, stream};
 use http_body_util::{BodyExt, Full};
 use hyper::{
     body::Incoming,
@@ -11,6 +11,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use std::{
+    future::ready,
     net::SocketAddr,
     sync::{Arc, Mutex},
     time::Duration,
@@ -189,13 +190,19 @@ impl Client {
 
     /// The events of a watch. `path` has the whole query.
     pub async fn watch(&self, path: &str) -> Result<impl Stream<Item = Value> + Send + Unpin + use<>> {
+        let lines = self.lines(path).await?.map(|line| serde_json::from_str(&line).ok());
+        Ok(lines.take_while(|event| ready(event.is_some())).filter_map(ready))
+    }
+
+    /// The lines of an answer, as they come.
+    pub async fn lines(&self, path: &str) -> Result<impl Stream<Item = String> + Send + Unpin + use<>> {
         let (connection, body) = self.open_watch(path).await?;
         Ok(Box::pin(stream::unfold((connection, body, Vec::new()), async |(connection, mut body, mut buffer)| {
             loop {
                 if let Some(end) = buffer.iter().position(|byte| *byte == b'\n') {
-                    let event = serde_json::from_slice(&buffer[..end]).ok()?;
+                    let line = String::from_utf8_lossy(&buffer[..end]).into_owned();
                     buffer.drain(..=end);
-                    return Some((event, (connection, body, buffer)));
+                    return Some((line, (connection, body, buffer)));
                 }
                 buffer.extend_from_slice(&body.frame().await?.ok()?.into_data().ok()?);
             }

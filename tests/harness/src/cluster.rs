@@ -346,12 +346,16 @@ impl Cluster {
     }
 }
 
+pub(crate) fn minor_version() -> u32 {
+    let program = Tool::kubernetes().program("kube-apiserver").expect("the tools are fetched before a cluster starts");
+    let version = std::process::Command::new(program).arg("--version").output().expect("it can be run").stdout;
+    String::from_utf8_lossy(&version).split('.').nth(1).and_then(|minor| minor.parse().ok()).expect("it prints v1.N.N")
+}
+
 /// `None` before Kubernetes 1.32.
 pub fn mutating_policy_version() -> Option<&'static str> {
-    let program = Tool::kubernetes().program("kube-apiserver").ok()?;
-    let version = std::process::Command::new(program).arg("--version").output().ok()?.stdout;
-    match String::from_utf8_lossy(&version).split('.').nth(1)?.parse().ok()? {
-        ..32u32 => None,
+    match minor_version() {
+        ..32 => None,
         32 | 33 => Some("v1alpha1"),
         34 | 35 => Some("v1beta1"),
         _ => Some("v1"),

@@ -8,6 +8,10 @@ use crate::{
     until,
 };
 use anyhow::{Context, Result};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -18,8 +22,12 @@ use std::{
     fs,
     net::IpAddr,
     path::{Path, PathBuf},
+    process::Stdio,
 };
-use tokio::process::Command;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::Command,
+};
 
 pub const SYSTEM: &str = "refgate-system";
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm/refgate");
@@ -138,7 +146,7 @@ impl Cluster {
         }
         self.api.post(CONFIGURATIONS, configuration).await?;
         let flags = format!(
-            "serve -n {SYSTEM} --budget 2s --address 127.0.0.1 --tls-host 127.0.0.1 --port {} --metrics-port {}",
+            "serve -n {SYSTEM} --log-level trace --budget 2s --address 127.0.0.1 --tls-host 127.0.0.1 --port {} --metrics-port {}",
             webhook.port(),
             status.port()
         );
@@ -218,6 +226,27 @@ impl Cluster {
                 pod["metadata"]["name"].as_str().unwrap_or_default()
             );
             logs += &self.api.call("GET", &path, &Value::Null).await?.text();
+        }
+        Ok(logs)
+    }
+
+    /// The lines of each running replica's log, from the last few onwards.
+    pub async fn follow_logs(&self, last: usize) -> Result<Vec<BoxStream<'static, String>>> {
+        if !self.has_nodes() {
+            let mut tail = Command::new("tail");
+            tail.args(["-f", "-n", &last.to_string()]).arg(self.options.logs.join("refgate.log"));
+            let mut tail = tail.stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+            let lines = BufReader::new(tail.stdout.take().context("no output")?).lines();
+            let next = async |(mut lines, tail): (Lines<_>, _)| Some((lines.next_line().await.ok()??, (lines, tail)));
+            return Ok(vec![stream::unfold((lines, tail), next).boxed()]);
+        }
+        let mut logs = Vec::new();
+        for pod in self.replica_pods().await? {
+            let name = pod["metadata"]["name"].as_str().context("no name")?;
+            let path = format!("/api/v1/namespaces/{SYSTEM}/pods/{name}/log?follow=true&tailLines={last}");
+            if pod["status"]["containerStatuses"][0]["state"]["running"].is_object() {
+                logs.push(self.api.lines(&path).await?.boxed());
+            }
         }
         Ok(logs)
     }

@@ -1,6 +1,6 @@
 //! A namespace to play in, and builders for what goes into it.
 
-use crate::{Client, Cluster, Response, SYSTEM, stays, until};
+use crate::{Client, Cluster, Response, SYSTEM, until};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use std::iter;
@@ -191,10 +191,6 @@ impl Namespace {
                 .map(String::from)
         })
         .await
-    }
-
-    pub async fn stays_held(&self, name: &str) -> Result<()> {
-        stays(&format!("{name} is held"), async || Ok(is_gated(&self.get("pods", name).await?))).await
     }
 
     pub async fn events(&self, about: &str) -> Result<Vec<Value>> {

@@ -25,6 +25,12 @@ const SYSCTLS: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
 
+/// Whether a kubelet's first read of an object waits for its API server's cache. That is the default from Kubernetes
+/// 1.35, and `KUBELET_WATCH_LIST=1` turns it on before.
+pub fn has_watch_list() -> bool {
+    env::var_os("KUBELET_WATCH_LIST").is_some() || crate::cluster::minor_version() >= 35
+}
+
 async fn mount(arguments: &[&str]) -> Result<()> {
     run(Command::new("mount").args(arguments), b"").await?.success().map(drop)
 }
@@ -103,6 +109,7 @@ cni = {{ bin_dir = "{}", conf_dir = "{root}/cni" }}
             "resolvConf": "",
             "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
             "authorization": {"mode": "AlwaysAllow"},
+            "featureGates": if has_watch_list() { json!({"WatchListClient": true}) } else { json!({}) },
             "cgroupsPerQOS": false,
             "enforceNodeAllocatable": [],
             "failSwapOn": false,

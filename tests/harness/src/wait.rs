@@ -21,12 +21,7 @@ pub async fn within<T>(limit: Duration, what: &str, mut poll: impl AsyncFnMut() 
     }
 }
 
-/// Fails if something does not remain true for longer than it takes both replicas to have had their turn.
-pub async fn stays(what: &str, poll: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
-    throughout(Duration::from_millis(2500), what, poll).await
-}
-
-/// The same, for what must outlast one of refgate's own periods.
+/// Fails if something does not remain true for this long. It is for what must outlast one of refgate's own periods.
 pub async fn throughout(period: Duration, what: &str, mut poll: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     let deadline = Instant::now() + period;
     while Instant::now() < deadline {
