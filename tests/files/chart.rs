@@ -14,6 +14,8 @@ async fn template(values: &str) -> Result<Output> {
 async fn rendering_is_deterministic_and_has_no_certificate_and_no_uid() -> Result<()> {
     let rendered = template("{global: {a: b}, enabled: true}").await?.success()?;
     assert_eq!(rendered, template("").await?.success()?);
+    let blank = "{webhook: {excludedNamespaces: null}, rbac: {namespaces: null}, producers: null}";
+    assert_eq!(rendered, template(blank).await?.success()?);
     assert!(["caBundle:", "kind: Secret", "runAsUser"].iter().all(|word| !rendered.contains(word)));
     assert_has(
         template("{gate: {staleNodes: off}, image: {tag: 20261225}}").await?.success()?,
@@ -23,6 +25,8 @@ async fn rendering_is_deterministic_and_has_no_certificate_and_no_uid() -> Resul
         ("gate: {timeout: 90}", "timeout"),
         ("webhook: {failurPolicy: Fail}", "failurPolicy"),
         ("tls: {source: secret}", "tls.secretName"),
+        ("rollouts: {settle: null}", "settle"),
+        ("hooks: {uninstall: null}", "uninstall"),
     ] {
         assert_has(template(values).await?.stderr, &[cause]);
     }

@@ -1,6 +1,6 @@
 {{/* rbac.namespaces as JSON, without those that are never gated. */}}
 {{- define "refgate.listed" -}}
-{{- $listed := without (uniq .Values.rbac.namespaces) "kube-system" .Release.Namespace | sortAlpha -}}
+{{- $listed := without (uniq (.Values.rbac.namespaces | default list)) "kube-system" .Release.Namespace | sortAlpha -}}
 {{- if and .Values.rbac.namespaces (not $listed) -}}
 {{- fail "rbac.namespaces names only kube-system or refgate's own namespace, and those are never gated" -}}
 {{- end -}}
@@ -24,7 +24,7 @@ namespaceSelector:
     {{- if gt (len .modes) 1 }}
     - {key: refgate.dev/enabled, operator: In, values: {{ toJson .modes }}}
     {{- end }}
-    - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ concat (list "kube-system" .root.Release.Namespace) .root.Values.webhook.excludedNamespaces | uniq | toJson }}}
+    - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ concat (list "kube-system" .root.Release.Namespace) (.root.Values.webhook.excludedNamespaces | default list) | uniq | toJson }}}
     {{- with .namespaces }}
     - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
     {{- end }}
@@ -49,7 +49,7 @@ namespaceSelector:
 {{- $names := keys $own -}}
 {{- if .Values.rollouts.waitForProducers }}{{ $names = concat $names (.Files.Get "files/producers.yaml" | fromYaml | keys) }}{{ end -}}
 {{- range $name, $declaration := $own }}{{ if eq (toJson $declaration) "false" }}{{ $names = without $names $name }}{{ end }}{{ end -}}
-{{- concat $names .Values.waitFor.resources | uniq | sortAlpha | toJson -}}
+{{- concat $names (.Values.waitFor.resources | default list) | uniq | sortAlpha | toJson -}}
 {{- end }}
 
 {{/* The value producers as an argument. The kubelet would expand $(NAME) in it. */}}
