@@ -230,8 +230,10 @@ async fn a_credential_plugin_runs_once_and_only_if_the_kuberc_allows_it(cluster:
     let token = &admin["users"][0]["user"]["token"];
     let runs = write("runs", String::new())?;
     let explain = async |status: Value, kuberc: &str| {
-        let answer =
-            write("answer", json!({"apiVersion": API, "kind": "ExecCredential", "status": status}).to_string())?;
+        let answer = write(
+            "answer",
+            serde_saphyr::to_string(&json!({"apiVersion": API, "kind": "ExecCredential", "status": status}))?,
+        )?;
         let arguments = json!(["-c", r#"echo >>"$0"; cat "$1""#, write("runs", String::new())?, answer]);
         let user = json!({"exec": {"apiVersion": API, "command": "sh", "args": arguments}});
         let mut command = cluster.command(&cluster.options.binary);
@@ -257,6 +259,16 @@ async fn a_credential_plugin_runs_once_and_only_if_the_kuberc_allows_it(cluster:
     }
     let (count, said) = explain(json!({"token": token, "expirationTimestamp": "2000-01-01T00:00:00Z"}), "").await?;
     ensure!(count > 1 && said.contains("held for"), "with an expired token it ran {count} times: {said}");
+    // The last run has left a kubeconfig with that plugin, and watches must get its token too.
+    let (home, shown) = (runs.with_file_name("kubeconfig"), write("shown", String::new())?);
+    let mut watch = cluster.command(&cluster.options.binary);
+    watch.args(["status", "--watch", "-n", &ns.name]).env("KUBECONFIG", home).env("KUBERC", "off");
+    let watching = watch.stdout(std::fs::File::create(&shown)?).kill_on_drop(true).spawn()?;
+    for name in ["first", "later"] {
+        hold(&ns, name).await?;
+        until("status to show it", async || Ok(std::fs::read_to_string(&shown)?.contains(name).then_some(()))).await?;
+    }
+    drop(watching);
     // The API server does not know this certificate, so its refusal shows that the key could be used.
     let own = rcgen::generate_simple_self_signed(["stranger".into()])?;
     let pair = json!({"clientCertificateData": own.cert.pem(), "clientKeyData": own.signing_key.serialize_pem()});

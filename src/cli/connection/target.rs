@@ -71,7 +71,12 @@ fn user(flags: &Connection, file: &Kubeconfig, context: &Context) -> anyhow::Res
         );
         user.token = Some(token.to_owned().into());
         // kube would prefer some of these to the token.
-        (user.token_file, user.exec, user.auth_provider, user.username, user.password) = Default::default();
+        (user.token_file, user.auth_provider, user.username, user.password) = Default::default();
+    }
+    // A plugin is the last resort.
+    let has_password = user.username.is_some() && user.password.is_some();
+    if has_password || user.token.is_some() || user.token_file.is_some() || user.auth_provider.is_some() {
+        user.exec = None;
     }
     user.impersonate = given(&flags.as_user).or(given(&user.impersonate)).map(Into::into);
     if !flags.as_group.is_empty() {

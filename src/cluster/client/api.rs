@@ -313,12 +313,17 @@ impl Api {
     /// For a command. It leaves a `config` that has no credential plugin, for [`Api::connect_too`].
     pub fn log_in(config: &mut Config) -> anyhow::Result<Self> {
         let plugin = Plugin::take_from(&mut config.auth_info)?.map(Arc::new);
-        Ok(Self { plugin, ..Self::connect(config.clone())? })
+        Ok(Self::connect(config.clone())?.with_plugin(plugin))
     }
 
     /// A client for another address, which shares this one's credential plugin.
     pub(in crate::cluster) fn connect_too(&self, config: Config) -> Result<Self, kube::Error> {
-        Ok(Self { plugin: self.plugin.clone(), ..Self::connect(config)? })
+        Ok(Self::connect(config)?.with_plugin(self.plugin.clone()))
+    }
+
+    fn with_plugin(self, plugin: Option<Arc<Plugin>>) -> Self {
+        let Some(plugin) = plugin else { return self };
+        Self { client: plugin.clone().authorize(self.client), plugin: Some(plugin), ..self }
     }
 
     pub fn connect(mut config: Config) -> Result<Self, kube::Error> {
@@ -402,11 +407,6 @@ impl Api {
             .header(header::USER_AGENT, concat!("refgate/", env!("CARGO_PKG_VERSION")));
         if let Some(link) = &self.link {
             request = request.extension(link.clone());
-        }
-        if let Some(plugin) = &self.plugin
-            && let Some(token) = plugin.authorization().map_err(|error| Error::Unreachable(format!("{error:#}")))?
-        {
-            request = request.header(header::AUTHORIZATION, token);
         }
         if let Some(etag) = call.etag {
             request = request.header(header::IF_NONE_MATCH, etag);

@@ -5,15 +5,20 @@
 
 use anyhow::{Context, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use http::HeaderValue;
+use http::{HeaderValue, Request, header::AUTHORIZATION};
 use jiff::{SignedDuration, Timestamp};
-use kube::config::{AuthInfo, ExecConfig, ExecInteractiveMode};
+use kube::{
+    Client,
+    client::Body,
+    config::{AuthInfo, ExecConfig, ExecInteractiveMode},
+};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
 use std::{
     io::{IsTerminal, stdin},
     process::{Command, Stdio},
+    sync::Arc,
 };
 
 /// So that a token does not expire on its way.
@@ -37,8 +42,7 @@ struct Credential {
 impl Plugin {
     /// Takes the plugin out of `user`, and puts in the certificate if it gives one.
     pub fn take_from(user: &mut AuthInfo) -> anyhow::Result<Option<Self>> {
-        let has_other = user.token.is_some() || user.token_file.is_some() || user.username.is_some();
-        let Some(exec) = user.exec.take().filter(|_| !has_other) else { return Ok(None) };
+        let Some(exec) = user.exec.take() else { return Ok(None) };
         let credential = run(&exec)?;
         if let (Some(certificate), Some(key)) = (&credential.client_certificate_data, &credential.client_key_data) {
             user.client_certificate_data = Some(BASE64_STANDARD.encode(certificate));
@@ -47,7 +51,22 @@ impl Plugin {
         Ok(Some(Self { exec, credential: Mutex::new(credential) }))
     }
 
-    pub fn authorization(&self) -> anyhow::Result<Option<HeaderValue>> {
+    /// A client that adds the token to each request.
+    pub fn authorize(self: Arc<Self>, client: Client) -> Client {
+        let namespace = client.default_namespace().to_owned();
+        let send = move |mut request: Request<Body>| {
+            let (plugin, client) = (self.clone(), client.clone());
+            async move {
+                if let Some(token) = plugin.authorization().map_err(|error| format!("{error:#}"))? {
+                    request.headers_mut().insert(AUTHORIZATION, token);
+                }
+                Ok::<_, tower::BoxError>(client.send(request).await?)
+            }
+        };
+        Client::new(tower::service_fn(send), namespace)
+    }
+
+    fn authorization(&self) -> anyhow::Result<Option<HeaderValue>> {
         let mut credential = self.credential.lock();
         let has_expired = credential.expiration_timestamp.is_some_and(|time| time < Timestamp::now() + EARLY);
         if has_expired && credential.token.is_some() {
@@ -81,7 +100,8 @@ fn run(exec: &ExecConfig) -> anyhow::Result<Credential> {
     command.stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() }).stderr(Stdio::inherit());
     let output = command.output().with_context(|| format!("cannot run the credential plugin {program}"))?;
     ensure!(output.status.success(), "the credential plugin {program} has failed, with {}", output.status);
-    match serde_json::from_slice::<Answer>(&output.stdout) {
+    // client-go takes YAML too.
+    match serde_saphyr::from_slice::<Answer>(&output.stdout) {
         Ok(Answer { status }) if status.token.is_some() || status.client_key_data.is_some() => Ok(status),
         _ => bail!("the credential plugin {program} has printed no ExecCredential with a token or a key"),
     }
