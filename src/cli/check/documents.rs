@@ -4,7 +4,10 @@ use super::{
     diagnose::{self, Fault},
     input::INPUT_BYTES,
 };
-use crate::model::{manifests::manifest::Manifest, wire::size::JsonSize};
+use crate::model::{
+    manifests::manifest::Manifest,
+    wire::size::{DEEPEST, JsonSize},
+};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, budget, options};
@@ -159,7 +162,7 @@ fn json_objects(file: &str, raw: &RawValue, found: Found<'_>) -> Result<(), Stri
 fn tree(raw: &RawValue) -> Result<Value, String> {
     let size = JsonSize::of(raw.get().as_bytes());
     // A member is a key and a value.
-    if size.elements + 2 * size.members > NODES {
+    if size.elements + 2 * size.members > NODES || size.depth > DEEPEST {
         return Err(too_complex());
     }
     serde_json::from_str(raw.get()).map_err(|error| json_cause(&error))

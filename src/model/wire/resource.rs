@@ -2,7 +2,10 @@
 //!
 //! Anyone can define a kind, so a field may be absent or of any type. Each such field reads as absent.
 
-use crate::model::{Version, wire::size::JsonSize};
+use crate::model::{
+    Version,
+    wire::size::{DEEPEST, JsonSize},
+};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
@@ -170,8 +173,10 @@ impl<'a> StatusCondition<'a> {
 impl Resource {
     /// `None` for one that is too complex, or nested too deeply.
     pub fn parse(json: &[u8]) -> Option<Self> {
-        let values = JsonSize::of(json).values();
-        (values <= MOST_VALUES).then(|| Some(Self { values, ..serde_json::from_slice(json).ok()? }))?
+        let size = JsonSize::of(json);
+        let values = size.values();
+        (values <= MOST_VALUES && size.depth <= DEEPEST)
+            .then(|| Some(Self { values, ..serde_json::from_slice(json).ok()? }))?
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {

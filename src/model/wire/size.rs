@@ -1,5 +1,8 @@
 //! Measures JSON before it is parsed. As a tree, a value can take a hundred times its size as text.
 
+/// Measuring stops past this depth, so a caller has to refuse what is deeper.
+pub const DEEPEST: usize = 128;
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct JsonSize {
     /// Of all its arrays together. An empty one counts as one.
@@ -14,7 +17,9 @@ impl JsonSize {
         let mut size = Self::default();
         let mut open = Vec::new();
         let mut bytes = json.iter();
-        while let Some(byte) = bytes.next() {
+        while size.depth <= DEEPEST
+            && let Some(byte) = bytes.next()
+        {
             match byte {
                 b'"' => skip_string(&mut bytes),
                 b'{' | b'[' => {
@@ -59,5 +64,10 @@ mod tests {
     fn what_stands_in_a_string_does_not_count() {
         let size = JsonSize::of(br#"{"a": [1, [2, 3]], "b": "{[,\",\\", "c": 4}"#);
         assert_eq!(size, JsonSize { elements: 4, members: 3, depth: 3 });
+    }
+
+    #[test]
+    fn it_stops_past_the_greatest_depth() {
+        assert_eq!(JsonSize::of(&[b'['; 100_000]).depth, DEEPEST + 1);
     }
 }
