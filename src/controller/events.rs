@@ -11,7 +11,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::warn;
 
-const IN_FLIGHT: Limits = Limits { each: 4, quick: 8, slow: 2, total: 32 };
+/// They take seats at the same priority level as the checks.
+const IN_FLIGHT: Limits = Limits { each: 2, quick: 4, slow: 1, total: 16 };
 /// Two for each of 20,000 Pods released at once. Beyond this, Events are dropped.
 const MOST_QUEUED: usize = 40_000;
 /// An Event that cannot be written is tried again after 1, 2, 4 and so on up to 32 s.

@@ -32,7 +32,7 @@ use tokio::time::Instant;
 /// priority level has on a default API server.
 const CHECKS: Limits = Limits { each: 16, quick: 64, slow: 12, total: 256 };
 /// Conditions in flight. They go only where no check is queued.
-const WRITES: Limits = Limits { each: 4, quick: 8, slow: 2, total: 32 };
+const WRITES: Limits = Limits { each: 4, quick: 4, slow: 1, total: 16 };
 /// Whoever made a release gets this long to close the condition, and can say more than this replica could.
 const REPAIR_DELAY: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_secs(1);
