@@ -151,8 +151,8 @@ impl Holders {
             sleep(TICK).await;
             let now = self.api.clock.now();
             self.state.lock().namespaces.retain(|name, namespace| {
-                if !namespace.is_listing && !namespace.has_gap {
-                    namespace.copies.expire(now);
+                if !namespace.is_listing {
+                    namespace.expire(now);
                 }
                 self.pass_on_changes(name, namespace);
                 self.watches.borrow().get(name).is_some_and(|watches| watches.pods.is_some())

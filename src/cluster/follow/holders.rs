@@ -24,7 +24,7 @@ use crate::{
         wire::pod::Pod,
     },
 };
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -40,6 +40,9 @@ pub(super) const RUNNING: &str = "spec.nodeName!=,status.phase!=Succeeded,status
 
 /// A watch that has not caught up in this long is not about to.
 const WORTH_A_LIST: Duration = Duration::from_millis(500);
+
+/// If lists keep failing for longer than this, what has left is forgotten all the same.
+const LONGEST_GAP: SignedDuration = SignedDuration::from_mins(30);
 
 /// For the first read of the ledger, which takes milliseconds.
 const LEDGER_PATIENCE: Duration = Duration::from_secs(5);
@@ -226,9 +229,7 @@ impl Holders {
         read.ok().and_then(|read| read.ok()?.clone()).unwrap_or(Err(Error::TimedOut))?;
         let (began, after_gap, gaps) = self.edit(name, |namespace, now| {
             // Lists that follow one another would leave no other moment for this.
-            if !namespace.has_gap {
-                namespace.copies.expire(now);
-            }
+            namespace.expire(now);
             namespace.is_listing = true;
             (now, namespace.has_gap || namespace.listed.is_none(), namespace.gaps)
         });
@@ -346,6 +347,11 @@ impl Holders {
 }
 
 impl NamespaceIndex {
+    /// After a gap, the list that is still to come may bring Pods that need what would be forgotten.
+    pub fn expire(&mut self, now: Timestamp) {
+        self.copies.expire(if self.has_gap { now - LONGEST_GAP } else { now });
+    }
+
     pub fn is_current(&self) -> bool {
         self.listed.is_some() && !self.has_gap
     }

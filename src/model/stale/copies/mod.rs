@@ -259,9 +259,12 @@ impl Copies {
 
 /// Forgetting.
 impl Copies {
-    /// Forgets what no longer matters. It must not be called while a list is due or under way, which could bring a Pod
-    /// that needs what is forgotten, or bring back one that has left.
+    /// Forgets what no longer matters. It must not be called while a list is under way, which could bring back a Pod
+    /// that has left.
     pub fn expire(&mut self, now: Timestamp) {
+        if now < self.expired {
+            return;
+        }
         let gone = Vec::from_iter(self.departed.extract_if(.., |uid| self.pods[uid].until() <= Some(now)));
         for data in BTreeSet::from_iter(gone.iter().flat_map(|uid| self.pods[uid].holder.names())) {
             self.note_change(&data, now);
