@@ -8,7 +8,7 @@ use harness::{Cluster, Namespace, is_gated, throughout};
 use serde_json::json;
 use std::{future::ready, time::Duration};
 
-const IGNORE: &str = "refgate.dev/ignore";
+const WAIVED: &str = "refgate.dev/waived";
 /// A replica that does not go first takes its turn within two.
 const TICKS: usize = 3;
 
@@ -30,12 +30,9 @@ pub trait StaysHeld {
 
 impl StaysHeld for Namespace {
     async fn stays_held(&self, name: &str) -> Result<()> {
-        // Any change to what a Pod asks for brings a check.
-        let pod = self.get("pods", name).await?;
-        let unused = format!("secret/unused-{}", fastrand::u32(..));
-        let ignored =
-            pod["metadata"]["annotations"][IGNORE].as_str().map_or(unused.clone(), |own| format!("{own},{unused}"));
-        let pod = self.patch("pods", name, json!({"metadata": {"annotations": {IGNORE: ignored}}})).await?;
+        // A change to what a Pod asks for brings a check, and this one waives nothing that could be found.
+        let waiver = json!({"v": 1, "findings": [format!("Nothing {}", fastrand::u32(..))]}).to_string();
+        let pod = self.patch("pods", name, json!({"metadata": {"annotations": {WAIVED: waiver}}})).await?;
 
         let edited: u64 = text(&pod["metadata"]["resourceVersion"]).parse()?;
         let about = format!(r#"still held namespace="{}" name="{name}" version="#, self.name);
