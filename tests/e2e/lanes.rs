@@ -23,10 +23,11 @@ pub fn current() -> Option<String> {
     env::var(VARIABLE).ok()
 }
 
-/// The modules whose tests run alone, shared out so that the rows take about as long as each other.
+/// The modules whose tests run alone, shared out so that the rows take about as long as each other. `scopes`
+/// counts traffic, so it must not follow a test that removes an API server, for which the replicas then search.
 const ALONE: [(&str, &str); 2] = [
-    ("alone-1", "faults servers outage races scopes clocks soak certificates security"),
-    ("alone-3", "upgrade incidents settling"),
+    ("alone-1", "faults servers outage races rollouts clocks soak certificates security"),
+    ("alone-3", "upgrade incidents settling platforms scopes"),
 ];
 
 pub fn of(test: &Test) -> &'static str {
