@@ -149,11 +149,14 @@ fn every_order_of_the_same_news_gives_the_same_answer() {
         store_immutable(&mut world);
         let known = world.replicas[1].as_ref().unwrap().heard.len();
         for _ in 0..60 {
-            world.act(World::delay_or_list);
+            if world.random.u8(..6) == 0 {
+                world.delay_or_list();
+            }
+            world.act(|_| {});
         }
         let (news, second) = (&world.replicas[1].as_ref().unwrap().heard, world.second);
-        let want = Replica::hearing(news.iter().cloned()).conclusions(second);
-        stale_answers += usize::from(want.is_some());
+        let want = Replica::hearing(news.iter().cloned()).conclusions(second - 10..second + 15);
+        stale_answers += usize::from(!want.is_empty());
         for _ in 0..10 {
             let mut shuffled = news.clone();
             world.random.shuffle(&mut shuffled[known..]);
@@ -163,7 +166,12 @@ fn every_order_of_the_same_news_gives_the_same_answer() {
                     *place = item.clone();
                 }
             }
-            assert_eq!(Replica::hearing(shuffled).conclusions(second), want, "after\n{}", world.story.join("\n"));
+            assert_eq!(
+                Replica::hearing(shuffled).conclusions(second - 10..second + 15),
+                want,
+                "after\n{}",
+                world.story.join("\n")
+            );
         }
     }
     assert!(stale_answers > 20, "only {stale_answers} histories ended with a stale node");

@@ -10,7 +10,10 @@ use crate::model::{
     },
     testing::{at, secret},
 };
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+};
 
 #[derive(Clone)]
 pub enum News {
@@ -100,9 +103,10 @@ impl Replica {
         }
     }
 
-    /// The marks, where there are any.
-    pub fn conclusions(&self, second: i64) -> Option<BTreeMap<String, Mark>> {
-        Some(self.copies.export(&secret("s"), false, at(second))?.marks).filter(|marks| !marks.is_empty())
+    /// The marks at each of these seconds at which there are any.
+    pub fn conclusions(&self, seconds: Range<i64>) -> BTreeMap<i64, BTreeMap<String, Mark>> {
+        let marks = |second| Some((second, self.copies.export(&secret("s"), false, at(second))?.marks));
+        seconds.filter_map(marks).filter(|(_, marks)| !marks.is_empty()).collect()
     }
 
     /// Whether a Pod has come and gone without a word, of which no list could tell either.
