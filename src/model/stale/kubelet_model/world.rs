@@ -241,10 +241,10 @@ impl World {
         let data = secret("s");
         let Some(replica) = self.replicas[index].as_ref().filter(|it| !it.copies.is_unsettled(&data)) else { return };
         let json = replica.copies.export(&data, leaving, at(self.second)).map(|it| serde_json::to_string(&it).unwrap());
-        if std::mem::replace(&mut self.ledger, json.clone()) != json {
-            if let Some(json) = json {
-                self.broadcast(News::Ledger(json));
-            }
+        if std::mem::replace(&mut self.ledger, json.clone()) != json
+            && let Some(json) = json
+        {
+            self.broadcast(News::Ledger(json));
         }
     }
 
