@@ -157,13 +157,14 @@ impl Admission {
         }
 
         let name = meta.and_then(|meta| meta.name.as_deref().or(meta.generate_name.as_deref())).unwrap_or_default();
-        let name = text::shorten(name, 256);
-        let warnings = text::some_of(&context.answer.warnings, 5, "; ");
+        // These are made only for a line that is logged.
+        let name = || text::shorten(name, 256);
+        let warnings = || text::some_of(&context.answer.warnings, 5, "; ");
         // The controller logs what it holds.
         if label == "would_hold" {
-            tracing::info!(kind, namespace, name, warnings, "would have held");
+            tracing::info!(kind, namespace, name = name(), warnings = warnings(), "would have held");
         } else {
-            tracing::debug!(kind, namespace, name, decision = label, warnings, "admitted");
+            tracing::debug!(kind, namespace, name = name(), decision = label, warnings = warnings(), "admitted");
         }
     }
 
