@@ -27,7 +27,8 @@ pub fn shorten(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.to_owned();
     }
-    format!("{}...", &text[..text.floor_char_boundary(limit.saturating_sub(3))])
+    // `format!` would allocate twice the room, and each held Pod keeps two such texts.
+    [&text[..text.floor_char_boundary(limit.saturating_sub(3))], "..."].concat()
 }
 
 /// Joins the first `most` items and counts the rest.
@@ -83,6 +84,11 @@ mod tests {
     fn shortening_keeps_characters_whole() {
         assert_eq!(shorten("ééééé", 8), "éé...");
         assert_eq!(shorten("abc", 3), "abc");
+    }
+
+    #[test]
+    fn shortened_text_takes_no_more_memory_than_its_limit() {
+        assert!(shorten(&"x".repeat(5000), 1024).capacity() <= 1024);
         assert_eq!(some_of(["a", "b", "c", "d"], 2, ", "), "a, b, and 2 more");
     }
 
