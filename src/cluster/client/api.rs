@@ -560,7 +560,7 @@ async fn collect(mut body: Body, limit: usize) -> Result<Bytes, Error> {
         }
         parts.push(part);
     }
-    Ok(parts.concat().into())
+    Ok(if let [only] = &parts[..] { only.clone() } else { parts.concat().into() })
 }
 
 #[cfg(test)]
