@@ -85,7 +85,7 @@ struct Known {
 
 impl Known {
     fn remember(&mut self, key: Key, facts: &Arc<Facts>) {
-        if facts.bytes() > SHARED_BYTES {
+        if facts.bytes > SHARED_BYTES || self.facts.get(&key).is_some_and(|known| Arc::ptr_eq(known, facts)) {
             return;
         }
         self.bytes += Self::weight(&key, facts);
@@ -102,7 +102,7 @@ impl Known {
     /// The facts have a copy of each match that came out true.
     fn weight((_, _, matches): &Key, facts: &Facts) -> usize {
         let asked: usize = matches.iter().map(|(name, expected)| 128 + name.len() + expected.text().len()).sum();
-        facts.bytes() + 2 * asked
+        facts.bytes + 2 * asked
     }
 }
 
@@ -218,7 +218,7 @@ impl Store {
                 }
                 let Some(body) = api::optional(api.send(Call::get("read", path)).await)? else { return Ok(None) };
                 let facts = Facts::parse(&body, &matches, producers)?;
-                let claim = Claim::new(&room, namespace, facts.bytes()).ok_or(Error::NoRoom)?;
+                let claim = Claim::new(&room, namespace, facts.bytes).ok_or(Error::NoRoom)?;
                 Ok(Some(Arc::new(Facts { _claim: Some(Arc::new(claim)), ..facts })))
             }
         };
@@ -261,7 +261,7 @@ struct InBurst {
 }
 
 fn bytes(read: &Read) -> usize {
-    read.iter().flatten().map(|facts| facts.bytes()).sum()
+    read.iter().flatten().map(|facts| facts.bytes).sum()
 }
 
 #[derive(Deserialize)]

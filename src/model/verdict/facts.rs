@@ -38,6 +38,8 @@ pub struct Facts {
     pub writes: Writes,
     /// The size of the JSON that this was made from.
     pub source_bytes: usize,
+    /// About how much memory it takes.
+    pub bytes: usize,
     /// The matches that came out true. Annotations can hold a copy of the data, so they are not kept.
     pub answered: BTreeSet<AnnotationMatch>,
     /// The reader's claim on the memory that this takes, which ends with it.
@@ -72,7 +74,7 @@ impl Facts {
         };
         let annotation = |key: &str| annotations.get(key).map(|value| &*value.0);
         let has_value = |key: &str| keys.get(key).is_some_and(|key| !key.empty);
-        let owners = metadata.owner_references.iter().flatten().take(MOST_NAMED).map(Owner::new).collect();
+        let owners: Vec<_> = metadata.owner_references.iter().flatten().take(MOST_NAMED).map(Owner::new).collect();
         let marks = Signs { annotation: &annotation, labels: &metadata.labels, writes: &metadata.managed_fields };
         let content = Content {
             is_secret: secret_type.is_some(),
@@ -92,6 +94,7 @@ impl Facts {
             deleted: metadata.deletion_timestamp.map(|time| time.0),
             immutable: immutable.unwrap_or(false),
             answered: matches.iter().filter(is_true).cloned().collect(),
+            bytes: weigh(&keys, &metadata.managed_fields, &owners),
             keys,
             placeholder,
             named,
@@ -110,18 +113,6 @@ impl Facts {
         owners.chain(self.named.iter().cloned()).collect()
     }
 
-    /// About how much memory it takes.
-    pub fn bytes(&self) -> usize {
-        /// For a string's header, its allocation and its place in a tree.
-        const EACH: usize = 96;
-        let texts = self.keys.keys().chain(self.writes.all.iter().map(|write| &write.manager));
-        let owners = self
-            .owners
-            .iter()
-            .map(|it| it.group.len() + it.version.len() + it.kind.len() + it.name.len() + it.uid.len());
-        1024 + texts.map(|text| text.len() + EACH).sum::<usize>() + owners.sum::<usize>()
-    }
-
     /// When its content was last written, as far as can be told.
     pub fn filled(&self) -> Option<Timestamp> {
         self.writes.latest(|write| write.owns_data).filter(|_| self.keys.values().any(|key| !key.empty))
@@ -130,6 +121,15 @@ impl Facts {
     pub fn last_written(&self) -> Option<Timestamp> {
         self.writes.latest(|_| true).or(self.created)
     }
+}
+
+fn weigh(keys: &BTreeMap<String, Key>, writes: &Writes, owners: &[Owner]) -> usize {
+    /// For a string's header, its allocation and its place in a tree.
+    const EACH: usize = 96;
+    let texts = keys.keys().chain(writes.all.iter().map(|write| &write.manager));
+    let owners =
+        owners.iter().map(|it| it.group.len() + it.version.len() + it.kind.len() + it.name.len() + it.uid.len());
+    1024 + texts.map(|text| text.len() + EACH).sum::<usize>() + owners.sum::<usize>()
 }
 
 #[derive(Deserialize)]
