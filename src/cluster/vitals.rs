@@ -182,7 +182,6 @@ impl Vitals {
     }
 
     async fn ask(&self) -> Option<Trouble> {
-        let refusal = self.refusal();
         let began = Instant::now();
         let call = Call::get("vitals", Path::core(None, "namespaces").named(&self.namespace)).accept(METADATA_LIST);
         match self.api.json::<List<Metadata>>(call).await {
@@ -191,9 +190,9 @@ impl Vitals {
             // The version takes no store, so it tells a replica that is cut off from an etcd that has stopped.
             Err(error) if error.is_unanswered() => {
                 let version = self.api.send(Call::get("vitals", Path::root("/version"))).await;
-                return refusal.or(version.err().filter(Error::is_unanswered).map(|_| Trouble::Silence(began)));
+                return self.refusal().or(version.err().filter(Error::is_unanswered).map(|_| Trouble::Silence(began)));
             }
-            Err(_) => return refusal,
+            Err(_) => return self.refusal(),
         }
         match self.ask_for_rights(began).await {
             None => self.try_watch(began).await,
