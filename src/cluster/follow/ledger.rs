@@ -73,6 +73,27 @@ impl Contents {
         &self,
         wanted: Vec<(NamespacedRef, Option<History>)>,
     ) -> (BTreeMap<String, Option<String>>, BTreeSet<NamespacedRef>) {
+        let mut differing = Vec::new();
+        for ((namespace, data), history) in wanted {
+            // A namespace and a name together can be longer than a key may be.
+            let key = Uid::of(&format!("{namespace}/{data}")).to_string();
+            let entry = history.map(|history| Entry {
+                v: FORMAT,
+                namespace: namespace.clone(),
+                object: data.to_string(),
+                history,
+            });
+            let new = entry.as_ref().and_then(|entry| serde_json::to_string(entry).ok());
+            if self.data.get(&key) != new.as_ref() {
+                let size = new.as_ref().map(|json| Size::of(&key, json, entry.as_ref())).unwrap_or_default();
+                differing.push(((namespace, data), key, new, size));
+            }
+        }
+        // Most news changes no entry, and what follows parses them all.
+        if differing.is_empty() {
+            return Default::default();
+        }
+
         let (mut all, mut unmarked) = (Room::of(MOST_BYTES), Room::of(MOST_BYTES_UNMARKED));
         let mut sizes = BTreeMap::new();
         for (key, json) in &self.data {
@@ -84,25 +105,15 @@ impl Contents {
             sizes.insert(key, size);
         }
         let (mut changes, mut left_out) = (BTreeMap::new(), BTreeSet::new());
-        for ((namespace, data), history) in wanted {
-            // A namespace and a name together can be longer than a key may be.
-            let key = Uid::of(&format!("{namespace}/{data}")).to_string();
-            let entry = history.map(|history| Entry {
-                v: FORMAT,
-                namespace: namespace.clone(),
-                object: data.to_string(),
-                history,
-            });
-            let new = entry.as_ref().and_then(|entry| serde_json::to_string(entry).ok());
+        for ((namespace, data), key, new, after) in differing {
             let before = sizes.get(&key).copied().unwrap_or_default();
-            let after = new.as_ref().map(|json| Size::of(&key, json, entry.as_ref())).unwrap_or_default();
             // An entry that loses its last mark has to be written, or the mark would come back.
             let fits = after.all <= before.all
                 || (all.allows(&namespace, before.all, after.all)
                     && unmarked.allows(&namespace, before.unmarked, after.unmarked));
             if !fits {
                 left_out.extend((after.unmarked == 0).then_some((namespace, data)));
-            } else if self.data.get(&key) != new.as_ref() {
+            } else {
                 all.resize(&namespace, before.all, after.all);
                 unmarked.resize(&namespace, before.unmarked, after.unmarked);
                 changes.insert(key, new);
