@@ -89,6 +89,10 @@ mod tests {
     #[test]
     fn shortened_text_takes_no_more_memory_than_its_limit() {
         assert!(shorten(&"x".repeat(5000), 1024).capacity() <= 1024);
+    }
+
+    #[test]
+    fn a_long_list_ends_with_a_count() {
         assert_eq!(some_of(["a", "b", "c", "d"], 2, ", "), "a, b, and 2 more");
     }
 
