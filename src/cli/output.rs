@@ -71,11 +71,18 @@ pub fn table(rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<_>> = rows.iter().map(|row| row.iter().map(|cell| text::printable(cell)).collect()).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let padded: String = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}   ")).collect();
-        padded.trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+    let mut table = String::new();
+    for row in &rows {
+        let mut line = String::new();
+        for (cell, width) in row.iter().zip(&widths) {
+            // `format!` panics at a width over 65,535.
+            line += cell;
+            line += &" ".repeat(width - cell.chars().count() + 3);
+        }
+        table += line.trim_end();
+        table += "\n";
+    }
+    table
 }
 
 /// In kubectl's style: `45s`, `3m20s`, `5h`, `2d`.
@@ -91,4 +98,16 @@ pub fn age(age: Duration) -> String {
 
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_can_hold_the_names_of_thousands_of_pods() {
+        let names = "pod/web,".repeat(10_000);
+        let text = table(&[vec!["é".into(), "COUNT".into()], vec![names.clone(), "10000".into()]]);
+        assert!(text == format!("é{}COUNT\n{names}   10000\n", " ".repeat(names.len() + 2)));
+    }
 }
