@@ -33,6 +33,8 @@ const BETWEEN_REFUSALS: Duration = Duration::from_millis(200);
 /// Longer than it takes to find another API server, when one has died.
 const LONGEST_SILENCE: Duration = Duration::from_secs(15);
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
+/// A watch that stays open for this long is taken to work. A review may be waiting for the answer.
+const WATCH_GLANCE: Duration = Duration::from_millis(100);
 /// How long a review may wait for a new answer. The chart lets the API server wait for 3 s.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
@@ -210,7 +212,7 @@ impl Vitals {
         let plural = if self.is_cluster_wide { "pods" } else { "namespaces" };
         let path = Path::core(None, plural).named(&self.namespace).query("resourceVersion", 0);
         let call = Call::get("vitals", path.query("watch", true).query("timeoutSeconds", 1)).accept(METADATA);
-        if let Err(error) = timeout(WATCH_DEADLINE, self.api.open(call)).await.unwrap_or(Err(Error::TimedOut)) {
+        if let Err(error) = self.open_watch(call).await {
             let since = match self.state.lock().trouble {
                 Some(Trouble::Watchless(since, _)) => since,
                 _ => began,
@@ -219,6 +221,14 @@ impl Vitals {
         }
         self.state.lock().watched = Some(began);
         None
+    }
+
+    async fn open_watch(&self, call: Call) -> Result<(), Error> {
+        let response = timeout(WATCH_DEADLINE, self.api.open(call)).await.map_err(|_| Error::TimedOut)??;
+        match timeout(WATCH_GLANCE, response.into_body().collect_bytes()).await {
+            Ok(Err(error)) => Err(Error::unreachable(&error)),
+            _ => Ok(()),
+        }
     }
 
     async fn ask_for_rights(&self, began: Instant) -> Option<Trouble> {

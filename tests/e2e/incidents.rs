@@ -6,7 +6,10 @@ use harness::{Cluster, Metrics, Replica, SYSTEM, Via, is_gated, parked, until, w
 use serde_json::{Value, json};
 use std::{
     slice,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
     time::Duration,
 };
 use tokio::{
@@ -18,7 +21,8 @@ tests! {
     Nodes:
         a_caller_without_the_password_learns_nothing;
     Api:
-        a_replica_whose_watches_are_dead_says_that_it_cannot_work_until_they_are_back;
+        a_replica_whose_watches_are_cut_says_that_it_cannot_work_until_they_are_back,
+        so_does_one_whose_watches_end_at_once;
     Alone:
         huge_objects_of_one_tenant_stay_within_the_memory_and_leave_room_for_the_others,
         a_large_secret_is_fetched_again_only_when_it_has_changed,
@@ -94,37 +98,61 @@ async fn huge_objects_of_one_tenant_stay_within_the_memory_and_leave_room_for_th
     Ok(())
 }
 
-async fn a_replica_whose_watches_are_dead_says_that_it_cannot_work_until_they_are_back(
-    cluster: &Cluster,
-) -> Result<()> {
-    static ARE_DEAD: AtomicBool = AtomicBool::new(true);
-    async fn relay(mut client: TcpStream, upstream: String) -> std::io::Result<()> {
+async fn a_replica_whose_watches_are_cut_says_that_it_cannot_work_until_they_are_back(cluster: &Cluster) -> Result<()> {
+    serve_behind_a_proxy_that_answers_watches(cluster, "").await
+}
+
+async fn so_does_one_whose_watches_end_at_once(cluster: &Cluster) -> Result<()> {
+    serve_behind_a_proxy_that_answers_watches(
+        cluster,
+        "HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
+    )
+    .await
+}
+
+async fn serve_behind_a_proxy_that_answers_watches(cluster: &Cluster, answer: &'static str) -> Result<()> {
+    #[derive(Default)]
+    struct Watches {
+        are_back: AtomicBool,
+        answered: AtomicUsize,
+    }
+    async fn relay(
+        mut client: TcpStream,
+        upstream: String,
+        watches: Arc<Watches>,
+        answer: &str,
+    ) -> std::io::Result<()> {
         let (mut from_server, mut to_server) = TcpStream::connect(upstream).await?.into_split();
         let ((mut from_client, mut to_client), mut buffer) = (client.split(), vec![0; 1 << 16]);
         let requests = async {
             while let length @ 1.. = from_client.read(&mut buffer).await? {
-                if ARE_DEAD.load(SeqCst) && String::from_utf8_lossy(&buffer[..length]).contains("watch=true") {
-                    break;
+                if !watches.are_back.load(SeqCst) && String::from_utf8_lossy(&buffer[..length]).contains("watch=true") {
+                    watches.answered.fetch_add(1, SeqCst);
+                    return Ok(answer);
                 }
                 to_server.write_all(&buffer[..length]).await?;
             }
-            Ok(())
+            std::io::Result::Ok("")
         };
-        tokio::select! {
-            ended = requests => ended,
-            ended = tokio::io::copy(&mut from_server, &mut to_client) => ended.map(drop),
-        }
+        let last_words = tokio::select! {
+            ended = requests => ended?,
+            ended = tokio::io::copy(&mut from_server, &mut to_client) => return ended.map(drop),
+        };
+        to_client.write_all(last_words.as_bytes()).await
     }
     let ((_proxy, upstream), listener) = (plain_proxy(cluster).await?, TcpListener::bind("127.0.0.1:0").await?);
     let mut kubeconfig = cluster.kubeconfig(cluster.api.address, json!({}));
     kubeconfig["clusters"][0]["cluster"]["server"] = json!(format!("http://{}", listener.local_addr()?));
+    let watches = Arc::new(Watches::default());
+    let shared = watches.clone();
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
-            tokio::spawn(relay(client, upstream.clone()));
+            tokio::spawn(relay(client, upstream.clone(), shared.clone(), answer));
         }
     });
-    let (ns, log) = (cluster.plain().await?, cluster.write("watchless.log", "")?);
-    let kubeconfig = cluster.write("watchless.kubeconfig", kubeconfig.to_string())?;
+    let ns = cluster.plain().await?;
+    let log = cluster.write(&format!("{}.log", ns.name), "")?;
+    let kubeconfig = cluster.write(&format!("{}.kubeconfig", ns.name), kubeconfig.to_string())?;
     let mut serve = cluster.command(&cluster.options.binary);
     serve.args(["serve", "--name=none", "--address=127.0.0.1", "--port=0", "--metrics-port=0", "--kubeconfig"]);
     // So that it leaves the other tests' Pods alone.
@@ -133,8 +161,11 @@ async fn a_replica_whose_watches_are_dead_says_that_it_cannot_work_until_they_ar
     for words in ["its watches fail", "works again"] {
         let has_said_so = async || Ok(std::fs::read_to_string(&log)?.contains(words).then_some(()));
         within(Duration::from_secs(60), words, has_said_so).await?;
-        ARE_DEAD.store(false, SeqCst);
+        watches.are_back.store(true, SeqCst);
     }
+    // A single watch that was opened again without a pause would come to many thousands.
+    let answered = watches.answered.load(SeqCst);
+    ensure!(answered < 2000, "{answered} watches were opened");
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use crate::{
         clock::Clock,
         link::Link,
         plugin::Plugin,
+        short_watch,
         throttle::{self, Throttle},
     },
     model::{
@@ -36,7 +37,7 @@ use tokio::{
     sync::{Semaphore, watch},
     time::Instant,
 };
-use tower::ServiceBuilder;
+use tower::{BoxError, ServiceBuilder};
 
 pub const JSON: &str = "application/json";
 pub const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
@@ -345,10 +346,12 @@ impl Api {
         let send = move |mut request: http::Request<Body>| {
             let (pool, link) = (pool.clone(), request.extensions_mut().remove::<Link>());
             async move {
-                match link {
-                    Some(link) => link.send(request).await,
-                    None => Ok(pool.request(request).await?),
-                }
+                let is_watch = short_watch::is_watch(request.uri());
+                let response = match link {
+                    Some(link) => link.send(request).await?,
+                    None => pool.request(request).await?,
+                };
+                Ok::<_, BoxError>(short_watch::guard(response, is_watch))
             }
         };
         let service = ServiceBuilder::new()

@@ -11,6 +11,7 @@ mod plugin;
 pub mod retry;
 pub mod room;
 pub mod scoped;
+mod short_watch;
 pub mod throttle;
 pub mod watch;
 
