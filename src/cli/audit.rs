@@ -4,12 +4,12 @@ use super::{
     connection::Session,
     installation::Installed,
     output::{self, CAUTION, GOOD, Output, PLAIN, count, paint},
+    suggest::Suggester,
 };
 use crate::{
     cluster::{inspect, write::audit},
     model::{
         audit::{Tally, is_momentary},
-        names,
         needs::policy::parse_duration,
         text,
     },
@@ -133,11 +133,11 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         dropped: report.dropped.filter(|dropped| dropped.last >= since),
         safe_to_enforce: audited.iter().filter(is_safe).cloned().collect(),
     };
-    output::print(&options.output.render(&audit, |wide| render(&audit, wide, now))?)?;
+    output::print(&options.output.render(&audit, |wide| render(&audit, wide, now, &session.suggest))?)?;
     Ok(())
 }
 
-fn render(audit: &Audit, wide: bool, now: Timestamp) -> String {
+fn render(audit: &Audit, wide: bool, now: Timestamp, suggest: &Suggester) -> String {
     let time = |at: Timestamp| {
         if wide {
             at.to_string()
@@ -179,10 +179,7 @@ fn render(audit: &Audit, wide: bool, now: Timestamp) -> String {
         text += &format!("{}\n", paint(CAUTION, &dropped));
     }
     if audit.namespaces.is_empty() {
-        return format!(
-            "{text}\nNo namespace is in audit mode. To begin: kubectl label namespace NAME {}=audit\n",
-            names::ENABLED
-        );
+        return format!("{text}\nNo namespace is in audit mode. To begin: {}\n", suggest.label("NAME", "audit"));
     }
     let namespace = |Namespace { name, decided, undecided, held, since, .. }: &Namespace| {
         vec![

@@ -16,6 +16,7 @@ mod release;
 mod scan;
 mod self_test;
 mod status;
+mod suggest;
 mod target;
 mod unconfirmed;
 mod unfollowed;
@@ -107,7 +108,7 @@ async fn run(Cli { command, connection }: Cli) -> anyhow::Result<bool> {
     match command {
         Command::Check(options) => return check::run(options, &connection).await,
         Command::Doctor(options) => return doctor::run(options, session.await?, connection.namespace.as_deref()).await,
-        Command::Scan(options) => return scan::run(options, session.await?, &connection).await,
+        Command::Scan(options) => return scan::run(options, session.await?).await,
         Command::Wait(options) => return wait::run(options, session.await?).await,
         Command::SelfTest => return self_test::run(session.await?).await,
         Command::Audit(options) => audit::run(options, session.await?, connection.namespace.as_deref()).await?,

@@ -7,7 +7,7 @@ use super::{
     unconfirmed,
 };
 use crate::{
-    cluster::{Api, client::watch::Event, scope::Scope, servers::addresses, write::workloads},
+    cluster::{client::watch::Event, scope::Scope, servers::addresses, write::workloads},
     model::{
         hold::workload::{HeldKind, HeldWorkload, Waiting},
         text,
@@ -65,11 +65,15 @@ struct Surroundings {
 }
 
 impl Surroundings {
-    async fn read(api: &Api, namespace: Option<&str>, place: &Installed) -> anyhow::Result<Self> {
+    async fn read(
+        Session { api, suggest, .. }: &Session,
+        namespace: Option<&str>,
+        place: &Installed,
+    ) -> anyhow::Result<Self> {
         let unconfirmed = workloads::unconfirmed_pods(api, namespace).await.context("cannot list Pods")?;
         let slices = addresses::list_endpoint_slices(api, &place.namespace, &place.name).await;
         let ready_replicas = slices.ok().map(|slices| addresses::ready_pods(&slices).len());
-        Ok(Self { unconfirmed: unconfirmed::group(unconfirmed), ready_replicas })
+        Ok(Self { unconfirmed: unconfirmed::group(unconfirmed, suggest), ready_replicas })
     }
 }
 
@@ -102,7 +106,7 @@ pub async fn run(options: Options, session: Session) -> anyhow::Result<()> {
     }
     let held: Held = all.into_iter().map(|workload| ((workload.id.kind, workload.id.uid.clone()), workload)).collect();
     let place = Installed::find(&session.api).await;
-    let around = Surroundings::read(&session.api, namespace, &place).await?;
+    let around = Surroundings::read(&session, namespace, &place).await?;
     if options.watch {
         return watch(options.output, &session, namespace, &place, held, around).await;
     }
@@ -130,7 +134,7 @@ async fn watch(
     loop {
         tokio::select! {
             _ = reads.tick() => {
-                around = Surroundings::read(&session.api, namespace, place).await.unwrap_or(around);
+                around = Surroundings::read(session, namespace, place).await.unwrap_or(around);
                 due = Some(Instant::now());
             }
             Some((kind, event)) = events.next() => {

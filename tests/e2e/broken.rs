@@ -203,11 +203,11 @@ async fn pods_that_had_to_be_let_go_are_reported_for_as_long_as_they_run(cluster
 
     // They still have the old value when the producer has been repaired.
     producer.sync().await?;
-    let restart = format!("kubectl rollout restart deployment/web -n {}", ns.name);
+    let restart = format!("kubectl rollout restart deployment/web -n {} --context=test", ns.name);
     for (command, code) in
         [("status", 0), ("explain deploy/web", 0), ("doctor", 0), ("scan", 1), ("wait deploy/web", 1)]
     {
-        let said = refgate(cluster, &ns, command).await?;
+        let said = refgate(cluster, &ns, &format!("{command} --context test")).await?;
         assert_has(&said.stdout, &["ProducerFailed secret/s", &restart]);
         assert_eq!(said.code, Some(code), "{command}");
     }

@@ -11,6 +11,7 @@ tests! {
     Api:
         status_puts_pods_that_wait_for_the_same_thing_on_one_line,
         status_watch_follows_changes_and_ends_quietly_on_a_closed_pipe,
+        a_suggested_change_goes_to_the_cluster_that_was_asked,
         check_goes_by_the_manifests_and_the_cluster,
         release_lets_go_what_it_is_asked_to_and_records_it,
         it_works_as_a_kubectl_plugin_with_contexts_exec_credentials_and_a_proxy,
@@ -95,6 +96,16 @@ async fn status_watch_follows_changes_and_ends_quietly_on_a_closed_pipe(cluster:
     let output = tokio::time::timeout(std::time::Duration::from_secs(60), child.wait_with_output()).await??;
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     Ok(())
+}
+
+async fn a_suggested_change_goes_to_the_cluster_that_was_asked(cluster: &Cluster) -> Result<()> {
+    let (ns, plain) = (cluster.gated().await?, cluster.plain().await?);
+    hold(&ns, "p").await?;
+    let release = format!("refgate release pod/p -n {} --context=test", ns.name);
+    assert_has(refgate(cluster, &ns, "explain p --context test").await?, &[&release]);
+    let label = format!("kubectl label namespace {} refgate.dev/enabled=true --context=test", plain.name);
+    assert_has(cluster.refgate(&format!("doctor -n {} --context test", plain.name)).await?.stdout, &[&label]);
+    satisfy(&ns, "p").await.map(drop)
 }
 
 async fn check_goes_by_the_manifests_and_the_cluster(cluster: &Cluster) -> Result<()> {

@@ -5,6 +5,7 @@ mod kuberc;
 mod target;
 
 use crate::{
+    cli::suggest::Suggester,
     cluster::{Api, servers::discovery::Servers},
     gather::Checker,
     model::{needs::policy::parse_duration, text, wire::refs::is_object_name},
@@ -71,7 +72,7 @@ pub struct Connection {
 
 impl Connection {
     /// The flags that a suggested command needs, to reach the same cluster as the same user. The token is left out.
-    pub fn flags_to_repeat(&self) -> Vec<String> {
+    fn flags_to_repeat(&self) -> Vec<String> {
         let kubeconfig = self.kubeconfig.as_ref().map(|path| path.display().to_string());
         let flags = [
             ("kubeconfig", &kubeconfig),
@@ -84,7 +85,8 @@ impl Connection {
             ("as", &self.as_user),
         ];
         let flags = flags.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", given(value)?)));
-        flags.chain(self.as_group.iter().map(|group| format!("--as-group={group}"))).collect()
+        let groups = self.as_group.iter().map(|group| format!("--as-group={group}"));
+        flags.chain(groups).chain(self.insecure_skip_tls_verify.then(|| "--insecure-skip-tls-verify".into())).collect()
     }
 
     pub async fn config(&self) -> anyhow::Result<Config> {
@@ -103,17 +105,19 @@ impl Connection {
 pub struct Session {
     pub api: Api,
     pub namespace: String,
+    pub suggest: Suggester,
     config: Config,
 }
 
 impl Session {
     pub async fn open(connection: &Connection) -> anyhow::Result<Self> {
         let mut config = connection.config().await?;
+        let deadline = connection.request_timeout.map(|limit| if limit.is_zero() { Duration::MAX } else { limit });
         // An auth provider's failure would print its output, which may hold a credential.
-        let api = Api::log_in(&mut config)
-            .map_err(|error| anyhow!("cannot make an API client: {}", first_line(&format!("{error:#}"))))?
-            .with_deadline(connection.request_timeout.map(|limit| if limit.is_zero() { Duration::MAX } else { limit }));
-        Ok(Self { api: api.for_a_command(), namespace: config.default_namespace.clone(), config })
+        let api = Api::log_in(&mut config, deadline)
+            .map_err(|error| anyhow!("cannot make an API client: {}", first_line(&format!("{error:#}"))))?;
+        let suggest = Suggester(connection.flags_to_repeat());
+        Ok(Self { api, namespace: config.default_namespace.clone(), suggest, config })
     }
 
     /// The webhook's checker, with the installed settings. An API server that does not answer at once is left out: from a laptop most do not.

@@ -17,7 +17,7 @@ use crate::{
         inspect::{self, Labelled},
         write::workloads,
     },
-    model::{names, text},
+    model::text,
 };
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
@@ -94,8 +94,9 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
     let checker = session.checker().await?;
     let listed = checker.namespaces.grants.as_ref().map(|grants| &grants.listed);
     let mut labelled = inspect::labelled_namespaces(api).await;
-    let opted_in =
-        labelled.as_mut().map_or_else(unchecked, |labelled| namespaces::labels(labelled, place.as_ref(), listed));
+    let opted_in = labelled
+        .as_mut()
+        .map_or_else(unchecked, |labelled| namespaces::labels(labelled, place.as_ref(), listed, &session.suggest));
     add(
         "installation",
         match (installations.as_deref(), webhook) {
@@ -129,12 +130,12 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         add("fallback", platform::fallback(api, place).await.unwrap_or_else(unchecked));
         add("steering", platform::steering(api, &checker.install).await.unwrap_or_else(unchecked));
         if let Some(listed) = listed {
-            add("unlisted", namespaces::stranded(api, listed).await.unwrap_or_else(unchecked));
+            add("unlisted", namespaces::stranded(&session, listed).await.unwrap_or_else(unchecked));
         }
     }
     add("namespaces", opted_in);
     add("defaults", labelled.as_deref().map_or_else(unchecked, namespaces::defaults));
-    add("unconfirmed", unconfirmed(api, typed_namespace).await.unwrap_or_else(unchecked));
+    add("unconfirmed", unconfirmed(&session, typed_namespace).await.unwrap_or_else(unchecked));
     let assumed = || Labelled { name: session.namespace.clone(), mode: "true".into(), ..Labelled::default() };
     let labelled = labelled.unwrap_or_else(|_| vec![assumed()]);
     let eligible = labelled.iter().filter(|labelled| typed_namespace.is_none_or(|typed| typed == labelled.name));
@@ -153,7 +154,7 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
             ),
             None if typed_namespace.is_some() => failed(
                 format!("{} has not opted in, so nothing there is gated", session.namespace),
-                format!("kubectl label namespace {} {}=true", session.namespace, names::ENABLED),
+                session.suggest.label(&session.namespace, "true"),
             ),
             None => warning("not tried: it needs a namespace that has opted in", "label one, or run helm test"),
         },
@@ -164,8 +165,8 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
     Ok(diagnosis.checks.iter().all(|check| check.result.status != Status::Failed))
 }
 
-async fn unconfirmed(api: &Api, namespace: Option<&str>) -> Result<Verdict, Error> {
-    let groups = unconfirmed::group(workloads::unconfirmed_pods(api, namespace).await?);
+async fn unconfirmed(Session { api, suggest, .. }: &Session, namespace: Option<&str>) -> Result<Verdict, Error> {
+    let groups = unconfirmed::group(workloads::unconfirmed_pods(api, namespace).await?, suggest);
     let Some(first) = groups.first() else { return Ok(ok("no Pod has started with something unmet".into())) };
     let each = groups.iter().map(|group| format!("{} in {} {}", group.workload, group.namespace, group.message));
     let remedy = format!("put that right, and then restart each, as with: {}", first.restart);

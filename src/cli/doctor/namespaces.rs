@@ -2,9 +2,9 @@
 
 use super::{Installed, Verdict, failed, ok, warning};
 use crate::{
-    cli::release::held_in,
-    cluster::{Api, inspect::Labelled},
-    model::{names, text},
+    cli::{connection::Session, release::held_in, suggest::Suggester},
+    cluster::inspect::Labelled,
+    model::text,
 };
 use std::collections::BTreeSet;
 
@@ -13,6 +13,7 @@ pub(super) fn labels(
     labelled: &mut Vec<Labelled>,
     place: Option<&Installed>,
     listed: Option<&BTreeSet<String>>,
+    suggest: &Suggester,
 ) -> Verdict {
     labelled.retain(|labelled| labelled.mode != "false");
     let is_exempt = |name: &str| name == "kube-system" || place.is_some_and(|place| place.namespace == name);
@@ -35,7 +36,7 @@ pub(super) fn labels(
         let remedy = "the value must be true or audit, and kube-system and refgate's own namespace are never gated";
         warning(format!("the label has no effect on {}", list(&in_vain)), remedy)
     } else if labelled.is_empty() {
-        warning("none has opted in", format!("kubectl label namespace NAME {}=true", names::ENABLED))
+        warning("none has opted in", suggest.label("NAME", "true"))
     } else {
         ok(list(labelled))
     }
@@ -54,7 +55,10 @@ pub(super) fn defaults(labelled: &[Labelled]) -> Verdict {
 }
 
 /// Only Helm's hooks can release what is held in a namespace that is taken off the list.
-pub(super) async fn stranded(api: &Api, listed: &BTreeSet<String>) -> anyhow::Result<Verdict> {
+pub(super) async fn stranded(
+    Session { api, suggest, .. }: &Session,
+    listed: &BTreeSet<String>,
+) -> anyhow::Result<Verdict> {
     let held = held_in(api, None).await?;
     let outside =
         BTreeSet::from_iter(held.iter().map(|workload| &workload.id.namespace).filter(|name| !listed.contains(*name)));
@@ -62,7 +66,7 @@ pub(super) async fn stranded(api: &Api, listed: &BTreeSet<String>) -> anyhow::Re
         None => ok("nothing is held outside rbac.namespaces".into()),
         Some(first) => failed(
             format!("something is held where refgate has no access: {}", text::some_of(&outside, 10, ", ")),
-            format!("refgate release --all -n {first}"),
+            suggest.command("refgate release --all", &["-n", first]),
         ),
     })
 }

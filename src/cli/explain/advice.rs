@@ -2,7 +2,7 @@
 
 use super::{Change, Explanation, InStore, Reference, State};
 use crate::{
-    cli::{connection::Session, target::Target},
+    cli::{connection::Session, suggest::Suggester, target::Target},
     cluster::inspect,
     model::{
         DataRef, Facts, Finding, Kind, Reason,
@@ -119,7 +119,8 @@ impl<'a> Advisor<'a> {
                 next.push("refgate has not reported on it yet; if this lasts, run: refgate doctor".into());
             }
             if matches!(target.kind.title, "Pod" | "Job") {
-                next.push(format!("to let it go unchecked: refgate release {target} -n {namespace}"));
+                let release = self.session.suggest.on("refgate release", &target.to_string(), namespace);
+                next.push(format!("to let it go unchecked: {release}"));
             }
         }
         next
@@ -127,9 +128,9 @@ impl<'a> Advisor<'a> {
 }
 
 /// What the API rejects as invalid, it rejects from `refgate release` too.
-pub fn after_refusal(held: &HeldWorkload) -> Option<String> {
+pub fn after_refusal(held: &HeldWorkload, suggest: &Suggester) -> Option<String> {
     held.waiting.as_ref().filter(|waiting| waiting.is_for(Reason::ReleaseFailed) && held.id.kind == HeldKind::Pod)?;
-    let delete = format!("kubectl delete pod/{} -n {}", held.id.name, held.id.namespace);
+    let delete = suggest.on("kubectl delete", &format!("pod/{}", held.id.name), &held.id.namespace);
     let then = match held.origin.owner() {
         Some(owner) if owner.is_controller => "its controller makes another",
         _ => "create it again from its manifest",

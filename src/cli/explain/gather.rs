@@ -47,7 +47,7 @@ pub async fn gather(session: &Session, checker: &Checker, target: &Target) -> an
     let (origin, created) = workload
         .as_ref()
         .map_or_else(|| (manifest.origin(), None), |held| ((*held.origin).clone(), Some(held.created)));
-    let after_refusal = workload.as_ref().and_then(advice::after_refusal);
+    let after_refusal = workload.as_ref().and_then(|held| advice::after_refusal(held, &session.suggest));
     let mut pods = PodsByRevision {
         unconfirmed: Vec::from_iter(pod.as_ref().and_then(Unconfirmed::of)),
         ..PodsByRevision::default()
@@ -129,7 +129,7 @@ pub async fn gather(session: &Session, checker: &Checker, target: &Target) -> an
         reported,
         expected_report: message::list(&findings),
         revisions: pods.revisions,
-        unconfirmed: unconfirmed::group(pods.unconfirmed),
+        unconfirmed: unconfirmed::group(pods.unconfirmed, &session.suggest),
         references,
         problems,
         next: Vec::new(),

@@ -1,9 +1,9 @@
 //! What to do next about a workload. The scan itself does none of it.
 
 use super::{Found, Type};
-use crate::model::{
-    running::inventory::{RunningWorkload, WorkloadId},
-    text,
+use crate::{
+    cli::suggest::Suggester,
+    model::running::inventory::{RunningWorkload, WorkloadId},
 };
 
 pub fn next_steps(
@@ -11,12 +11,9 @@ pub fn next_steps(
     id: &WorkloadId,
     workload: &RunningWorkload,
     findings: &[Found],
-    flags: &[String],
+    suggest: &Suggester,
 ) -> Vec<String> {
-    let command = |start: &str, target: &str| {
-        let words = [target, "-n", namespace].into_iter().chain(flags.iter().map(String::as_str));
-        words.fold(start.to_owned(), |line, word| format!("{line} {}", shell_word(word)))
-    };
+    let command = |start: &str, target: &str| suggest.on(start, target, namespace);
     let first = |wanted| findings.iter().find(|found| found.r#type == wanted);
     let pod = |found: &Found| found.pods.first().map(|name| format!("pod/{name}"));
     let mut steps = Vec::new();
@@ -36,12 +33,6 @@ pub fn next_steps(
         _ => format!("replace its Pods one by one: {}", command("kubectl delete", &pod(old).unwrap_or_default())),
     });
     steps
-}
-
-/// The name in an owner reference can be any text, and people paste these commands into a shell.
-fn shell_word(word: &str) -> String {
-    let is_plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=@".contains(c));
-    if is_plain { word.into() } else { format!("'{}'", text::printable(word).replace('\'', r"'\''")) }
 }
 
 #[cfg(test)]
@@ -73,7 +64,7 @@ mod tests {
                 pods: ["p".into()].into(),
                 places: [].into(),
             };
-            let steps = next_steps("n", &id, &workload, &[found], &["--context=a b".into()]);
+            let steps = next_steps("n", &id, &workload, &[found], &Suggester(vec!["--context=a b".into()]));
             assert!(steps.len() == 1 && steps[0].contains(want), "{steps:?}");
         }
     }

@@ -3,7 +3,7 @@
 
 use super::{Affected, Report, Unreadable, advice, findings, progress::ProgressLine};
 use crate::{
-    cli::{connection::Session, unfollowed::UnfollowedOwners},
+    cli::{connection::Session, suggest::Suggester, unfollowed::UnfollowedOwners},
     cluster::{
         Error,
         client::{api::Path, barrier::ReadBarrier},
@@ -50,13 +50,12 @@ struct Scan<'a> {
     progress: ProgressLine,
     /// By namespace. Those that have none are under the empty name.
     producers: HashMap<String, KnownProducers>,
-    flags: &'a [String],
+    suggest: &'a Suggester,
     workloads_left: Cell<usize>,
     owners: RefCell<UnfollowedOwners>,
 }
 
-/// `flags` go into each suggested command, so that it reaches the same cluster.
-pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> anyhow::Result<Report> {
+pub async fn gather(session: &Session, everywhere: bool) -> anyhow::Result<Report> {
     let (checker, progress) = (session.checker().await?, ProgressLine::start());
     let reader = Reader::new(&session.api, &session.namespace, everywhere, checker.resources.catalog().producers);
     let (Inventory { namespaces, pods, .. }, saw_any) =
@@ -67,7 +66,15 @@ pub async fn gather(session: &Session, everywhere: bool, flags: &[String]) -> an
     }
     let producers = list_producers(&reader, &checker).await.context("cannot list the producers")?;
     let workloads_left = Cell::new(namespaces.values().map(BTreeMap::len).sum());
-    let scan = Scan { reader, checker, progress, producers, flags, workloads_left, owners: RefCell::default() };
+    let scan = Scan {
+        reader,
+        checker,
+        progress,
+        producers,
+        suggest: &session.suggest,
+        workloads_left,
+        owners: RefCell::default(),
+    };
     let judged = stream::iter(&namespaces).map(|(namespace, workloads)| scan.namespace(namespace, workloads));
     let mut workloads: Vec<_> = judged
         .buffer_unordered(CONCURRENT_NAMESPACES)
@@ -156,7 +163,7 @@ impl Scan<'_> {
                 namespace: namespace.into(),
                 kind: id.kind.clone(),
                 name: id.name.clone(),
-                next: advice::next_steps(namespace, id, workload, &findings, self.flags),
+                next: advice::next_steps(namespace, id, workload, &findings, self.suggest),
                 findings,
                 id: id.clone(),
             })

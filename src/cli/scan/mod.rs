@@ -10,7 +10,7 @@ mod progress;
 mod render;
 
 use super::{
-    connection::{Connection, Session},
+    connection::Session,
     output::{self, Output},
     unfollowed::Unfollowed,
 };
@@ -84,8 +84,8 @@ struct Unreadable {
     error: String,
 }
 
-pub async fn run(options: Options, session: Session, connection: &Connection) -> anyhow::Result<bool> {
-    let report = gather::gather(&session, options.all_namespaces, &connection.flags_to_repeat()).await?;
+pub async fn run(options: Options, session: Session) -> anyhow::Result<bool> {
+    let report = gather::gather(&session, options.all_namespaces).await?;
     let namespace = (!options.all_namespaces).then_some(session.namespace.as_str());
     output::print(&options.output.render(&report, |wide| render::render(&report, namespace, wide))?)?;
     for warning in render::warnings(&report.unreadable) {

@@ -6,6 +6,7 @@ mod current;
 use super::{
     connection::Session,
     output::{self, BAD, GOOD, Output, PLAIN, paint},
+    suggest::Suggester,
     target::{self, Target},
     unconfirmed,
 };
@@ -87,7 +88,7 @@ pub async fn run(options: Options, session: Session) -> anyhow::Result<bool> {
         let mut workloads = Vec::new();
         for (target, read) in targets.iter().zip(join_all(targets.iter().map(|it| Current::read(&session, it))).await) {
             let (state, message) = match read {
-                Ok(current) => judge(&current, !options.targets.is_empty()),
+                Ok(current) => judge(&current, !options.targets.is_empty(), &session.suggest),
                 // A pipeline should not fail for one lost request.
                 Err(error) if error.is_outage() && !shown.is_empty() => (State::Waiting, error.to_string()),
                 Err(error) => {
@@ -140,7 +141,7 @@ async fn targets(options: &Options, session: &Session) -> anyhow::Result<Vec<Tar
 }
 
 /// A Job that has finished may be from any earlier release, so its Pods count only if it `was_named`.
-fn judge(current: &Current, was_named: bool) -> (State, String) {
+fn judge(current: &Current, was_named: bool, suggest: &Suggester) -> (State, String) {
     let mut held = Vec::from_iter(current.pods.iter().filter_map(HeldWorkload::from_pod));
     held.extend(current.job.clone());
     held.retain(HeldWorkload::is_held);
@@ -148,10 +149,8 @@ fn judge(current: &Current, was_named: bool) -> (State, String) {
     if let Some(failed) = conditions().find(|waiting| waiting.is_for(Reason::ProducerFailed)) {
         return (State::ProducerFailed, message::gist(&failed.message));
     }
-    if let Some(group) =
-        unconfirmed::group(current.pods.iter().filter_map(if was_named { Unconfirmed::ever } else { Unconfirmed::of }))
-            .first()
-    {
+    let unconfirmed = current.pods.iter().filter_map(if was_named { Unconfirmed::ever } else { Unconfirmed::of });
+    if let Some(group) = unconfirmed::group(unconfirmed, suggest).first() {
         let pods = text::some_of(&group.pods, 3, ", ");
         return (
             State::Unconfirmed,

@@ -311,10 +311,14 @@ pub struct Api {
 }
 
 impl Api {
-    /// For a command. It leaves a `config` that has no credential plugin, for [`Api::connect_too`].
-    pub fn log_in(config: &mut Config) -> anyhow::Result<Self> {
+    /// For a command. It leaves a `config` that has no credential plugin, for [`Api::connect_too`]. A `deadline` takes the
+    /// place of each call's own.
+    ///
+    /// A command waits, and tries again, when the server asks for that. The webhook has no time to, and the controller has
+    /// a back-off of its own.
+    pub fn log_in(config: &mut Config, deadline: Option<Duration>) -> anyhow::Result<Self> {
         let plugin = Plugin::take_from(&mut config.auth_info)?.map(Arc::new);
-        Ok(Self::connect(config.clone())?.with_plugin(plugin))
+        Ok(Self { deadline, retries: COMMAND_RETRIES, ..Self::connect(config.clone())?.with_plugin(plugin) })
     }
 
     /// A client for another address, which shares this one's credential plugin.
@@ -374,17 +378,6 @@ impl Api {
             retries: 0,
             deadline: None,
         }
-    }
-
-    /// This takes the place of each call's own deadline.
-    pub fn with_deadline(self, deadline: Option<Duration>) -> Self {
-        Self { deadline, ..self }
-    }
-
-    /// Waits, and tries again, when the server asks for that. The webhook has no time to, and the controller has a
-    /// back-off of its own.
-    pub fn for_a_command(self) -> Self {
-        Self { retries: COMMAND_RETRIES, ..self }
     }
 
     /// The same credentials, over one connection.

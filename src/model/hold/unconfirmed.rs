@@ -1,11 +1,6 @@
 //! A Pod that started although something was known to be unmet.
 
-use crate::model::{
-    Record, names,
-    needs::origin,
-    text,
-    wire::{pod::Pod, refs::is_object_name},
-};
+use crate::model::{Record, names, needs::origin, text, wire::pod::Pod};
 
 #[derive(Clone, Debug)]
 pub struct Unconfirmed {
@@ -15,8 +10,6 @@ pub struct Unconfirmed {
     pub workload: String,
     /// A sentence without its subject and its full stop.
     pub what: String,
-    /// How to have it read its configuration again.
-    pub restart: String,
 }
 
 impl Unconfirmed {
@@ -31,18 +24,12 @@ impl Unconfirmed {
     pub fn ever(pod: &Pod) -> Option<Self> {
         let meta = &pod.metadata;
         let what = what_was_unmet(pod)?;
-        let workload = origin::workload("Pod", meta);
-        let namespace = meta.namespace.clone()?;
-        let name = meta.name.clone()?;
-        // The name in an owner reference can be any text, and people paste these commands into a shell.
-        let restart = match workload.split_once('/') {
-            Some(("deployment" | "statefulset" | "daemonset", owner)) if is_object_name(owner) => {
-                format!("kubectl rollout restart {workload} -n {namespace}")
-            }
-            Some(("pod", _)) => format!("kubectl delete pod/{name} -n {namespace}, and create it again"),
-            _ => format!("kubectl delete pod/{name} -n {namespace}"),
-        };
-        Some(Self { namespace, name, workload, what, restart })
+        Some(Self {
+            namespace: meta.namespace.clone()?,
+            name: meta.name.clone()?,
+            workload: origin::workload("Pod", meta),
+            what,
+        })
     }
 }
 
