@@ -15,7 +15,7 @@ use crate::{
     },
 };
 use anyhow::Context;
-use futures::{StreamExt, stream};
+use futures::StreamExt;
 use http::StatusCode;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -123,11 +123,8 @@ async fn watch(
     mut around: Surroundings,
 ) -> anyhow::Result<()> {
     let scope = namespace.map_or(Scope::Cluster, |name| Scope::Namespace(name.into()));
-    let pods = workloads::watch_unscheduled_pods(&session.api, &scope)
-        .map(|event| (HeldKind::Pod, reduce(event, HeldWorkload::from_pod)));
-    let jobs = workloads::watch_held_jobs(&session.api, &scope)
-        .map(|event| (HeldKind::Job, reduce(event, HeldWorkload::from_job)));
-    let mut events = stream::select(pods, jobs).boxed();
+    let mut pods = workloads::watch_unscheduled_pods(&session.api, &scope).boxed();
+    let mut jobs = workloads::watch_all_jobs(&session.api, &scope).boxed();
     let redraws = output.is_for_people() && std::io::stdout().is_terminal();
     let (mut shown, mut listed, mut due) = (String::new(), BTreeSet::new(), Some(Instant::now()));
     let mut reads = interval_at(Instant::now() + READ_AGAIN, READ_AGAIN);
@@ -137,10 +134,13 @@ async fn watch(
                 around = Surroundings::read(session, namespace, place).await.unwrap_or(around);
                 due = Some(Instant::now());
             }
-            Some((kind, event)) = events.next() => {
-                apply(&mut held, &mut listed, kind, event);
-                let soon = Instant::now() + GATHER;
-                due = Some(due.map_or(soon, |due| due.min(soon)));
+            Some(event) = pods.next() => {
+                apply(&mut held, &mut listed, HeldKind::Pod, event, HeldWorkload::from_pod);
+                due = Some(soon(due));
+            }
+            Some(event) = jobs.next() => {
+                apply(&mut held, &mut listed, HeldKind::Job, event, HeldWorkload::from_job);
+                due = Some(soon(due));
             }
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
                 // On a terminal the ages tick on. In a pipe that is no reason to print again.
@@ -163,40 +163,31 @@ async fn watch(
     }
 }
 
+fn soon(due: Option<Instant>) -> Instant {
+    let soon = Instant::now() + GATHER;
+    due.map_or(soon, |due| due.min(soon))
+}
+
 /// `listed` is what has been seen since a list began.
-fn apply(
+fn apply<K: kube::Resource>(
     held: &mut Held,
     listed: &mut BTreeSet<(HeldKind, String)>,
     kind: HeldKind,
-    event: Event<(String, Option<HeldWorkload>)>,
-) {
-    match event {
-        Event::Init => listed.retain(|(other, _)| *other != kind),
-        Event::InitDone => held.retain(|key, _| key.0 != kind || listed.remove(key)),
-        Event::InitApply((uid, Some(workload))) => {
-            listed.insert((kind, uid.clone()));
-            held.insert((kind, uid), workload);
-        }
-        Event::Apply((uid, Some(workload))) => drop(held.insert((kind, uid), workload)),
-        Event::InitApply((uid, None)) | Event::Apply((uid, None)) | Event::Delete((uid, _)) => {
-            drop(held.remove(&(kind, uid)))
-        }
-    }
-}
-
-fn reduce<K: kube::Resource>(
     event: Event<K>,
     workload: fn(&K) -> Option<HeldWorkload>,
-) -> Event<(String, Option<HeldWorkload>)> {
-    let entry =
-        |object: K| (object.meta().uid.clone().unwrap_or_default(), workload(&object).filter(HeldWorkload::is_held));
-    match event {
-        Event::Init => Event::Init,
-        Event::InitDone => Event::InitDone,
-        Event::InitApply(object) => Event::InitApply(entry(object)),
-        Event::Apply(object) => Event::Apply(entry(object)),
-        Event::Delete(object) => Event::Delete(entry(object)),
+) {
+    let (object, workload) = match &event {
+        Event::Init => return listed.retain(|(other, _)| *other != kind),
+        Event::InitDone => return held.retain(|key, _| key.0 != kind || listed.remove(key)),
+        Event::InitApply(object) | Event::Apply(object) => (object, workload(object).filter(HeldWorkload::is_held)),
+        Event::Delete(object) => (object, None),
+    };
+    let key = (kind, object.meta().uid.clone().unwrap_or_default());
+    let Some(workload) = workload else { return drop(held.remove(&key)) };
+    if matches!(event, Event::InitApply(_)) {
+        listed.insert(key.clone());
     }
+    held.insert(key, workload);
 }
 
 fn group<'a>(held: &Held, around: &'a Surroundings, now: Timestamp) -> Status<'a> {

@@ -11,6 +11,7 @@ tests! {
     Api:
         status_puts_pods_that_wait_for_the_same_thing_on_one_line,
         status_watch_follows_changes_and_ends_quietly_on_a_closed_pipe,
+        status_watch_shows_a_held_job_that_has_lost_its_label,
         a_suggested_change_goes_to_the_cluster_that_was_asked,
         check_goes_by_the_manifests_and_the_cluster,
         release_lets_go_what_it_is_asked_to_and_records_it,
@@ -96,6 +97,25 @@ async fn status_watch_follows_changes_and_ends_quietly_on_a_closed_pipe(cluster:
     let output = tokio::time::timeout(std::time::Duration::from_secs(60), child.wait_with_output()).await??;
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     Ok(())
+}
+
+async fn status_watch_shows_a_held_job_that_has_lost_its_label(cluster: &Cluster) -> Result<()> {
+    // The controller would put the label back in a namespace that has opted in.
+    let ns = cluster.plain().await?;
+    let mut command = cluster.command(&cluster.options.binary);
+    command.args(["status", "--watch", "-n", &ns.name]).stdout(Stdio::piped()).kill_on_drop(true);
+    let mut child = command.spawn()?;
+    let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
+    assert_has(lines.next_line().await?.unwrap_or_default(), &["Nothing is held"]);
+    let spec = json!({"suspend": true, "template": {"spec": parked("s", Via::Env)}});
+    ns.create("jobs", "j", json!({"metadata": {"annotations": {"refgate.dev/suspended": "true"}}, "spec": spec}))
+        .await?;
+    assert_has(refgate(cluster, &ns, "status").await?, &["job/j"]);
+    until("the Job to be shown", async || {
+        let line = tokio::time::timeout(std::time::Duration::from_secs(1), lines.next_line()).await??;
+        Ok(line.filter(|line| line.contains("job/j")).map(drop))
+    })
+    .await
 }
 
 async fn a_suggested_change_goes_to_the_cluster_that_was_asked(cluster: &Cluster) -> Result<()> {

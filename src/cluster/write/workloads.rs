@@ -77,6 +77,10 @@ pub async fn unconfirmed_pods(api: &Api, namespace: Option<&str>) -> Result<Vec<
     api.list("list_pods", path, JSON, |pod| Unconfirmed::of(&pod)).await
 }
 
+pub fn watch_all_jobs(api: &Api, scope: &Scope) -> impl Stream<Item = Event<Job>> + Send + use<> {
+    watch::objects(within(api, scope), watch::config())
+}
+
 pub fn watch_held_jobs(api: &Api, scope: &Scope) -> impl Stream<Item = Event<Job>> + Send + use<> {
     watch::objects(within(api, scope), watch::config().labels(names::HELD))
 }
