@@ -96,7 +96,10 @@ pub async fn unlabelled_pods(api: &Api, scope: &Scope, except: &BTreeSet<String>
 /// Everything of one kind that is held, with or without its label.
 pub async fn list_held(api: &Api, kind: HeldKind, namespace: Option<&str>) -> Result<Vec<HeldWorkload>, Error> {
     match kind {
-        HeldKind::Pod => held_pods(api, namespace, |_| true).await,
+        HeldKind::Pod => {
+            let path = collection(kind, namespace).query("fieldSelector", UNSCHEDULED);
+            api.list("list_pods", path, JSON, |pod| HeldWorkload::from_pod(&pod).filter(HeldWorkload::is_held)).await
+        }
         HeldKind::Job => jobs(api, namespace, HeldWorkload::is_held).await,
     }
 }
@@ -109,17 +112,6 @@ pub async fn jobs(
 ) -> Result<Vec<HeldWorkload>, Error> {
     let keep = |job: Job| HeldWorkload::from_job(&job).filter(wanted);
     api.list("list_jobs", collection(HeldKind::Job, namespace), JSON, keep).await
-}
-
-pub async fn held_pods(
-    api: &Api,
-    namespace: Option<&str>,
-    wanted: impl Fn(&Pod) -> bool,
-) -> Result<Vec<HeldWorkload>, Error> {
-    let path = collection(HeldKind::Pod, namespace).query("fieldSelector", UNSCHEDULED);
-    let keep =
-        |pod| Some(&pod).filter(|pod| wanted(pod)).and_then(HeldWorkload::from_pod).filter(HeldWorkload::is_held);
-    api.list("list_pods", path, JSON, keep).await
 }
 
 /// Pods that have gone to a node with refgate's label still on them or, unless `labelled_only`, its condition `False`.
