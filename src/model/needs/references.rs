@@ -115,15 +115,20 @@ pub fn counted_by_kubelet(spec: &PodSpec) -> Vec<(DataRef, Use)> {
 }
 
 /// A secret or configMap volume, or one source of a projected volume.
-struct Source<'a> {
-    kind: Kind,
-    name: &'a str,
-    items: &'a [KeyToPath],
-    optional: bool,
+pub struct VolumeSource<'a> {
+    pub kind: Kind,
+    pub name: &'a str,
+    pub items: &'a [KeyToPath],
+    pub optional: bool,
 }
 
-fn source<'a>(kind: Kind, name: &'a str, items: &'a Option<Vec<KeyToPath>>, optional: Option<bool>) -> Source<'a> {
-    Source { kind, name, items: items.as_deref().unwrap_or_default(), optional: optional == Some(true) }
+fn source<'a>(
+    kind: Kind,
+    name: &'a str,
+    items: &'a Option<Vec<KeyToPath>>,
+    optional: Option<bool>,
+) -> VolumeSource<'a> {
+    VolumeSource { kind, name, items: items.as_deref().unwrap_or_default(), optional: optional == Some(true) }
 }
 
 impl References {
@@ -179,20 +184,21 @@ impl References {
         self.sub_paths(volume, &sources, mounts);
     }
 
-    fn add_volume_use(&mut self, source: &Source<'_>, volume: &str, key: Option<&str>) {
+    fn add_volume_use(&mut self, source: &VolumeSource<'_>, volume: &str, key: Option<&str>) {
         let hold = (!source.optional).then_some(Hold::Timeout);
         self.add(source.kind, source.name, Place::Volume(volume.to_owned()), key, hold);
     }
 
     /// A `subPath` names a key only where a source has no `items`, and nothing else in the volume makes that path.
-    fn sub_paths(&mut self, volume: &Volume, sources: &[Source<'_>], mounts: &[(&Container, &Mount)]) {
+    fn sub_paths(&mut self, volume: &Volume, sources: &[VolumeSource<'_>], mounts: &[(&Container, &Mount)]) {
         /// Each use is judged against every source, so a bound here keeps the work linear.
         const MOST_SOURCES: usize = 8;
         if mounts.iter().all(|(_, mount)| mount.sub_path.is_empty()) {
             return;
         }
         let whole: Vec<_> = sources.iter().filter(|source| source.items.is_empty()).collect();
-        let usable = |source: &&Source<'_>| !source.optional && crate::model::wire::refs::is_object_name(source.name);
+        let usable =
+            |source: &&VolumeSource<'_>| !source.optional && crate::model::wire::refs::is_object_name(source.name);
         let Some((first, rest)) = whole.split_first() else { return };
         if whole.len() > MOST_SOURCES || !whole.iter().all(usable) {
             return;
@@ -218,7 +224,7 @@ fn projections(volume: &Volume) -> &[Projection] {
     volume.projected.as_ref().map_or(&[], |projected| &projected.sources)
 }
 
-fn sources(volume: &Volume) -> Vec<Source<'_>> {
+pub fn sources(volume: &Volume) -> Vec<VolumeSource<'_>> {
     let mut sources = Vec::new();
     if let Some(s) = &volume.secret {
         sources.push(source(Kind::Secret, s.secret_name.as_deref().unwrap_or_default(), &s.items, s.optional));
@@ -232,7 +238,7 @@ fn sources(volume: &Volume) -> Vec<Source<'_>> {
 }
 
 /// The first component of each path that the volume spells out.
-fn named_paths<'a>(volume: &'a Volume, sources: &[Source<'a>]) -> std::collections::HashSet<&'a str> {
+fn named_paths<'a>(volume: &'a Volume, sources: &[VolumeSource<'a>]) -> std::collections::HashSet<&'a str> {
     let mut paths: Vec<&String> = sources.iter().flat_map(|source| source.items).map(|item| &item.path).collect();
     for part in projections(volume) {
         let files = part.service_account_token.iter().chain(&part.cluster_trust_bundle).chain(&part.downward_api.items);
@@ -248,7 +254,7 @@ fn named_paths<'a>(volume: &'a Volume, sources: &[Source<'a>]) -> std::collectio
     paths.into_iter().filter_map(|path| path.trim_start_matches("./").split('/').next()).collect()
 }
 
-fn is_injected(volume: &Volume, source: &Source<'_>) -> bool {
+fn is_injected(volume: &Volume, source: &VolumeSource<'_>) -> bool {
     volume.name.starts_with(INJECTED_VOLUME_PREFIX)
         && volume.projected.is_some()
         && source.kind == Kind::ConfigMap

@@ -5,8 +5,8 @@
 
 use crate::model::{
     DataRef, Facts, Kind,
-    needs::references::Place,
-    wire::pod::{Container, Mount, PodSpec, Volume},
+    needs::references::{Place, VolumeSource, sources},
+    wire::pod::{Container, Mount, PodSpec},
 };
 use k8s_openapi::api::core::v1::KeyToPath;
 use std::collections::{BTreeSet, HashSet};
@@ -64,10 +64,10 @@ impl Inputs {
         }
         for mount in &container.volume_mounts {
             let volume = spec.volumes.iter().find(|volume| volume.name == mount.name);
-            for (kind, name, items, optional) in volume.into_iter().flat_map(sources) {
-                for keys in mounted_keys(mount, items.as_deref().unwrap_or_default()) {
+            for VolumeSource { kind, name, items, optional } in volume.into_iter().flat_map(sources) {
+                for keys in mounted_keys(mount, items) {
                     let (container, volume) = (container.name.clone(), mount.name.clone());
-                    add(kind, name, keys, Place::SubPath { container, volume, others: [].into() }, optional);
+                    add(kind, name, keys, Place::SubPath { container, volume, others: [].into() }, Some(optional));
                 }
             }
         }
@@ -96,21 +96,6 @@ impl Inputs {
         let readable = facts.keys.iter().filter(|(_, key)| !(key.binary && input.place.is_env()));
         readable.map(|(name, _)| name.as_str()).filter(is_used).collect()
     }
-}
-
-type Source<'a> = (Kind, &'a str, &'a Option<Vec<KeyToPath>>, Option<bool>);
-
-fn sources(volume: &Volume) -> Vec<Source<'_>> {
-    let mut sources: Vec<Source<'_>> = Vec::new();
-    if let Some(secret) = &volume.secret {
-        sources.push((Kind::Secret, secret.secret_name.as_deref().unwrap_or_default(), &secret.items, secret.optional));
-    }
-    sources.extend(volume.config_map.iter().map(|c| (Kind::ConfigMap, &*c.name, &c.items, c.optional)));
-    for part in volume.projected.iter().flat_map(|projected| &projected.sources) {
-        sources.extend(part.secret.iter().map(|s| (Kind::Secret, &*s.name, &s.items, s.optional)));
-        sources.extend(part.config_map.iter().map(|c| (Kind::ConfigMap, &*c.name, &c.items, c.optional)));
-    }
-    sources
 }
 
 /// It is empty for a mount of the whole volume, which the kubelet keeps up to date.
