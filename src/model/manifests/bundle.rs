@@ -15,7 +15,7 @@ use crate::model::{
         order::Order,
         rbac::Rbac,
         scoped::ByNamespace,
-        sources::{self, Provider, Source, SourcePlace},
+        sources::{self, Provider, Source},
         validate,
     },
     needs::{catalog::Catalog, origin::Origin},
@@ -108,11 +108,7 @@ impl Builder {
         let sources = sources::of(manifest, namespace, order, &self.catalog);
         let is_understood = !sources.is_empty();
         for source in sources {
-            let place = match &source.place {
-                SourcePlace::Namespace(own) => own.clone().or_else(|| self.namespace.clone()),
-                SourcePlace::Everywhere => None,
-            };
-            self.sources.insert(source.object.clone(), place.as_deref(), source);
+            self.sources.insert(source.object.clone(), source.namespace.clone().as_deref(), source);
         }
         if manifest.kind() == "SecretProviderClass" {
             self.classes.insert(manifest.name().into(), namespace, ());
@@ -173,10 +169,6 @@ impl Bundle {
     /// In the order in which they were added.
     pub fn workloads(&self) -> impl Iterator<Item = Result<Workload, String>> {
         self.input.workloads.iter().enumerate().map(|(index, kept)| kept.open(index))
-    }
-
-    pub(super) fn default_namespace(&self) -> Option<&str> {
-        self.input.namespace.as_deref()
     }
 
     pub(super) fn order_of(&self, workload: &Workload) -> Order {

@@ -4,7 +4,7 @@ use crate::model::{
     DataRef, Finding, Kind,
     manifests::{
         scene::Scene,
-        sources::{Provider, Source, SourcePlace},
+        sources::{Provider, Source},
     },
     names::IGNORE,
     text::{self, quote},
@@ -79,10 +79,7 @@ impl Scene<'_> {
     pub(super) fn elsewhere(&self, object: &DataRef) -> Option<String> {
         let mut others = BTreeSet::new();
         for source in self.bundle.sources(object, None) {
-            if let SourcePlace::Namespace(own) = &source.place {
-                let namespace = own.as_deref().or(self.bundle.default_namespace());
-                others.extend(namespace.filter(|namespace| Some(*namespace) != self.namespace()).map(quote));
-            }
+            others.extend(source.namespace.as_deref().filter(|own| Some(*own) != self.namespace()).map(quote));
         }
         let namespace = self.namespace().filter(|_| !others.is_empty())?;
         Some(format!(

@@ -27,19 +27,13 @@ pub const FILLED: Key = Key { empty: false, binary: false };
 #[derive(Clone)]
 pub struct Source {
     pub object: DataRef,
-    pub place: SourcePlace,
+    /// `None` for one that may be in any namespace.
+    pub namespace: Option<String>,
     /// `None` for what is there before the release begins.
     pub order: Option<Order>,
     pub order_in_an_upgrade: Option<Order>,
     pub writer: Provider,
     pub content: Rc<Provided>,
-}
-
-#[derive(Clone)]
-pub enum SourcePlace {
-    /// The namespace that the manifest names, if any.
-    Namespace(Option<String>),
-    Everywhere,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -83,7 +77,7 @@ impl Source {
     pub fn given(object: DataRef, keys: Option<Vec<&str>>) -> Self {
         Self {
             object,
-            place: SourcePlace::Everywhere,
+            namespace: None,
             order: None,
             order_in_an_upgrade: None,
             writer: Provider::Controller,
@@ -94,10 +88,15 @@ impl Source {
 
 /// `namespace` is the one that the manifest would be applied to.
 pub fn of(manifest: &Manifest, namespace: Option<&str>, order: Order, catalog: &Catalog) -> Vec<Source> {
-    let place = || SourcePlace::Namespace(manifest.namespace().map(Into::into));
     let (order, order_in_an_upgrade) = (Some(order), Some(Order::of(manifest, true)));
-    let source =
-        |object, writer, content| Source { object, place: place(), order, order_in_an_upgrade, writer, content };
+    let source = |object, writer, content| Source {
+        object,
+        namespace: namespace.map(String::from),
+        order,
+        order_in_an_upgrade,
+        writer,
+        content,
+    };
     let mut sources = Vec::new();
     if let Some(object) = manifest.object() {
         sources.push(source(object, Provider::Installer, Rc::new(written(manifest).unwrap_or_default())));
@@ -111,8 +110,8 @@ pub fn of(manifest: &Manifest, namespace: Option<&str>, order: Order, catalog: &
             let writer =
                 if kind.creates(&producer) { Provider::Controller } else { Provider::Merger(manifest.titled()) };
             let content = Provided::of(kind.keys(&producer, object.kind));
-            let place = if kind.of.namespaced { place() } else { SourcePlace::Everywhere };
-            sources.push(Source { place, ..source(object, writer, content) });
+            let namespace = namespace.filter(|_| kind.of.namespaced).map(String::from);
+            sources.push(Source { namespace, ..source(object, writer, content) });
         }
     } else if (manifest.group(), manifest.kind()) == ("secrets-store.csi.x-k8s.io", "SecretProviderClass") {
         for synced in items(&manifest.0["spec"]["secretObjects"]) {
@@ -131,7 +130,7 @@ pub fn of(manifest: &Manifest, namespace: Option<&str>, order: Order, catalog: &
         }
     }
     if let [original] = &sources[..] {
-        let copy = |place| Source { place, writer: Provider::Controller, ..original.clone() };
+        let copy = |namespace| Source { namespace, writer: Provider::Controller, ..original.clone() };
         let copies: Vec<_> = copied_to(manifest).into_iter().map(copy).collect();
         sources.extend(copies);
     }
@@ -194,7 +193,7 @@ fn written(manifest: &Manifest) -> Option<Provided> {
 }
 
 /// Where Reflector or kubernetes-replicator will create copies of the object that a manifest is or produces.
-fn copied_to(manifest: &Manifest) -> Vec<SourcePlace> {
+fn copied_to(manifest: &Manifest) -> Vec<Option<String>> {
     let holders = ["/metadata", "/spec/secretTemplate", "/spec/template/metadata", "/spec/target/template/metadata"];
     let mark = |key: &str| holders.iter().find_map(|at| manifest.0.pointer(at)?["annotations"][key].as_str());
     let reflector = |key: &str| mark(&format!("reflector.v1.k8s.emberstack.com/reflection-{key}"));
@@ -205,10 +204,7 @@ fn copied_to(manifest: &Manifest) -> Vec<SourcePlace> {
     });
     let by_label = mark("replicator.v1.mittwald.de/replicate-to-matching").map(|_| ".*");
     let lists = [reflected, mark("replicator.v1.mittwald.de/replicate-to"), by_label].into_iter().flatten();
-    // An entry that is not a plain name is a regular expression, which is taken to match.
-    let place = |entry: &str| {
-        if is_object_name(entry) { SourcePlace::Namespace(Some(entry.into())) } else { SourcePlace::Everywhere }
-    };
     let entries = lists.flat_map(|list| list.split(',')).map(str::trim).filter(|entry| !entry.is_empty());
-    entries.collect::<BTreeSet<_>>().into_iter().map(place).collect()
+    // An entry that is not a plain name is a regular expression, which is taken to match.
+    BTreeSet::from_iter(entries).into_iter().map(|entry| is_object_name(entry).then(|| entry.into())).collect()
 }
