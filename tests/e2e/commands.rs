@@ -15,6 +15,7 @@ tests! {
         a_suggested_change_goes_to_the_cluster_that_was_asked,
         check_goes_by_the_manifests_and_the_cluster,
         release_lets_go_what_it_is_asked_to_and_records_it,
+        stop_gating_warns_where_a_sync_would_bring_the_webhook_back,
         it_works_as_a_kubectl_plugin_with_contexts_exec_credentials_and_a_proxy,
         mistakes_get_an_error_that_names_the_cause;
     Alone:
@@ -194,6 +195,27 @@ async fn release_lets_go_what_it_is_asked_to_and_records_it(cluster: &Cluster) -
     assert_eq!(refgate(cluster, &ns, "release one").await?, "pod/one is not held\n");
     assert_eq!(refgate(cluster, &ns, "release --all").await?, format!("pod/two in {} released\n", ns.name));
     assert!(is_gated(&other.get("pods", "kept").await?));
+    Ok(())
+}
+
+async fn stop_gating_warns_where_a_sync_would_bring_the_webhook_back(cluster: &Cluster) -> Result<()> {
+    const ALL: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+    let table = [
+        ("by-argo", json!({"annotations": {"argocd.argoproj.io/tracking-id": "app"}}), true),
+        ("by-flux", json!({"labels": {"helm.toolkit.fluxcd.io/name": "app"}}), true),
+        ("by-hand", json!({}), false),
+    ];
+    for (name, metadata, is_synced) in table {
+        cluster
+            .api
+            .call("POST", ALL, &json!({"metadata": harness::merged(metadata, json!({"name": name}))}))
+            .await?
+            .json()?;
+        let said = cluster.refgate(&format!("release --all --stop-gating={name} --dry-run")).await?;
+        assert_has(&said.stdout, &[&format!("mutatingwebhookconfiguration/{name} deleted")]);
+        assert_eq!(said.stderr.contains("Suspend the sync of refgate first"), is_synced, "{said:?}");
+        cluster.api.call("DELETE", &format!("{ALL}/{name}"), &Value::Null).await?.json()?;
+    }
     Ok(())
 }
 
