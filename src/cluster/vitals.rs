@@ -171,7 +171,10 @@ impl Vitals {
 
     fn note(&self, trouble: Option<Trouble>) {
         if let Some(silence @ Trouble::Silence(_)) = trouble {
-            self.state.lock().trouble.get_or_insert(silence);
+            let earlier = &mut self.state.lock().trouble;
+            // After an outage the caches fill, so the watches get their whole time again.
+            earlier.take_if(|earlier| matches!(earlier, Trouble::Watchless(..)));
+            earlier.get_or_insert(silence);
         } else {
             self.state.lock().trouble = trouble;
             self.declare(self.cause());
@@ -252,5 +255,20 @@ impl Vitals {
         if self.state.lock().store.replace(version.clone()) > Some(version) {
             let _ = self.has_gone_back.set(());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_outage_is_not_held_against_the_watches() {
+        let config = kube::Config::new("http://127.0.0.1:1".parse().unwrap());
+        let vitals = Vitals::new(Api::connect(config).unwrap(), "n".into(), true, Arc::default());
+        vitals.note(Some(Trouble::Watchless(Instant::now(), "cut".into())));
+        vitals.note(Some(Trouble::Silence(Instant::now())));
+        sleep(LONGEST_SILENCE).await;
+        assert_eq!(vitals.cause().as_deref(), Some("it cannot reach the API"));
     }
 }
