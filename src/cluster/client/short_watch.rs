@@ -1,10 +1,10 @@
-//! A watch that the other side ends at once is a failure, as in client-go. Taken as a normal end, it would be opened
-//! again in a tight loop, and a replica that hears nothing would seem to work.
+//! A watch that the other side ends at once, with nothing in it, is a failure, as in client-go. Taken as a normal end, it
+//! would be opened again in a tight loop, and a replica that hears nothing would seem to work.
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::stream;
 use http::{Response, Uri};
-use http_body_util::{BodyStream, Either, StreamBody};
+use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::{Body, Incoming};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -25,8 +25,19 @@ pub fn guard(
     if !is_watch || !response.status().is_success() {
         return response.map(Either::Left);
     }
-    let opened = Instant::now();
-    let end = stream::once(async move { (opened.elapsed() < SHORTEST).then(|| Err("the watch ended at once".into())) });
-    let end = end.filter_map(std::future::ready);
-    response.map(|body| Either::Right(StreamBody::new(BodyStream::new(body).map_err(BoxError::from).chain(end))))
+    let deadline = Instant::now() + SHORTEST;
+    response.map(|body| {
+        let frames = stream::try_unfold((body, false), move |(mut body, has_data)| async move {
+            let Some(frame) = body.frame().await.transpose()? else {
+                return if has_data || Instant::now() >= deadline {
+                    Ok(None)
+                } else {
+                    Err("the watch ended at once".into())
+                };
+            };
+            let has_data = has_data || frame.data_ref().is_some_and(|data| !data.is_empty());
+            Ok::<_, BoxError>(Some((frame, (body, has_data))))
+        });
+        Either::Right(StreamBody::new(frames))
+    })
 }
