@@ -1,6 +1,6 @@
 //! `refgate release`. It does the controller's patch itself, so it works while refgate is not running.
 
-use super::{connection::Session, output, target};
+use super::{connection::Session, installation::Installed, output, target};
 use crate::{
     cluster::{
         Api, Error,
@@ -45,9 +45,9 @@ pub struct Options {
     /// With --all: every namespace, even if -n names one
     #[arg(short = 'A', long, conflicts_with = "targets")]
     all_namespaces: bool,
-    /// With --all: first delete the fallback policy and the webhook configuration of this name, so that nothing new is held
-    #[arg(long, value_name = "NAME", num_args = 0..=1, default_missing_value = "refgate", require_equals = true, conflicts_with = "targets")]
-    stop_gating: Option<String>,
+    /// With --all: first delete the fallback policy and the webhook configuration, so that nothing new is held [default NAME: the installed one]
+    #[arg(long, value_name = "NAME", require_equals = true, conflicts_with = "targets")]
+    stop_gating: Option<Option<String>>,
     /// Have the API check each release, and change nothing
     #[arg(long, value_name = "MODE", num_args = 0..=1, default_missing_value = "server", require_equals = true, value_parser = ["server", "client", "none"], hide_possible_values = true)]
     dry_run: Option<String>,
@@ -59,8 +59,12 @@ pub async fn run(options: Options, session: Session, typed_namespace: Option<&st
         return release_all(api, named(&session, &options.targets).await?, dry_run).await;
     }
     let namespace = typed_namespace.filter(|_| !options.all_namespaces);
-    if let Some(name) = &options.stop_gating {
+    if let Some(name) = options.stop_gating {
         ensure!(namespace.is_none(), "--stop-gating affects every namespace, so it does not go with -n");
+        let name = &match name {
+            Some(name) => name,
+            None => Installed::find(api).await.name,
+        };
         if gating::is_synced(api, name).await.unwrap_or(false) {
             output::complain(
                 "warning",

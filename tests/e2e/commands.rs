@@ -19,8 +19,11 @@ tests! {
         it_works_as_a_kubectl_plugin_with_contexts_exec_credentials_and_a_proxy,
         mistakes_get_an_error_that_names_the_cause;
     Alone:
+        stop_gating_finds_a_release_of_another_name,
         doctor_passes_a_healthy_installation_and_finds_a_webhook_that_is_not_reached;
 }
+
+const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 
 async fn refgate(cluster: &Cluster, ns: &Namespace, arguments: &str) -> Result<String> {
     cluster.refgate(&format!("{arguments} -n {}", ns.name)).await?.success()
@@ -199,7 +202,6 @@ async fn release_lets_go_what_it_is_asked_to_and_records_it(cluster: &Cluster) -
 }
 
 async fn stop_gating_warns_where_a_sync_would_bring_the_webhook_back(cluster: &Cluster) -> Result<()> {
-    const ALL: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
     let table = [
         ("by-argo", json!({"annotations": {"argocd.argoproj.io/tracking-id": "app"}}), true),
         ("by-flux", json!({"labels": {"helm.toolkit.fluxcd.io/name": "app"}}), true),
@@ -208,14 +210,26 @@ async fn stop_gating_warns_where_a_sync_would_bring_the_webhook_back(cluster: &C
     for (name, metadata, is_synced) in table {
         cluster
             .api
-            .call("POST", ALL, &json!({"metadata": harness::merged(metadata, json!({"name": name}))}))
+            .call("POST", CONFIGURATIONS, &json!({"metadata": harness::merged(metadata, json!({"name": name}))}))
             .await?
             .json()?;
         let said = cluster.refgate(&format!("release --all --stop-gating={name} --dry-run")).await?;
         assert_has(&said.stdout, &[&format!("mutatingwebhookconfiguration/{name} deleted")]);
         assert_eq!(said.stderr.contains("Suspend the sync of refgate first"), is_synced, "{said:?}");
-        cluster.api.call("DELETE", &format!("{ALL}/{name}"), &Value::Null).await?.json()?;
+        cluster.api.call("DELETE", &format!("{CONFIGURATIONS}/{name}"), &Value::Null).await?.json()?;
     }
+    Ok(())
+}
+
+async fn stop_gating_finds_a_release_of_another_name(cluster: &Cluster) -> Result<()> {
+    // It has no rules, so nothing calls it, and it is listed before the real one.
+    let service = json!({"namespace": "elsewhere", "name": "a-refgate"});
+    let webhook = json!({"name": "pods.refgate.dev", "clientConfig": {"service": service}, "sideEffects": "None", "admissionReviewVersions": ["v1"]});
+    let metadata = json!({"name": "a-refgate", "labels": {"app.kubernetes.io/name": "refgate"}});
+    cluster.api.call("POST", CONFIGURATIONS, &json!({"metadata": metadata, "webhooks": [webhook]})).await?.json()?;
+    let said = cluster.refgate("release --all --stop-gating --dry-run").await;
+    cluster.api.call("DELETE", &format!("{CONFIGURATIONS}/a-refgate"), &Value::Null).await?.json()?;
+    assert_has(said?.success()?, &["mutatingwebhookconfiguration/a-refgate deleted"]);
     Ok(())
 }
 
